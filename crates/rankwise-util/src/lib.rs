@@ -1,0 +1,10 @@
+//! Helpers that rankwise's own crates share.
+//!
+//! This crate is no part of rankwise's API, and may change in any release. It knows nothing of
+//! groups or backends, so a backend that uses it has no access that an outside vendor lacks.
+
+mod panic;
+pub mod thread;
+pub mod timeouts;
+
+pub use panic::panic_message;

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+/// A regular expression for the functions to bind. Add a function here before using it.
 const FUNCTIONS: &str = "nccl(Get(Version|UniqueId|ErrorString|LastError)\
     |Comm(InitRank|InitRankConfig|Finalize|Destroy|Abort|Revoke|Split|Shrink|GetAsyncError)\
     |Reduce|Broadcast|AllReduce|ReduceScatter|AllGather|AlltoAll|Gather|Scatter\

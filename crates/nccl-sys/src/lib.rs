@@ -4,8 +4,8 @@
 //! is `Err` where that build lacks the symbol, and the method of the same name then panics: check
 //! the field first.
 //!
-//! `bindings.rs` is bindgen's output; `just bindings` writes it again. So this crate is internal to
-//! rankwise, and any release may change it.
+//! `bindings.rs` is bindgen's output, and `just bindings` regenerates it. Since it follows NCCL's
+//! header, this crate is internal to rankwise, and any release may change it.
 
 #[allow(
     missing_docs,

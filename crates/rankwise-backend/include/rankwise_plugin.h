@@ -104,8 +104,9 @@
 
 #define RANKWISE_REDUCTION_AVG 4
 
-// Ranks that disagree about a launch all fail in it, with no wrong data. A launch also fails if a
-// rank that it needs has destroyed its communicator.
+// The backend detects mismatched calls itself. If ranks disagree about a launch, it fails on all of
+// them, and none gets wrong data. A launch also fails if a rank that it needs has destroyed its
+// communicator.
 #define RANKWISE_FLAG_COMPARES_CALLS 1
 
 #define RANKWISE_LOG_ERROR 1
@@ -131,7 +132,8 @@ typedef struct RankwiseBytes {
 typedef struct RankwiseError {
     size_t size;
     RankwiseStatus kind;
-    // The cause and the way out. Keep ranks out of it: the host renumbers those below.
+    // The cause, and how to fix it. Name ranks only in `ranks`, which the host translates to global
+    // ranks.
     struct RankwiseBytes message;
     // The ranks at fault, in the communicator's numbering.
     const size_t *ranks;
@@ -140,14 +142,14 @@ typedef struct RankwiseError {
     const int64_t *vendor_code;
 } RankwiseError;
 
-// Where a call that fails says why.
+// Receives the details of a failure. Every call that can fail takes one as its last argument.
 typedef struct RankwiseReport {
     size_t size;
     // Copies the error, and returns its kind for the call to return.
     RankwiseStatus (*fail)(struct RankwiseReport *report, const struct RankwiseError *error);
 } RankwiseReport;
 
-// What an open backend says about itself. Only `name` and `version` must not be empty.
+// An open backend's name and capabilities. `name` and `version` are required; the rest may be empty.
 typedef struct RankwiseInfo {
     size_t size;
     struct RankwiseBytes name;
@@ -166,6 +168,7 @@ typedef struct RankwiseInfo {
     uint64_t flags;
 } RankwiseInfo;
 
+// A device's `upload`, `download` or `copy`.
 typedef RankwiseStatus (*RankwiseCopy)(void *context,
                                        void *to,
                                        const void *from,
@@ -173,10 +176,12 @@ typedef RankwiseStatus (*RankwiseCopy)(void *context,
                                        void *stream,
                                        struct RankwiseReport *report);
 
+// A device's `create_stream` or `create_event`.
 typedef RankwiseStatus (*RankwiseCreateHandle)(void *context,
                                                void **handle,
                                                struct RankwiseReport *report);
 
+// A device's `record`, which is like cuEventRecord, or `wait`, which is like cuStreamWaitEvent.
 typedef RankwiseStatus (*RankwiseOrder)(void *context,
                                         void *event,
                                         void *stream,
@@ -191,9 +196,9 @@ typedef struct RankwiseDevice {
     // The family of hardware, such as "cuda".
     struct RankwiseBytes kind;
     size_t ordinal;
-    // Names the physical device alike in every process.
+    // A name for the physical device that is the same in every process.
     struct RankwiseBytes uuid;
-    // This struct is valid while a reference to it is held.
+    // `retain` and `release` count references. This struct is valid while a reference is held.
     void (*retain)(void *context);
     void (*release)(void *context);
     RankwiseStatus (*bind)(void *context, struct RankwiseReport *report);
@@ -217,16 +222,17 @@ typedef struct RankwiseDevice {
                               void *event,
                               bool *is_done,
                               struct RankwiseReport *report);
-    // Whether work in that stream is recorded into a graph instead of being run. May be null.
+    // Whether work in that stream is captured into a graph instead of being run. May be null.
     bool (*is_capturing)(void *context, void *stream);
 } RankwiseDevice;
 
+// One of the user's tuning hints.
 typedef struct RankwiseHint {
     struct RankwiseBytes key;
     struct RankwiseBytes value;
 } RankwiseHint;
 
-// Keys that only the members of one new communicator see.
+// A key-value store that only the members of one new communicator see.
 typedef struct RankwiseStore {
     size_t size;
     RankwiseStatus (*set)(const struct RankwiseStore *store,
@@ -249,15 +255,15 @@ typedef struct RankwiseDeadline {
     RankwiseStatus (*check)(const struct RankwiseDeadline *deadline, struct RankwiseReport *report);
 } RankwiseDeadline;
 
-// A communicator to be made. All its members have arrived.
+// Describes a communicator to be made. All its members have reached the rendezvous.
 typedef struct RankwiseInit {
     size_t size;
     struct RankwiseBytes name;
     size_t rank;
-    // Each member's rank in the whole job.
+    // Each member's global rank, which is its rank in the whole job.
     const size_t *members;
     size_t member_count;
-    // Null on the host. Retain it to keep it past the call.
+    // Null for host memory. Retain it to keep it past the call.
     const struct RankwiseDevice *device;
     const struct RankwiseHint *hints;
     size_t hint_count;
@@ -273,21 +279,21 @@ typedef struct RankwiseBuffer {
     uint32_t dtype;
 } RankwiseBuffer;
 
-// How a buffer is divided among the ranks: back to back, in rank order.
+// How a buffer is divided among the ranks. The parts lie back to back, in rank order.
 typedef struct RankwiseParts {
     // Null if the parts are even; otherwise each rank's number of elements.
     const size_t *counts;
-    // The number of elements in an even part, or else the length of `counts`. That is 0 away from
-    // the root of a gather or scatter.
+    // The number of elements in an even part, or else the length of `counts`. In an uneven
+    // gather or scatter, that length is 0 on every rank but the root.
     size_t count;
 } RankwiseParts;
 
-// A send or a receive. Between two ranks, the n-th send meets the n-th receive.
+// A send or a receive. Between two ranks, the n-th send matches the n-th receive.
 typedef struct RankwiseTransfer {
     bool is_send;
     size_t peer;
     struct RankwiseBuffer buffer;
-    // Equal at both ends if they agree.
+    // A hash of the transfer's description, which is equal at both ends if they agree.
     uint64_t fingerprint;
 } RankwiseTransfer;
 
@@ -299,21 +305,22 @@ typedef struct RankwiseLaunch {
     // One of `RANKWISE_REDUCTION_*`.
     uint32_t reduction;
     size_t root;
-    // A broadcast's buffer is both.
+    // A broadcast has its one buffer in both `input` and `output`.
     struct RankwiseBuffer input;
     struct RankwiseBuffer output;
     struct RankwiseParts input_parts;
     struct RankwiseParts output_parts;
-    // They must progress together.
+    // The sends and receives of `RANKWISE_OP_TRANSFERS`, which must progress together.
     const struct RankwiseTransfer *transfers;
     size_t transfer_count;
     uint64_t sequence;
-    // Equal on all ranks that agree about a collective.
+    // A hash of the call's description, which is equal on all ranks that agree about a collective.
     uint64_t fingerprint;
     const struct RankwiseDeadline *deadline;
     void *stream;
 } RankwiseLaunch;
 
+// A plugin's `destroy` or `health`.
 typedef RankwiseStatus (*RankwiseCommCall)(void *backend, void *comm, struct RankwiseReport *report);
 
 // Collects a backend's dump.
@@ -323,7 +330,7 @@ typedef struct RankwiseDump {
     void (*put)(struct RankwiseDump *dump, struct RankwiseBytes key, struct RankwiseBytes value);
 } RankwiseDump;
 
-// One rank's share in dividing or shrinking a communicator.
+// One rank's arguments to `split` or `shrink`.
 typedef struct RankwiseSplit {
     size_t size;
     // The communicator that this rank joins; null if none.
@@ -333,7 +340,8 @@ typedef struct RankwiseSplit {
     const struct RankwiseDeadline *deadline;
 } RankwiseSplit;
 
-// Gives a communicator that is made from some members of `parent`, or null if this rank joins none.
+// A plugin's `split` or `shrink`. It gives a communicator that is made from some members of `parent`,
+// or null if this rank joins none.
 typedef RankwiseStatus (*RankwiseDerive)(void *backend,
                                          void *parent,
                                          const struct RankwiseSplit *split,
@@ -357,13 +365,13 @@ typedef struct RankwisePlugin {
                              void *comm,
                              const struct RankwiseLaunch *launch,
                              struct RankwiseReport *report);
-    // Ends a communicator in good order, without freeing it.
+    // Shuts a communicator down normally, without freeing it.
     RankwiseCommCall destroy;
-    // Makes stuck calls fail. It returns at once, and comes at any time until `free`.
+    // Makes stuck calls fail. It returns at once, and may be called at any time until `free`.
     void (*abort)(void *backend, void *comm);
     // The last call on a communicator, whether or not it was destroyed or aborted.
     void (*free)(void *backend, void *comm);
-    // From here on, entries may be null or beyond `size`. This is the last call on a backend.
+    // The last call on a backend. This entry and all later ones may be null, or beyond `size`.
     void (*close)(void *backend);
     RankwiseCommCall health;
     RankwiseStatus (*dump)(void *backend,
@@ -372,17 +380,17 @@ typedef struct RankwisePlugin {
                            struct RankwiseReport *report);
     RankwiseDerive split;
     RankwiseDerive shrink;
-    // Gives a device and one reference to it, or null for the host.
+    // Gives a device and one reference to it, or null if the backend works on host memory.
     RankwiseStatus (*device)(void *backend,
                              size_t ordinal,
                              const struct RankwiseDevice **device,
                              struct RankwiseReport *report);
 } RankwisePlugin;
 
-// What the host offers. It lasts as long as the process, and any thread may use it.
+// The functions that the host program offers. This table lasts as long as the process, and any thread may use it.
 typedef struct RankwiseHost {
     size_t size;
-    // Whether messages of a `RANKWISE_LOG_*` level go anywhere.
+    // Whether messages of a `RANKWISE_LOG_*` level are enabled.
     bool (*is_logged)(uint32_t level);
     void (*log)(uint32_t level, struct RankwiseBytes source, struct RankwiseBytes message);
 } RankwiseHost;

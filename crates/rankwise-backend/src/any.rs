@@ -1,21 +1,22 @@
-//! A backend chosen at run time.
+//! [`AnyBackend`], which lets a program choose its backend at run time.
 
 use std::ffi::OsStr;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::erased::{ErasedBackend, ErasedComm};
 use crate::{BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Result, Split, registry};
 
 /// Any backend, with its type erased.
 ///
-/// [`open`](CommBackend::open) takes the string that users write: the name of a linked backend or
-/// of a plugin, such as `shm`, or a plugin's path; and after a colon, a library for that backend, as
-/// in `nccl:/opt/x/libnccl.so.2`. Given `None`, it takes `RANKWISE_BACKEND`, or else `shm`.
+/// [`open`](CommBackend::open) takes the string that users write. That is the name of a linked
+/// backend or of a plugin, such as `shm`, or a plugin's path. A colon and a library for that backend
+/// may follow, as in `nccl:/opt/x/libnccl.so.2`. Given `None`, it uses `RANKWISE_BACKEND`, or else
+/// `shm`.
 #[derive(Clone)]
 pub struct AnyBackend(Arc<dyn ErasedBackend>);
 
 /// A communicator of an [`AnyBackend`].
-// It carries its own backend, so there is no downcast that could fail.
 pub struct AnyComm(Box<dyn ErasedComm>);
 
 impl AnyBackend {
@@ -29,7 +30,11 @@ impl CommBackend for AnyBackend {
     type Comm = AnyComm;
 
     fn open(selection: Option<&OsStr>) -> Result<Self> {
-        selection.map_or_else(registry::open_default, registry::open)
+        let backend = match selection {
+            Some(selection) => registry::open(selection)?,
+            None => registry::open_default()?,
+        };
+        Ok(Self(backend))
     }
 
     fn info(&self) -> BackendInfo {
@@ -41,15 +46,15 @@ impl CommBackend for AnyBackend {
     }
 
     fn create(&self, init: &Init<'_>) -> Result<AnyComm> {
-        Arc::clone(&self.0).erased_create(init)
+        Arc::clone(&self.0).erased_create(init).map(AnyComm)
     }
 
     fn split(&self, parent: &AnyComm, split: &Split<'_>) -> Result<Option<AnyComm>> {
-        parent.0.split(split)
+        Ok(parent.0.split(split)?.map(AnyComm))
     }
 
     fn shrink(&self, parent: &AnyComm, split: &Split<'_>) -> Result<AnyComm> {
-        parent.0.shrink(split)
+        parent.0.shrink(split).map(AnyComm)
     }
 
     fn destroy(&self, comm: &AnyComm) -> Result<()> {
@@ -70,83 +75,8 @@ impl CommBackend for AnyBackend {
 
     #[inline]
     unsafe fn launch(&self, comm: &AnyComm, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller's contract, passed on.
+        // SAFETY: `ErasedComm::launch` has the same conditions as this method, which the caller meets.
         unsafe { comm.0.launch(launch) }
-    }
-}
-
-trait ErasedBackend: Send + Sync {
-    fn erased_info(&self) -> BackendInfo;
-    fn erased_device(&self, ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>>;
-    fn erased_create(self: Arc<Self>, init: &Init<'_>) -> Result<AnyComm>;
-}
-
-impl<B: CommBackend> ErasedBackend for B {
-    fn erased_info(&self) -> BackendInfo {
-        self.info()
-    }
-
-    fn erased_device(&self, ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>> {
-        self.device(ordinal)
-    }
-
-    fn erased_create(self: Arc<Self>, init: &Init<'_>) -> Result<AnyComm> {
-        let comm = self.create(init)?;
-        Ok(AnyComm(Box::new(Bound { comm, backend: self })))
-    }
-}
-
-trait ErasedComm: Send + Sync {
-    fn split(&self, split: &Split<'_>) -> Result<Option<AnyComm>>;
-    fn shrink(&self, split: &Split<'_>) -> Result<AnyComm>;
-    fn destroy(&self) -> Result<()>;
-    fn abort(&self);
-    fn dump(&self) -> Result<Dump>;
-    fn health(&self) -> Result<()>;
-    /// # Safety
-    /// As for [`CommBackend::launch`].
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()>;
-}
-
-struct Bound<B: CommBackend> {
-    comm: B::Comm,
-    backend: Arc<B>,
-}
-
-impl<B: CommBackend> Bound<B> {
-    fn adopt(&self, comm: B::Comm) -> AnyComm {
-        AnyComm(Box::new(Self { comm, backend: Arc::clone(&self.backend) }))
-    }
-}
-
-impl<B: CommBackend> ErasedComm for Bound<B> {
-    fn split(&self, split: &Split<'_>) -> Result<Option<AnyComm>> {
-        Ok(self.backend.split(&self.comm, split)?.map(|comm| self.adopt(comm)))
-    }
-
-    fn shrink(&self, split: &Split<'_>) -> Result<AnyComm> {
-        self.backend.shrink(&self.comm, split).map(|comm| self.adopt(comm))
-    }
-
-    fn destroy(&self) -> Result<()> {
-        self.backend.destroy(&self.comm)
-    }
-
-    fn abort(&self) {
-        self.backend.abort(&self.comm);
-    }
-
-    fn dump(&self) -> Result<Dump> {
-        self.backend.dump(&self.comm)
-    }
-
-    fn health(&self) -> Result<()> {
-        self.backend.health(&self.comm)
-    }
-
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller's contract, passed on.
-        unsafe { self.backend.launch(&self.comm, launch) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The trait itself.
+//! [`CommBackend`], the trait that every backend implements.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -6,24 +6,24 @@ use std::sync::Arc;
 
 use crate::{BackendInfo, DeviceRuntime, Error, Init, Launch, Result, Split};
 
-/// A backend's own account of a communicator's state, as text under keys of its choosing.
+/// A backend's description of a communicator's state, as text under keys that the backend chooses.
 pub type Dump = BTreeMap<String, String>;
 
 /// A library that moves data between ranks.
 ///
 /// # Threads
 /// On one communicator, `launch`, `split`, `shrink` and `destroy` never overlap, but may come from
-/// different threads. `abort`, `dump` and `health` come at any time, also after `destroy` or
+/// different threads. `abort`, `dump` and `health` may be called at any time, even after `destroy` or
 /// `abort`, and must not wait for a call that is stuck.
 ///
 /// # Failure
 /// When `launch`, `split`, `destroy` or `health` fails, the group calls `abort` and launches nothing
-/// more. On a device, a stream must not get past an operation that has failed before this rank's own
-/// `abort`, or later work would take its results for good.
+/// more. On a device, a failed operation must keep its stream blocked until this rank calls `abort`.
+/// Otherwise later work in that stream would treat the operation's output as valid.
 ///
 /// # Exit
-/// Idle groups that are open when the process exits are closed before any `atexit` handler runs that
-/// was installed by the end of the backend's first `create`.
+/// When the process exits, rankwise closes the groups that are open and idle. It does so before any
+/// `atexit` handler that was installed by the time the backend's first `create` returned.
 pub trait CommBackend: Sized + Send + Sync + 'static {
     /// One rank's end of a communicator. Dropping it frees it, and must not hang.
     type Comm: Send + Sync + 'static;
@@ -31,7 +31,7 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
     /// Loads the backend. `library` is the part after the colon in `nccl:/path`.
     fn open(library: Option<&OsStr>) -> Result<Self>;
 
-    /// Says what was loaded and what it can do.
+    /// Describes the library that was loaded, and lists the operations that the backend implements.
     fn info(&self) -> BackendInfo;
 
     /// Opens device number `ordinal` of this machine, for programs that run on any backend. A host
@@ -43,20 +43,22 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
     /// Makes a communicator. Every member calls this at about the same time.
     fn create(&self, init: &Init<'_>) -> Result<Self::Comm>;
 
-    /// Divides `parent`; all its members call this. By default it is unsupported, and the group
-    /// uses [`create`](Self::create).
+    /// Divides `parent`, as `ncclCommSplit` does. All its members call this, and a member that joins
+    /// no child returns `None`. By default it is unsupported, and the group uses
+    /// [`create`](Self::create).
     fn split(&self, _parent: &Self::Comm, _split: &Split<'_>) -> Result<Option<Self::Comm>> {
         Err(Error::unsupported("split"))
     }
 
-    /// Makes a communicator of those members of `parent` that are left, in their old order. They
-    /// alone call this, each with a child, and none has aborted `parent`. By default it is
-    /// unsupported, and the group uses [`create`](Self::create), as it does after an abort.
+    /// Makes a communicator of the surviving members of `parent`, in their old order. Only the
+    /// survivors call this, [`Split::child`] is always set, and none of them has aborted `parent`. By
+    /// default it is unsupported, and the group uses [`create`](Self::create), as it does after an
+    /// abort.
     fn shrink(&self, _parent: &Self::Comm, _split: &Split<'_>) -> Result<Self::Comm> {
         Err(Error::unsupported("shrink"))
     }
 
-    /// Ends a communicator in good order. Everything launched on it has completed.
+    /// Shuts a communicator down normally. Everything launched on it has completed.
     fn destroy(&self, comm: &Self::Comm) -> Result<()>;
 
     /// Makes stuck calls fail and stuck streams drain. It returns at once and may be repeated.
@@ -67,7 +69,8 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
         Err(Error::unsupported("dump"))
     }
 
-    /// Reports an error that was raised in the background.
+    /// Reports an asynchronous error, which is one that no call has returned.
+    #[doc(alias = "ncclCommGetAsyncError", alias = "async_error")]
     fn health(&self, _comm: &Self::Comm) -> Result<()> {
         Ok(())
     }

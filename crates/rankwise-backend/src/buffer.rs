@@ -6,7 +6,8 @@ use crate::DType;
 
 /// A run of elements in host or device memory.
 ///
-/// This is only an address: what may be done with it is up to the function that passes it.
+/// It owns and borrows nothing. The function that passes it says whether it may be read or written,
+/// and for how long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawBuffer {
     ptr: *mut u8,
@@ -21,7 +22,7 @@ impl RawBuffer {
         Self { ptr, len, dtype }
     }
 
-    /// No elements, at an aligned address that is not null.
+    /// A buffer of no elements, at an aligned address that is not null.
     #[inline]
     pub const fn empty(dtype: DType) -> Self {
         Self::new(std::ptr::dangling_mut::<u64>().cast(), 0, dtype)
@@ -69,31 +70,33 @@ impl RawBuffer {
     /// The buffer's bytes.
     ///
     /// # Safety
-    /// It must be readable host memory that nothing writes during `'a`.
+    /// The buffer must be readable host memory that nothing writes during `'a`.
     #[inline]
     pub unsafe fn as_bytes<'a>(self) -> &'a [u8] {
         if self.is_empty() {
             return &[];
         }
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller promises that these bytes are readable and unchanged during `'a`.
         unsafe { std::slice::from_raw_parts(self.ptr, self.byte_len()) }
     }
 
     /// The buffer's bytes, for writing.
     ///
     /// # Safety
-    /// It must be writable host memory that nothing else touches during `'a`.
+    /// The buffer must be writable host memory that nothing else touches during `'a`.
     #[inline]
     pub unsafe fn as_bytes_mut<'a>(self) -> &'a mut [u8] {
         if self.is_empty() {
             return &mut [];
         }
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller promises that these bytes are writable and used by nothing else during
+        // `'a`.
         unsafe { std::slice::from_raw_parts_mut(self.ptr, self.byte_len()) }
     }
 }
 
-/// How a buffer is divided among the ranks: back to back, in rank order.
+/// How a buffer is divided among the ranks. The parts lie back to back, in rank order.
+#[doc(alias = "counts", alias = "split_sizes")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Parts<'a> {
@@ -126,10 +129,11 @@ impl Parts<'_> {
     /// The parts of `buffer` for ranks `0..size`.
     #[inline]
     pub fn split(self, buffer: RawBuffer, size: usize) -> impl Iterator<Item = RawBuffer> {
-        (0..size).scan(0, move |end, rank| {
-            let start = *end;
-            *end += self.count(rank);
-            Some(buffer.slice(start..*end))
+        let mut end = 0;
+        (0..size).map(move |rank| {
+            let start = end;
+            end += self.count(rank);
+            buffer.slice(start..end)
         })
     }
 

@@ -1,4 +1,4 @@
-//! When a waiting backend should give up.
+//! [`Deadline`], which tells a waiting backend when to give up.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
-/// A time limit, together with the group's other reasons to give up.
+/// A timeout, together with the group's other reasons to stop waiting, such as an abort.
 ///
-/// The clock starts at the first [`check`](Self::check), so a call that never waits never reads it.
+/// The timeout runs from the first [`check`](Self::check), so a call that never waits never reads the
+/// clock.
 pub struct Deadline<'a> {
     timeout: Option<Duration>,
     started: OnceLock<Instant>,
@@ -40,12 +41,12 @@ impl<'a> Deadline<'a> {
         if let Some(interrupt) = self.interrupt {
             interrupt()?;
         }
-        match self.timeout {
-            Some(timeout) if self.started.get_or_init(Instant::now).elapsed() >= timeout => {
-                Err(Error::timed_out(timeout))
-            }
-            _ => Ok(()),
+        let Some(timeout) = self.timeout else { return Ok(()) };
+        let started = self.started.get_or_init(Instant::now);
+        if started.elapsed() >= timeout {
+            return Err(Error::timed_out(timeout));
         }
+        Ok(())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The few things that rankwise needs from an accelerator.
+//! What rankwise needs from an accelerator: an identity, memory, streams and events.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -7,15 +7,22 @@ use crate::Result;
 
 /// Which memory a buffer lives in: the host's, or that of one device of this process.
 #[derive(Clone, Copy, Debug, Eq)]
-pub struct DeviceId(Option<(&'static str, usize)>);
+pub struct DeviceId(
+    /// The device's kind and ordinal, or `None` for the host.
+    Option<(&'static str, usize)>,
+);
 
-// Every call compares these, and the kinds are nearly always the very same string.
+// Every collective compares device ids. The two kinds nearly always have the same address, so
+// comparing the pointers first saves comparing the text.
 impl PartialEq for DeviceId {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         match (self.0, other.0) {
-            (Some((a, m)), Some((b, n))) => m == n && (std::ptr::eq(a, b) || a == b),
-            (a, b) => a.is_none() && b.is_none(),
+            (Some((kind, ordinal)), Some((other_kind, other_ordinal))) => {
+                ordinal == other_ordinal && (std::ptr::eq(kind, other_kind) || kind == other_kind)
+            }
+            (None, None) => true,
+            _ => false,
         }
     }
 }
@@ -62,9 +69,10 @@ macro_rules! handle {
         #[repr(transparent)]
         pub struct $name(pub *mut c_void);
 
-        // SAFETY: a handle is a name; only a runtime's unsafe methods act on it.
+        // SAFETY: the pointer is an opaque id. Only a `DeviceRuntime` acts on it, and any thread may
+        // call a runtime's methods.
         unsafe impl Send for $name {}
-        // SAFETY: as above.
+        // SAFETY: a shared reference only lets another thread copy the id, which `Send` allows.
         unsafe impl Sync for $name {}
     };
 }
@@ -86,12 +94,12 @@ impl Stream {
 
 /// Memory, streams and events of one device. Any thread may call any method.
 ///
-/// Streams and events behave as CUDA's do: a wait refers to the record that came last before it, and
-/// destroying a handle lets the work already queued finish.
+/// Streams and events behave as CUDA's do. A wait refers to the event's most recent record at the time
+/// of the call, and destroying a handle lets the work that is already queued finish.
 ///
 /// # Safety
-/// rankwise frees buffers on the strength of these answers. An implementation must keep the order
-/// that it promises, and report an event as done only when the work before it is.
+/// rankwise uses events to decide when a buffer may be freed. So an implementation must run work in
+/// stream order, and report an event as done only when the work before it is.
 ///
 /// Callers of the unsafe methods must pass live handles of this device, and memory that stays valid
 /// until the stream has finished with it.
@@ -108,12 +116,12 @@ pub unsafe trait DeviceRuntime: fmt::Debug + Send + Sync + 'static {
         Ok(())
     }
 
-    /// Whether `stream` names a different stream on each thread.
+    /// Whether `stream` names a different stream on each thread, as `CU_STREAM_PER_THREAD` does.
     fn is_per_thread(&self, _stream: Stream) -> bool {
         false
     }
 
-    /// Whether work in `stream` is now recorded into a graph instead of being run.
+    /// Whether work in `stream` is now captured into a graph instead of being run.
     unsafe fn is_capturing(&self, _stream: Stream) -> bool {
         false
     }
@@ -134,7 +142,8 @@ pub unsafe trait DeviceRuntime: fmt::Debug + Send + Sync + 'static {
     unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, stream: Stream)
     -> Result<()>;
 
-    /// Makes a stream that is ordered with no other, without waiting for the device.
+    /// Makes a stream that never synchronises implicitly with another. This does not wait for the
+    /// device.
     fn create_stream(&self) -> Result<Stream>;
 
     /// Releases a stream from [`create_stream`](Self::create_stream).
@@ -146,12 +155,15 @@ pub unsafe trait DeviceRuntime: fmt::Debug + Send + Sync + 'static {
     /// Releases an event.
     unsafe fn destroy_event(&self, event: Event);
 
-    /// Moves `event` to the present end of `stream`.
+    /// Records `event` after the work now in `stream`, as `cuEventRecord` does.
     unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
 
     /// Makes later work in `stream` wait for `event`, without blocking the host.
+    #[doc(alias = "stream_wait", alias = "cuStreamWaitEvent")]
     unsafe fn wait(&self, stream: Stream, event: Event) -> Result<()>;
 
-    /// Whether the work before `event` is done. This must not disturb another thread's capture.
+    /// Whether the work before `event` is done. This must not disturb another thread's graph
+    /// capture.
+    #[doc(alias = "query", alias = "cuEventQuery")]
     unsafe fn is_done(&self, event: Event) -> Result<bool>;
 }

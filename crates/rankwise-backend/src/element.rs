@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// A Rust type that collectives can carry: one for each [`DType`].
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// This type at run time.
+    /// The run-time value that stands for this type.
     const DTYPE: DType;
 }
 
@@ -17,6 +17,7 @@ mod sealed {
     pub trait Sealed {}
 }
 
+/// Defines [`DType`] and implements [`Element`], from each type's variant, Rust type and other names.
 macro_rules! elements {
     ($($variant:ident $ty:ident [$($alias:literal),*]),* $(,)?) => {
         /// The type of a buffer's elements.
@@ -36,7 +37,8 @@ macro_rules! elements {
                 match self { $(Self::$variant => size_of::<$ty>(),)* }
             }
 
-            /// Rust's name first, then those of NCCL and PyTorch.
+            /// The names that parse as this type. Rust's comes first and is the one displayed; the
+            /// others are NCCL's and PyTorch's.
             fn names(self) -> &'static [&'static str] {
                 match self { $(Self::$variant => &[stringify!($ty), $($alias),*],)* }
             }
@@ -98,6 +100,7 @@ impl ReduceOp {
         !matches!(self, Self::Avg) || dtype.is_float()
     }
 
+    /// The names that parse as this reduction. The first is the one displayed.
     fn names(self) -> &'static [&'static str] {
         match self {
             Self::Sum => &["sum"],
@@ -109,7 +112,8 @@ impl ReduceOp {
     }
 }
 
-macro_rules! named {
+/// Implements `Display` and `FromStr` from a type's `ALL` and `names`. `$what` is for error messages.
+macro_rules! display_and_parse {
     ($ty:ty, $what:literal) => {
         impl fmt::Display for $ty {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -122,19 +126,21 @@ macro_rules! named {
 
             fn from_str(text: &str) -> Result<Self> {
                 let wanted = text.trim().to_ascii_lowercase();
-                let found = Self::ALL.iter().find(|item| item.names().contains(&&*wanted));
-                found.copied().ok_or_else(|| {
-                    let known: Vec<_> = Self::ALL.iter().map(|item| item.names()[0]).collect();
-                    let message = format!("unknown {} {text:?}; use {}", $what, known.join(", "));
-                    Error::new(ErrorKind::InvalidArgument, message)
-                })
+                for &item in Self::ALL {
+                    if item.names().contains(&wanted.as_str()) {
+                        return Ok(item);
+                    }
+                }
+                let known: Vec<_> = Self::ALL.iter().map(|item| item.names()[0]).collect();
+                let message = format!("unknown {} {text:?}; use {}", $what, known.join(", "));
+                Err(Error::new(ErrorKind::InvalidArgument, message))
             }
         }
     };
 }
 
-named!(DType, "element type");
-named!(ReduceOp, "reduction");
+display_and_parse!(DType, "element type");
+display_and_parse!(ReduceOp, "reduction");
 
 #[cfg(test)]
 mod tests {

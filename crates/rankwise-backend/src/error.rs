@@ -80,8 +80,9 @@ impl ErrorKind {
 #[error(transparent)]
 pub struct Error(Box<Details>);
 
+/// An error's contents. They are boxed so that a `Result<()>` is one word on the hot path.
 #[derive(Clone, PartialEq, Eq, thiserror::Error, Debug)]
-#[error("{message}{}", blame(.message, .ranks))]
+#[error("{message}{}", at_fault_suffix(.message, .ranks))]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -89,16 +90,19 @@ struct Details {
     vendor_code: Option<i64>,
 }
 
-fn blame(message: &str, ranks: &[usize]) -> String {
-    match ranks {
-        [] => String::new(),
-        _ if message.contains('\n') => format!("\n  at fault: {}", RankList(ranks)),
-        _ => format!(" (at fault: {})", RankList(ranks)),
+/// The text that follows `message` to name the ranks at fault.
+fn at_fault_suffix(message: &str, ranks: &[usize]) -> String {
+    if ranks.is_empty() {
+        String::new()
+    } else if message.contains('\n') {
+        format!("\n  at fault: {}", RankList(ranks))
+    } else {
+        format!(" (at fault: {})", RankList(ranks))
     }
 }
 
 impl Error {
-    /// Makes an error. A good message names the cause and the way out.
+    /// Makes an error. A good message names the cause and says how to fix it.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
@@ -126,8 +130,8 @@ impl Error {
 
     /// Names the ranks at fault.
     ///
-    /// A backend gives ranks of its communicator and keeps them out of the message: the group
-    /// renumbers them as ranks of the job.
+    /// A backend gives ranks of its communicator, and keeps them out of the message, because the
+    /// group translates them to global ranks.
     #[must_use]
     pub fn with_ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.0.ranks = ranks.into_iter().collect();
@@ -160,7 +164,7 @@ impl Error {
         &self.0.message
     }
 
-    /// The ranks at fault, ascending; empty if unknown. A group reports ranks of the whole job.
+    /// The ranks at fault, ascending; empty if unknown. A group reports global ranks.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
@@ -185,9 +189,11 @@ pub struct RankList<'a>(pub &'a [usize]);
 impl fmt::Display for RankList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.0.len() == 1 { "rank" } else { "ranks" })?;
+        // A run is a sequence of consecutive ranks.
         let runs = self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b));
         for (index, run) in runs.enumerate() {
-            write!(f, "{}{}", if index == 0 { ' ' } else { ',' }, run[0])?;
+            let separator = if index == 0 { ' ' } else { ',' };
+            write!(f, "{separator}{}", run[0])?;
             if let [_, .., last] = run {
                 write!(f, "-{last}")?;
             }

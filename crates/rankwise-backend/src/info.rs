@@ -1,4 +1,4 @@
-//! What a backend says about itself.
+//! [`BackendInfo`], by which a backend tells the group its name and capabilities.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -24,6 +24,7 @@ pub struct BackendInfo {
     /// Whether the backend compares fingerprints and uneven counts itself; see
     /// [`with_compares_calls`](Self::with_compares_calls).
     pub compares_calls: bool,
+    /// The operations that it implements, as a set of [`OpKind::bit`]s.
     ops: u64,
 }
 
@@ -38,7 +39,7 @@ impl BackendInfo {
             device_kind: "host".into(),
             hints: Vec::new(),
             compares_calls: false,
-            ops: 1 << OpKind::Transfers as u32,
+            ops: OpKind::Transfers.bit(),
         }
     }
 
@@ -48,7 +49,9 @@ impl BackendInfo {
     /// [`OpKind::AllReduce`] and [`OpKind::Reduce`].
     #[must_use]
     pub fn with_ops(mut self, ops: impl IntoIterator<Item = OpKind>) -> Self {
-        self.ops = ops.into_iter().fold(self.ops, |set, op| set | 1 << op as u32);
+        for op in ops {
+            self.ops |= op.bit();
+        }
         self
     }
 
@@ -70,9 +73,12 @@ impl BackendInfo {
         Self { library: Some(path.into()), ..self }
     }
 
-    /// Promises that ranks which disagree about a launch all fail in it, with no wrong data, and that
-    /// a launch fails if a rank that it needs has destroyed its communicator. The group then does not
-    /// compare calls through the store.
+    /// Declares that the backend detects mismatched calls itself, so that the group need not compare
+    /// them through the store. The backend then promises two things:
+    ///
+    /// - If ranks disagree about a launch, it fails on all of them, and none gets wrong data.
+    /// - A launch fails if a rank that it needs has destroyed its communicator.
+    #[doc(alias = "desync")]
     #[must_use]
     pub fn with_compares_calls(self, compares_calls: bool) -> Self {
         Self { compares_calls, ..self }
@@ -88,7 +94,7 @@ impl BackendInfo {
     /// Whether the backend implements `op` itself.
     #[inline]
     pub fn supports(&self, op: OpKind) -> bool {
-        self.ops & 1 << op as u32 != 0
+        self.ops & op.bit() != 0
     }
 
     /// The operations that the backend implements itself.
@@ -100,7 +106,12 @@ impl BackendInfo {
 impl fmt::Display for BackendInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.name, self.version)?;
-        self.vendor.iter().try_for_each(|vendor| write!(f, " by {vendor}"))?;
-        self.library.iter().try_for_each(|path| write!(f, " ({})", path.display()))
+        if let Some(vendor) = &self.vendor {
+            write!(f, " by {vendor}")?;
+        }
+        if let Some(library) = &self.library {
+            write!(f, " ({})", library.display())?;
+        }
+        Ok(())
     }
 }

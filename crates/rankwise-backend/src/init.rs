@@ -1,4 +1,4 @@
-//! What a backend is told when it makes a communicator.
+//! The arguments of the calls that make a communicator: `create`, `split` and `shrink`.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,11 +7,13 @@ use crate::{Deadline, DeviceRuntime, Error, ErrorKind, Result};
 
 /// The hint that a backend lists if it can join the group of a PyTorch job.
 ///
-/// With it, the other members may be Python's. They have not been met, and [`Init::store`] holds the
-/// keys of PyTorch's own backend: rank 0 puts NCCL's unique id under `0`.
+/// When [`Init::hints`] has this key, the other members may be PyTorch processes. Those take no part
+/// in rankwise's rendezvous, so they may not have arrived yet. [`Init::store`] then holds the keys of
+/// PyTorch's own backend, where rank 0 puts NCCL's unique id under the key `0`.
 pub const PYTORCH_HINT: &str = "pytorch";
 
-/// A scratch space that the members of one new communicator share, for exchanging addresses.
+/// A key-value store that the members of one new communicator share, for exchanging addresses.
+#[doc(alias = "Store")]
 pub trait KeyValue: Sync {
     /// Publishes `value` to the other members.
     fn set(&self, key: &str, value: &[u8]) -> Result<()>;
@@ -20,7 +22,7 @@ pub trait KeyValue: Sync {
     fn wait(&self, key: &str) -> Result<Vec<u8>>;
 }
 
-/// A communicator to be made. All its members are known to have arrived.
+/// Describes a communicator to be made. All its members have reached the rendezvous.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Init<'a> {
@@ -28,7 +30,7 @@ pub struct Init<'a> {
     pub name: &'a str,
     /// This member's rank in the new communicator.
     pub rank: usize,
-    /// Each member's rank in the whole job, in rank order.
+    /// Each member's global rank, which is its rank in the whole job, in rank order.
     pub members: &'a [usize],
     /// The device that buffers will be on; `None` on the host.
     pub device: Option<&'a Arc<dyn DeviceRuntime>>,
@@ -57,14 +59,14 @@ impl<'a> Init<'a> {
         self.members.len()
     }
 
-    /// Fails unless the rank is below the size. A group's always is, but safe code can make any
-    /// `Init`, so call this before unsafe code relies on it.
+    /// Fails unless the rank is below the size. A group always passes a valid rank, but safe code can
+    /// construct any `Init`, so call this before unsafe code relies on the rank.
     pub fn validate(&self) -> Result<()> {
-        let (rank, size) = (self.rank, self.size());
-        if rank < size {
+        if self.rank < self.size() {
             return Ok(());
         }
-        let message = format!("rank {rank} is not among a communicator's {size} members");
+        let message =
+            format!("rank {} is not among a communicator's {} members", self.rank, self.size());
         Err(Error::new(ErrorKind::InvalidArgument, message))
     }
 }
@@ -79,7 +81,8 @@ impl fmt::Debug for Init<'_> {
     }
 }
 
-/// One rank's share in dividing a communicator. The group has already worked out who goes where.
+/// One rank's arguments to a split or a shrink. The group has already exchanged colours and keys, so
+/// each rank knows the members of its child.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Split<'a> {
@@ -112,7 +115,8 @@ impl<'a> Child<'a> {
         Self { init, parent_ranks }
     }
 
-    /// A number below the parent's size that this child's members share, and no sibling's.
+    /// A colour for `ncclCommSplit` or `MPI_Comm_split`. It is below the parent's size, the same on
+    /// all members of this child, and different for every other child.
     pub fn color(&self) -> usize {
         self.parent_ranks.first().copied().unwrap_or(0)
     }

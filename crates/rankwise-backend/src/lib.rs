@@ -1,4 +1,4 @@
-//! The seam of rankwise: what a vendor implements to carry collectives.
+//! The interface between rankwise's process groups and the libraries that move the data.
 //!
 //! Implement [`CommBackend`], make it a plugin with [`export_backend!`] or link it with
 //! [`register_backend!`], and every process group can run on it. Applications use the `rankwise`
@@ -7,12 +7,12 @@
 //! # Design
 //!
 //! - **Operations are data.** One method, [`CommBackend::launch`], takes an [`Op`].
-//! - **The group validates, the backend trusts.** Lengths, types, roots, overlap and placement are
-//!   checked before a launch.
+//! - **The group validates, the backend trusts.** The process group checks lengths, types, roots,
+//!   overlap and the buffers' device before a launch.
 //! - **A backend is thin.** Queues, threads, streams, events and deadlines belong to the group.
-//! - **A small backend is a whole backend.** The group composes whatever [`BackendInfo`] does not
+//! - **Send and receive are enough.** The group builds any collective that [`BackendInfo`] does not
 //!   list from [`Op::Transfers`].
-//! - **`abort` and `dump` get past a stuck call.** They wait on no lock that `launch` holds.
+//! - **`abort` and `dump` work while a call is stuck.** They wait on no lock that `launch` holds.
 
 mod any;
 mod backend;
@@ -20,14 +20,17 @@ mod buffer;
 mod deadline;
 mod device;
 mod element;
+mod erased;
 mod error;
 mod info;
 mod init;
 mod library;
+mod library_file;
 mod op;
 mod plugin;
 pub mod reduce;
 mod registry;
+mod selection;
 
 pub use any::{AnyBackend, AnyComm};
 pub use backend::{CommBackend, Dump};
@@ -42,12 +45,13 @@ pub use library::{open_library, open_library_apart};
 pub use op::{Direction, Launch, Op, OpKind, Transfer};
 pub use plugin::{Plugin, PluginComm};
 
-/// For the macros and rankwise's other crates; no part of the API.
+/// Items for this crate's macros and for rankwise's other crates. They are no part of the API.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::plugin::abi::{RankwiseHost, RankwisePlugin};
     pub use crate::plugin::export::plugin_table;
     pub use crate::plugin::{INSTALL_DIR, installed_plugins, plugin_folders, program_folder};
-    pub use crate::registry::{Registration, linked_backends, selected_backend};
+    pub use crate::registry::{Registration, linked_backends};
+    pub use crate::selection::selected_backend;
     pub use inventory;
 }

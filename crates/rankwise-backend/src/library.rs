@@ -1,144 +1,113 @@
-//! Opens shared libraries without trusting them to be whole.
+//! Loads shared libraries: plugins, and the vendor libraries that backends run on.
 
 use std::error::Error as _;
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::ffi::c_int;
 use std::path::Path;
 
 use libloading::os::unix::Library;
 
+use crate::library_file::check_library_file;
 use crate::{Error, ErrorKind, Result};
 
-/// Loads a shared library for good, with its symbols kept to itself.
+/// Loads a shared library with `RTLD_LOCAL`, so that no other library sees its symbols. It is never
+/// unloaded.
 ///
 /// A bare file name is looked up on the loader's path, never in the working directory.
 ///
 /// # Safety
 /// Loading runs the library's initialisers, which must be sound.
+#[doc(alias = "dlopen")]
 pub unsafe fn open_library(path: &Path) -> Result<libloading::Library> {
-    // SAFETY: the caller's contract, passed on.
-    unsafe { open(path, 0) }
+    // SAFETY: the caller promises that the library's initialisers are sound.
+    unsafe { dlopen(path, 0) }
 }
 
-/// Like [`open_library`], for one of several builds of a library that defines `symbol`.
+/// Like [`open_library`], for a library of which the process may hold several builds. `symbol` is
+/// one that every build defines.
 ///
-/// A build that the program links or preloads would otherwise get this one's calls to itself.
+/// If the program links or preloads another build, the loader would bind this library's calls to
+/// its own functions to that build. This function detects that case and uses `RTLD_DEEPBIND`.
 ///
 /// # Safety
-/// As for [`open_library`].
+/// Loading runs the library's initialisers, which must be sound.
+#[doc(alias = "RTLD_DEEPBIND")]
 pub unsafe fn open_library_apart(path: &Path, symbol: &str) -> Result<libloading::Library> {
-    #[cfg(target_env = "gnu")]
-    if address(&Library::this(), symbol).is_some() && loaded(path).is_none() {
-        // The library would free with glibc's allocator what glibc gave it from the other.
-        let malloc = |library: Library| address(&library, "malloc");
-        if loaded("libc.so.6".as_ref()).and_then(malloc) != malloc(Library::this()) {
-            let message = format!(
-                "cannot load {} beside the build that this program links or preloads, since malloc is replaced too; do without one of the three",
-                path.display()
-            );
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
-        // SAFETY: the caller's contract, passed on.
-        return unsafe { open(path, libc::RTLD_DEEPBIND) };
+    let flags = isolation_flags(path, symbol)?;
+    // SAFETY: the caller promises that the library's initialisers are sound.
+    unsafe { dlopen(path, flags) }
+}
+
+/// The flags that keep the library at `path` from calling into another build that defines `symbol`.
+#[cfg(target_env = "gnu")]
+fn isolation_flags(path: &Path, symbol: &str) -> Result<c_int> {
+    let has_global_build = symbol_address(&Library::this(), symbol).is_some();
+    if !has_global_build || already_loaded(path).is_some() {
+        return Ok(0);
     }
-    // SAFETY: the caller's contract, passed on.
-    unsafe { open(path, 0) }
+    // `RTLD_DEEPBIND` also binds the library to glibc's own `free`. It would then pass that function
+    // memory which other parts of glibc have taken from the replacement allocator.
+    if is_malloc_replaced() {
+        let message = format!(
+            "cannot load {} beside the build that this program links or preloads, since malloc is \
+             replaced too; do without one of the three",
+            path.display()
+        );
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
+    Ok(libc::RTLD_DEEPBIND)
+}
+
+/// Only glibc has `RTLD_DEEPBIND`.
+#[cfg(not(target_env = "gnu"))]
+fn isolation_flags(_path: &Path, _symbol: &str) -> Result<c_int> {
+    Ok(0)
 }
 
 #[cfg(target_env = "gnu")]
-fn address(library: &Library, symbol: &str) -> Option<*const ()> {
-    // SAFETY: the symbol is not used.
+fn is_malloc_replaced() -> bool {
+    let glibc = already_loaded("libc.so.6".as_ref());
+    let glibc_malloc = glibc.and_then(|glibc| symbol_address(&glibc, "malloc"));
+    glibc_malloc != symbol_address(&Library::this(), "malloc")
+}
+
+#[cfg(target_env = "gnu")]
+fn symbol_address(library: &Library, symbol: &str) -> Option<*const ()> {
+    // SAFETY: the address is only compared, never called or read through, so its type is irrelevant.
     unsafe { library.get::<*const ()>(symbol) }.ok().map(|symbol| *symbol)
 }
 
+/// The library at `path`, if this process has loaded it.
 #[cfg(target_env = "gnu")]
-fn loaded(path: &Path) -> Option<Library> {
-    // Opening a pipe would block.
+fn already_loaded(path: &Path) -> Option<Library> {
+    // The loader opens the file even with `RTLD_NOLOAD`, and opening a named pipe would block.
     if path.exists() && !path.is_file() {
         return None;
     }
-    // SAFETY: this loads nothing, so no initialiser runs.
+    // SAFETY: `RTLD_NOLOAD` loads nothing, so no initialiser runs.
     unsafe { Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
 }
 
 /// # Safety
-/// As for [`open_library`].
-unsafe fn open(path: &Path, flags: libc::c_int) -> Result<libloading::Library> {
-    let refuse = |reason: String| {
-        Error::new(ErrorKind::Unavailable, format!("cannot load {}: {reason}", path.display()))
-    };
-    if path.as_os_str().as_encoded_bytes().contains(&b'/') {
-        inspect(path).map_err(refuse)?;
+/// Loading runs the library's initialisers, which must be sound.
+unsafe fn dlopen(path: &Path, extra_flags: c_int) -> Result<libloading::Library> {
+    // The loader searches for a bare name, so there is no one file to check beforehand.
+    let is_bare_name = !path.as_os_str().as_encoded_bytes().contains(&b'/');
+    if !is_bare_name {
+        check_library_file(path).map_err(|reason| cannot_load(path, &reason))?;
     }
-    // Libraries leave threads behind, so unloading one crashes the process.
-    let flags = flags | libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
-    // SAFETY: the caller vouches for the initialisers.
-    let library = unsafe { Library::open(Some(path), flags) };
-    library.map(Into::into).map_err(|error| {
-        let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-        refuse(reason.trim_start_matches(&format!("{}: ", path.display())).to_owned())
-    })
-}
-
-const NATIVE_MACHINE: Option<u16> = if cfg!(target_arch = "x86_64") {
-    Some(libc::EM_X86_64)
-} else if cfg!(target_arch = "aarch64") {
-    Some(libc::EM_AARCH64)
-} else {
-    None
-};
-
-/// The loader dies of SIGBUS on a truncated file, and calls a foreign one "not found".
-fn inspect(path: &Path) -> Result<(), String> {
-    let metadata = path.metadata().map_err(|error| format!("{error}{}", why_missing(path)))?;
-    if !metadata.is_file() {
-        let what = if metadata.is_dir() { "a directory" } else { "not a regular file" };
-        return Err(format!("it is {what}; name the library's file"));
-    }
-    let file = File::open(path).map_err(|error| error.to_string())?;
-    let truncated = || "the file is truncated; copy or install it again".to_owned();
-    let field = |offset: u64, width: usize| {
-        let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes[..width], offset).map_err(|_| truncated())?;
-        Ok::<_, String>(u64::from_le_bytes(bytes))
-    };
-    let mut magic = Vec::new();
-    (&file).take(4).read_to_end(&mut magic).map_err(|error| error.to_string())?;
-    if !b"\x7fELF".starts_with(&magic) {
-        return Err("it is not a shared library (no ELF header)".into());
-    }
-    let Some(native) = NATIVE_MACHINE else { return Ok(()) };
-    if field(18, 2)? != u64::from(native) || field(4, 1)? != u64::from(libc::ELFCLASS64) {
-        return Err(format!("it was built for another processor than {}", std::env::consts::ARCH));
-    }
-    let (table, entry_size, entries) = (field(32, 8)?, field(54, 2)?, field(56, 2)?);
-    for index in 0..entries {
-        let entry = table.min(metadata.len()) + index * entry_size;
-        let (offset, size) = (field(entry + 8, 8)?, field(entry + 32, 8)?);
-        if offset.saturating_add(size) > metadata.len() {
-            return Err(truncated());
+    // Vendor libraries leave threads running, so unloading one would crash the process.
+    let flags = extra_flags | libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
+    // SAFETY: the caller promises that the library's initialisers are sound.
+    match unsafe { Library::open(Some(path), flags) } {
+        Ok(library) => Ok(library.into()),
+        Err(error) => {
+            // The source is the text of `dlerror`, which repeats the path that our message has.
+            let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+            Err(cannot_load(path, reason.trim_start_matches(&format!("{}: ", path.display()))))
         }
     }
-    Ok(())
 }
 
-/// The usual reasons, as the end of a sentence.
-fn why_missing(path: &Path) -> String {
-    // A wheel has `libnccl.so.2` and no `libnccl.so`.
-    let versioned = || {
-        let prefix = format!("{}.", path.file_name()?.to_str()?);
-        let files = path.parent()?.read_dir().ok()?.flatten();
-        files
-            .filter_map(|file| file.file_name().into_string().ok())
-            .filter(|name| name.starts_with(&prefix))
-            .min()
-    };
-    if path.starts_with("~") {
-        "; write $HOME in place of ~".into()
-    } else if let Ok(target) = path.read_link() {
-        format!("; it is a link to {}", target.display())
-    } else {
-        versioned().map(|name| format!("; that folder has {name}")).unwrap_or_default()
-    }
+fn cannot_load(path: &Path, reason: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("cannot load {}: {reason}", path.display()))
 }

@@ -1,4 +1,4 @@
-//! Operations as data.
+//! The operations that a backend can be asked to run, described as plain data.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use crate::{Deadline, Parts, RawBuffer, ReduceOp, Stream};
 /// One operation, already validated.
 ///
 /// An operation's buffers have one element type, are aligned for it, and may be empty. An input and
-/// an output are disjoint unless the variant names an in-place form. Inputs are never written, save
+/// an output are disjoint unless the variant names an in-place form. Inputs are never written, except
 /// where they are the output.
 ///
 /// A variant never changes: a new operation or form is a new variant, and a backend is given only
@@ -97,9 +97,11 @@ pub enum Op<'a> {
     },
     /// Completes once every rank has begun it.
     Barrier,
-    /// Sends and receives that progress together; at least one, and none with this rank itself.
+    /// Sends and receives that progress together, as those within one `ncclGroupStart` do. There is
+    /// at least one, and none has this rank itself as its peer.
     ///
-    /// Between two ranks, the n-th send meets the n-th receive. No other rank takes part.
+    /// Between two ranks, the n-th send matches the n-th receive. No other rank takes part.
+    #[doc(alias = "batch_isend_irecv", alias = "p2p")]
     Transfers(&'a [Transfer]),
 }
 
@@ -128,6 +130,7 @@ impl Op<'_> {
     }
 }
 
+/// Defines [`OpKind`] from each kind's variant and name. The order gives the plugin ABI's numbers.
 macro_rules! kinds {
     ($($variant:ident $name:literal),* $(,)?) => {
         /// A kind of operation that a backend may or may not implement itself.
@@ -140,7 +143,8 @@ macro_rules! kinds {
         }
 
         impl OpKind {
-            // Hidden: a backend that claimed "all" would claim kinds added after it was written.
+            // This is hidden because a backend that listed `ALL` would also claim the kinds that are
+            // added after it was written.
             #[doc(hidden)]
             pub const ALL: &[Self] = &[$(Self::$variant),*];
         }
@@ -171,6 +175,14 @@ kinds! {
     ScatterUneven "scatter_uneven",
 }
 
+impl OpKind {
+    /// This kind's bit in a set of operations, both in `BackendInfo` and in the plugin ABI.
+    #[inline]
+    pub(crate) const fn bit(self) -> u64 {
+        1 << self as u32
+    }
+}
+
 /// Which way a [`Transfer`] goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
@@ -190,7 +202,8 @@ pub struct Transfer {
     pub peer: usize,
     /// The data, or room for it; may be empty.
     pub buffer: RawBuffer,
-    /// Equal at both ends if the send and its receive agree.
+    /// A hash of the transfer's description. It is equal at both ends if the send and its receive
+    /// agree.
     pub fingerprint: u64,
 }
 
@@ -208,9 +221,10 @@ impl Transfer {
 pub struct Launch<'a> {
     /// The operation.
     pub op: &'a Op<'a>,
-    /// This rank's number for the call that led here, as its dump shows it.
+    /// The sequence number of the application's call on this rank, as the group's dump shows it.
     pub sequence: u64,
-    /// Equal on all ranks that agree about a collective. Each [`Transfer`] has its own.
+    /// A hash of the call's description. It is equal on all ranks that agree about a collective. Each
+    /// [`Transfer`] has its own.
     pub fingerprint: u64,
     /// Says when to stop waiting for peers.
     pub deadline: &'a Deadline<'a>,

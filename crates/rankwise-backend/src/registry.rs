@@ -1,14 +1,18 @@
-//! Finds a backend by the string that users write.
+//! Opens the backend that a selection string names, whether it is linked in or a plugin.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::{AnyBackend, CommBackend, Error, ErrorKind, Plugin, Result, plugin};
+use crate::erased::ErasedBackend;
+use crate::plugin::{find_plugin_files, installed_plugins, plugin_file_name, plugin_folders};
+use crate::selection::{BACKEND_VARIABLE, Selection, selected_backend};
+use crate::{CommBackend, Error, ErrorKind, Plugin, Result};
 
 /// Lets programs that link this crate select a backend by name.
 ///
-/// Rust links only the crates that a program names, so it needs at least `use the_crate as _;`.
+/// Rust links only the crates that a program mentions, so the program needs at least
+/// `use the_crate as _;`.
 #[macro_export]
 macro_rules! register_backend {
     ($name:expr, $backend:ty) => {
@@ -18,20 +22,26 @@ macro_rules! register_backend {
     };
 }
 
+/// One use of [`register_backend!`]. The `inventory` crate collects these from every linked crate
+/// before `main` starts.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Registration {
     name: &'static str,
-    open: fn(Option<&OsStr>) -> Result<AnyBackend>,
+    open: fn(Option<&OsStr>) -> Result<Arc<dyn ErasedBackend>>,
 }
 
 impl Registration {
     pub const fn new<B: CommBackend>(name: &'static str) -> Self {
-        Self { name, open: |library| B::open(library).map(AnyBackend::new) }
+        Self { name, open: open_erased::<B> }
     }
 }
 
 inventory::collect!(Registration);
+
+fn open_erased<B: CommBackend>(library: Option<&OsStr>) -> Result<Arc<dyn ErasedBackend>> {
+    Ok(Arc::new(B::open(library)?))
+}
 
 /// The names of the backends that are linked into this program, sorted.
 pub fn linked_backends() -> Vec<&'static str> {
@@ -40,99 +50,89 @@ pub fn linked_backends() -> Vec<&'static str> {
     names
 }
 
-const VARIABLE: &str = "RANKWISE_BACKEND";
-
-/// What `RANKWISE_BACKEND` selects, unless it is unset or blank.
-pub fn selected_backend() -> Option<OsString> {
-    std::env::var_os(VARIABLE).filter(|value| !value.as_bytes().trim_ascii().is_empty())
-}
-
-pub(crate) fn open_default() -> Result<AnyBackend> {
+/// Opens the backend that `RANKWISE_BACKEND` selects, or else `shm`.
+pub(crate) fn open_default() -> Result<Arc<dyn ErasedBackend>> {
     match selected_backend() {
-        Some(selection) => open(&selection).map_err(|error| error.context(VARIABLE)),
+        Some(selection) => open(&selection).map_err(|error| error.context(BACKEND_VARIABLE)),
         None => open("shm".as_ref()),
     }
 }
 
-pub(crate) fn open(selection: &OsStr) -> Result<AnyBackend> {
-    let (backend, library) = parse(selection)?;
-    if backend.as_bytes().contains(&b'/') {
-        return Plugin::load(Path::new(backend), library).map(AnyBackend::new);
+/// Opens the backend that `selection` names. A name must match exactly one backend.
+pub(crate) fn open(selection: &OsStr) -> Result<Arc<dyn ErasedBackend>> {
+    let selection = Selection::parse(selection)?;
+    if selection.is_path() {
+        return Ok(Arc::new(Plugin::load(Path::new(selection.backend), selection.library)?));
     }
-    let name = backend.to_string_lossy();
+    let name = selection.backend.to_string_lossy();
     let linked: Vec<_> =
-        inventory::iter::<Registration>().filter(|entry| is_same(entry.name, &name)).collect();
-    match (&linked[..], &plugin::files_for(&name, !linked.is_empty())[..]) {
-        ([entry], []) => (entry.open)(library),
-        ([], [file]) => {
-            let plugin = Plugin::load(file, library)?;
-            let actual = plugin.info().name;
-            if !is_same(&actual, &name) {
-                let (path, right) = (file.display(), plugin::file_name(&actual));
-                return Err(invalid(format!(
-                    "{path} holds the backend {actual:?}, not {name:?}; rename it to {right}, or change the name in its BackendInfo::new"
-                )));
-            }
-            Ok(AnyBackend::new(plugin))
-        }
+        inventory::iter::<Registration>().filter(|entry| is_same_name(entry.name, &name)).collect();
+    let plugin_files = find_plugin_files(&name, !linked.is_empty());
+    match (linked.as_slice(), plugin_files.as_slice()) {
+        ([registration], []) => (registration.open)(selection.library),
+        ([], [file]) => Ok(Arc::new(load_named_plugin(&name, file, selection.library)?)),
         ([], []) => Err(not_found(&name)),
-        (linked, files) => {
-            let files = files.iter().map(|file| file.display().to_string());
-            let all: Vec<_> =
-                linked.iter().map(|_| "one linked into this program".into()).chain(files).collect();
-            Err(invalid(format!(
-                "several backends are named {name:?}: {}; remove all but one, or give a plugin's path",
-                all.join(" and ")
-            )))
-        }
+        _ => Err(ambiguous(&name, linked.len(), &plugin_files)),
     }
 }
 
-/// The backend's name or path, and its library.
-fn parse(selection: &OsStr) -> Result<(&OsStr, Option<&OsStr>)> {
-    let bytes = selection.as_bytes().trim_ascii();
-    let is_path = bytes.iter().find(|byte| b"/:".contains(byte)) == Some(&b'/');
-    let has_colon_in_path = is_path && Path::new(OsStr::from_bytes(bytes)).is_file();
-    let pieces = bytes.splitn(if has_colon_in_path { 1 } else { 2 }, |&byte| byte == b':');
-    let mut pieces = pieces.map(|piece| OsStr::from_bytes(piece.trim_ascii()));
-    let (backend, library) = (pieces.next().unwrap_or_default(), pieces.next());
-    if backend.is_empty() {
-        return Err(invalid(format!("{selection:?} names no backend; write one, such as shm")));
+/// Loads the plugin that was found under `name`, and checks that it calls itself the same.
+fn load_named_plugin(name: &str, file: &Path, library: Option<&OsStr>) -> Result<Plugin> {
+    let plugin = Plugin::load(file, library)?;
+    let actual = plugin.info().name;
+    if !is_same_name(&actual, name) {
+        let message = format!(
+            "{} holds the backend {actual:?}, not {name:?}; rename it to {}, or change the name \
+             in its BackendInfo::new",
+            file.display(),
+            plugin_file_name(&actual)
+        );
+        return Err(Error::new(ErrorKind::InvalidConfig, message));
     }
-    if library.is_some_and(OsStr::is_empty) {
-        return Err(invalid(format!(
-            "backend {selection:?} has no library after its colon; write {backend:?} alone"
-        )));
-    }
-    Ok((backend, library))
+    Ok(plugin)
 }
 
-/// Case, and `-` against `_`, make no difference.
-fn is_same(a: &str, b: &str) -> bool {
-    plugin::file_name(a) == plugin::file_name(b)
+/// Compares two backend names, ignoring case and treating `-` and `_` as equal.
+fn is_same_name(a: &str, b: &str) -> bool {
+    plugin_file_name(a) == plugin_file_name(b)
+}
+
+fn ambiguous(name: &str, linked_count: usize, plugin_files: &[PathBuf]) -> Error {
+    let mut candidates = vec!["one linked into this program".to_owned(); linked_count];
+    candidates.extend(plugin_files.iter().map(|file| file.display().to_string()));
+    let message = format!(
+        "several backends are named {name:?}: {}; remove all but one, or give a plugin's path",
+        candidates.join(" and ")
+    );
+    Error::new(ErrorKind::InvalidConfig, message)
 }
 
 fn not_found(name: &str) -> Error {
-    let linked = linked_backends().into_iter().map(String::from);
-    let known: Vec<_> = linked.chain(plugin::installed_plugins()).collect();
-    let folders: Vec<_> =
-        plugin::plugin_folders().iter().map(|folder| folder.display().to_string()).collect();
-    let way_out = if name.contains(".so") {
-        format!("write ./{name} for a file in the working directory")
-    } else if is_same(name, "gloo") {
-        "in Gloo's place use shm on one machine and mpi on several".into()
-    } else {
-        let (file, folders) = (plugin::file_name(name), folders.join(", "));
-        let is_ours = ["ncclx", "cuda-ipc", "mpi"].iter().any(|ours| is_same(ours, name));
-        let build =
-            if is_ours { "run `just install-plugins` in a clone of rankwise, or " } else { "" };
-        format!("{build}add the folder of {file} to RANKWISE_PLUGIN_PATH (it is not in {folders})")
-    };
-    let message =
-        format!("no backend is named {name:?}; choose from {}, or {way_out}", known.join(", "));
+    let mut known: Vec<_> = linked_backends().into_iter().map(String::from).collect();
+    known.extend(installed_plugins());
+    let message = format!(
+        "no backend is named {name:?}; choose from {}, or {}",
+        known.join(", "),
+        advice_for_unknown(name)
+    );
     Error::new(ErrorKind::Unavailable, message)
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidConfig, message)
+/// Guesses what the user meant by `name`, and says how to get it.
+fn advice_for_unknown(name: &str) -> String {
+    if name.contains(".so") {
+        return format!("write ./{name} for a file in the working directory");
+    }
+    if is_same_name(name, "gloo") {
+        return "in Gloo's place use shm on one machine and mpi on several".into();
+    }
+    let is_ours = ["ncclx", "cuda-ipc", "mpi"].iter().any(|ours| is_same_name(ours, name));
+    let build = if is_ours { "run `just install-plugins` in a clone of rankwise, or " } else { "" };
+    let folders: Vec<_> =
+        plugin_folders().iter().map(|folder| folder.display().to_string()).collect();
+    format!(
+        "{build}add the folder of {} to RANKWISE_PLUGIN_PATH (it is not in {})",
+        plugin_file_name(name),
+        folders.join(", ")
+    )
 }

@@ -1,8 +1,8 @@
 //! The C ABI, version 1. `include/rankwise_plugin.h` is made from this file, and `docs/abi.md` has
 //! the rules.
 //!
-//! Nothing here ever changes: a struct that starts with `size` may get more fields at its end, and
-//! a family of constants more members.
+//! No existing field or constant ever changes. A struct that starts with `size` may get more fields
+//! at its end, and a family of constants may get more members.
 
 use std::ffi::c_void;
 
@@ -60,8 +60,9 @@ pub const RANKWISE_REDUCTION_MIN: u32 = 2;
 pub const RANKWISE_REDUCTION_MAX: u32 = 3;
 pub const RANKWISE_REDUCTION_AVG: u32 = 4;
 
-/// Ranks that disagree about a launch all fail in it, with no wrong data. A launch also fails if a
-/// rank that it needs has destroyed its communicator.
+/// The backend detects mismatched calls itself. If ranks disagree about a launch, it fails on all of
+/// them, and none gets wrong data. A launch also fails if a rank that it needs has destroyed its
+/// communicator.
 pub const RANKWISE_FLAG_COMPARES_CALLS: u64 = 1;
 
 pub const RANKWISE_LOG_ERROR: u32 = 1;
@@ -84,7 +85,8 @@ pub struct RankwiseBytes {
 pub struct RankwiseError {
     pub size: usize,
     pub kind: RankwiseStatus,
-    /// The cause and the way out. Keep ranks out of it: the host renumbers those below.
+    /// The cause, and how to fix it. Name ranks only in `ranks`, which the host translates to global
+    /// ranks.
     pub message: RankwiseBytes,
     /// The ranks at fault, in the communicator's numbering.
     pub ranks: *const usize,
@@ -93,7 +95,7 @@ pub struct RankwiseError {
     pub vendor_code: *const i64,
 }
 
-/// Where a call that fails says why.
+/// Receives the details of a failure. Every call that can fail takes one as its last argument.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseReport {
@@ -119,7 +121,7 @@ pub struct RankwiseDeadline {
     ) -> RankwiseStatus,
 }
 
-/// Keys that only the members of one new communicator see.
+/// A key-value store that only the members of one new communicator see.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseStore {
@@ -160,9 +162,9 @@ pub struct RankwiseDevice {
     /// The family of hardware, such as "cuda".
     pub kind: RankwiseBytes,
     pub ordinal: usize,
-    /// Names the physical device alike in every process.
+    /// A name for the physical device that is the same in every process.
     pub uuid: RankwiseBytes,
-    /// This struct is valid while a reference to it is held.
+    /// `retain` and `release` count references. This struct is valid while a reference is held.
     pub retain: Option<unsafe extern "C" fn(context: *mut c_void)>,
     pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
     pub bind: Option<
@@ -204,11 +206,12 @@ pub struct RankwiseDevice {
             report: *mut RankwiseReport,
         ) -> RankwiseStatus,
     >,
-    /// Whether work in that stream is recorded into a graph instead of being run. May be null.
+    /// Whether work in that stream is captured into a graph instead of being run. May be null.
     pub is_capturing:
         Option<unsafe extern "C" fn(context: *mut c_void, stream: *mut c_void) -> bool>,
 }
 
+/// A device's `upload`, `download` or `copy`.
 pub type RankwiseCopy = Option<
     unsafe extern "C" fn(
         context: *mut c_void,
@@ -220,6 +223,7 @@ pub type RankwiseCopy = Option<
     ) -> RankwiseStatus,
 >;
 
+/// A device's `create_stream` or `create_event`.
 pub type RankwiseCreateHandle = Option<
     unsafe extern "C" fn(
         context: *mut c_void,
@@ -228,6 +232,7 @@ pub type RankwiseCreateHandle = Option<
     ) -> RankwiseStatus,
 >;
 
+/// A device's `record`, which is like cuEventRecord, or `wait`, which is like cuStreamWaitEvent.
 pub type RankwiseOrder = Option<
     unsafe extern "C" fn(
         context: *mut c_void,
@@ -237,7 +242,7 @@ pub type RankwiseOrder = Option<
     ) -> RankwiseStatus,
 >;
 
-/// What an open backend says about itself. Only `name` and `version` must not be empty.
+/// An open backend's name and capabilities. `name` and `version` are required; the rest may be empty.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseInfo {
@@ -258,6 +263,7 @@ pub struct RankwiseInfo {
     pub flags: u64,
 }
 
+/// One of the user's tuning hints.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseHint {
@@ -265,17 +271,17 @@ pub struct RankwiseHint {
     pub value: RankwiseBytes,
 }
 
-/// A communicator to be made. All its members have arrived.
+/// Describes a communicator to be made. All its members have reached the rendezvous.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseInit {
     pub size: usize,
     pub name: RankwiseBytes,
     pub rank: usize,
-    /// Each member's rank in the whole job.
+    /// Each member's global rank, which is its rank in the whole job.
     pub members: *const usize,
     pub member_count: usize,
-    /// Null on the host. Retain it to keep it past the call.
+    /// Null for host memory. Retain it to keep it past the call.
     pub device: *const RankwiseDevice,
     pub hints: *const RankwiseHint,
     pub hint_count: usize,
@@ -283,7 +289,7 @@ pub struct RankwiseInit {
     pub deadline: *const RankwiseDeadline,
 }
 
-/// One rank's share in dividing or shrinking a communicator.
+/// One rank's arguments to `split` or `shrink`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseSplit {
@@ -305,25 +311,25 @@ pub struct RankwiseBuffer {
     pub dtype: u32,
 }
 
-/// How a buffer is divided among the ranks: back to back, in rank order.
+/// How a buffer is divided among the ranks. The parts lie back to back, in rank order.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseParts {
     /// Null if the parts are even; otherwise each rank's number of elements.
     pub counts: *const usize,
-    /// The number of elements in an even part, or else the length of `counts`. That is 0 away from
-    /// the root of a gather or scatter.
+    /// The number of elements in an even part, or else the length of `counts`. In an uneven
+    /// gather or scatter, that length is 0 on every rank but the root.
     pub count: usize,
 }
 
-/// A send or a receive. Between two ranks, the n-th send meets the n-th receive.
+/// A send or a receive. Between two ranks, the n-th send matches the n-th receive.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseTransfer {
     pub is_send: bool,
     pub peer: usize,
     pub buffer: RankwiseBuffer,
-    /// Equal at both ends if they agree.
+    /// A hash of the transfer's description, which is equal at both ends if they agree.
     pub fingerprint: u64,
 }
 
@@ -337,32 +343,33 @@ pub struct RankwiseLaunch {
     /// One of `RANKWISE_REDUCTION_*`.
     pub reduction: u32,
     pub root: usize,
-    /// A broadcast's buffer is both.
+    /// A broadcast has its one buffer in both `input` and `output`.
     pub input: RankwiseBuffer,
     pub output: RankwiseBuffer,
     pub input_parts: RankwiseParts,
     pub output_parts: RankwiseParts,
-    /// They must progress together.
+    /// The sends and receives of `RANKWISE_OP_TRANSFERS`, which must progress together.
     pub transfers: *const RankwiseTransfer,
     pub transfer_count: usize,
     pub sequence: u64,
-    /// Equal on all ranks that agree about a collective.
+    /// A hash of the call's description, which is equal on all ranks that agree about a collective.
     pub fingerprint: u64,
     pub deadline: *const RankwiseDeadline,
     pub stream: *mut c_void,
 }
 
-/// What the host offers. It lasts as long as the process, and any thread may use it.
+/// The functions that the host program offers. This table lasts as long as the process, and any thread may use it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseHost {
     pub size: usize,
-    /// Whether messages of a `RANKWISE_LOG_*` level go anywhere.
+    /// Whether messages of a `RANKWISE_LOG_*` level are enabled.
     pub is_logged: unsafe extern "C" fn(level: u32) -> bool,
     pub log: unsafe extern "C" fn(level: u32, source: RankwiseBytes, message: RankwiseBytes),
 }
 
-/// Gives a communicator that is made from some members of `parent`, or null if this rank joins none.
+/// A plugin's `split` or `shrink`. It gives a communicator that is made from some members of `parent`,
+/// or null if this rank joins none.
 pub type RankwiseDerive = Option<
     unsafe extern "C" fn(
         backend: *mut c_void,
@@ -373,6 +380,7 @@ pub type RankwiseDerive = Option<
     ) -> RankwiseStatus,
 >;
 
+/// A plugin's `destroy` or `health`.
 pub type RankwiseCommCall = Option<
     unsafe extern "C" fn(
         backend: *mut c_void,
@@ -412,13 +420,13 @@ pub struct RankwisePlugin {
             report: *mut RankwiseReport,
         ) -> RankwiseStatus,
     >,
-    /// Ends a communicator in good order, without freeing it.
+    /// Shuts a communicator down normally, without freeing it.
     pub destroy: RankwiseCommCall,
-    /// Makes stuck calls fail. It returns at once, and comes at any time until `free`.
+    /// Makes stuck calls fail. It returns at once, and may be called at any time until `free`.
     pub abort: Option<unsafe extern "C" fn(backend: *mut c_void, comm: *mut c_void)>,
     /// The last call on a communicator, whether or not it was destroyed or aborted.
     pub free: Option<unsafe extern "C" fn(backend: *mut c_void, comm: *mut c_void)>,
-    /// From here on, entries may be null or beyond `size`. This is the last call on a backend.
+    /// The last call on a backend. This entry and all later ones may be null, or beyond `size`.
     pub close: Option<unsafe extern "C" fn(backend: *mut c_void)>,
     pub health: RankwiseCommCall,
     pub dump: Option<
@@ -431,7 +439,7 @@ pub struct RankwisePlugin {
     >,
     pub split: RankwiseDerive,
     pub shrink: RankwiseDerive,
-    /// Gives a device and one reference to it, or null for the host.
+    /// Gives a device and one reference to it, or null if the backend works on host memory.
     pub device: Option<
         unsafe extern "C" fn(
             backend: *mut c_void,

@@ -1,62 +1,99 @@
-//! Bytes, arrays and structs that grow.
+//! The ABI's basic forms of data: byte strings, arrays, size-prefixed structs and callbacks.
 
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
+use std::mem::{MaybeUninit, offset_of};
 
 use super::abi::RankwiseBytes;
 
+/// An opaque pointer: a backend, a communicator, a device's context, a stream or an event.
+pub(super) type Handle = *mut c_void;
+
 impl RankwiseBytes {
+    /// Points to `bytes` without copying them, so they must outlive the result's use.
     #[inline]
-    pub(super) fn of(bytes: &(impl AsRef<[u8]> + ?Sized)) -> Self {
-        Self { ptr: bytes.as_ref().as_ptr(), len: bytes.as_ref().len() }
+    pub(super) fn borrowed(bytes: &(impl AsRef<[u8]> + ?Sized)) -> Self {
+        let bytes = bytes.as_ref();
+        Self { ptr: bytes.as_ptr(), len: bytes.len() }
     }
 
-    pub(super) unsafe fn get<'a>(self) -> &'a [u8] {
-        // SAFETY: the ABI's rules.
-        unsafe { array(self.ptr, self.len) }
+    /// # Safety
+    /// `ptr` is null, or points to `len` bytes that stay valid and unchanged during `'a`.
+    pub(super) unsafe fn as_slice<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller promises that `ptr` is null or valid for `len` bytes during `'a`.
+        unsafe { slice_or_empty(self.ptr, self.len) }
     }
 
-    pub(super) unsafe fn text(self) -> String {
-        // SAFETY: the ABI's rules.
-        String::from_utf8_lossy(unsafe { self.get() }).into_owned()
+    /// Copies the bytes as text, replacing any that are not UTF-8.
+    ///
+    /// # Safety
+    /// `ptr` is null, or points to `len` valid bytes.
+    pub(super) unsafe fn to_string_lossy(self) -> String {
+        // SAFETY: the caller promises that the bytes are valid, and they are copied at once.
+        String::from_utf8_lossy(unsafe { self.as_slice() }).into_owned()
     }
 }
 
+/// Like `slice::from_raw_parts`, except that it accepts the null that C passes for an empty array.
+///
+/// # Safety
+/// `ptr` is null, or points to `len` elements that stay valid and unchanged during `'a`.
 #[inline]
-pub(super) unsafe fn array<'a, T>(ptr: *const T, len: usize) -> &'a [T] {
-    // SAFETY: the ABI's rules.
-    if ptr.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(ptr, len) } }
+pub(super) unsafe fn slice_or_empty<'a, T>(ptr: *const T, len: usize) -> &'a [T] {
+    if ptr.is_null() {
+        return &[];
+    }
+    // SAFETY: `ptr` is not null, so the caller promises `len` valid elements during `'a`.
+    unsafe { std::slice::from_raw_parts(ptr, len) }
 }
 
-/// Copies a struct that starts with its size. Fields that the other side lacks are zeros, which `T`
-/// must allow.
+/// Copies a struct that starts with its size. The other side may be older or newer than this one, so
+/// fields that it lacks become zeros, and fields that this side lacks are ignored.
+///
+/// # Safety
+/// `ptr` points to a struct whose first field is its size in bytes. Zeros are valid for every field
+/// of `T`.
 pub(super) unsafe fn read_sized<T: Copy>(ptr: *const T) -> T {
+    let source = ptr.cast::<usize>();
+    // SAFETY: the caller promises that the struct starts with a `usize`.
+    let their_size = unsafe { source.read() };
+    // Only whole words are copied, so that an odd size cannot leave half of a pointer.
+    let words = their_size.min(size_of::<T>()) / size_of::<usize>();
     let mut copy = MaybeUninit::<T>::zeroed();
-    // SAFETY: the struct is as long as it says. Whole words only, so that no pointer is cut in half.
+    // SAFETY: `words` fits within both the source (size rule) and the copy. The rest of the copy is
+    // zeros, which the caller promises are valid.
     unsafe {
-        let words = ptr.cast::<usize>().read().min(size_of::<T>()) / size_of::<usize>();
-        copy.as_mut_ptr().cast::<usize>().copy_from_nonoverlapping(ptr.cast(), words);
+        copy.as_mut_ptr().cast::<usize>().copy_from_nonoverlapping(source, words);
         copy.assume_init()
     }
 }
 
-/// A struct of callbacks, and behind it the state that only this side knows of.
+/// A C struct of callbacks, followed by the Rust state that they work on.
+///
+/// The ABI's callbacks take no context pointer. Each is given a pointer to its own struct, and finds
+/// its state at a fixed offset from there. The other side sees only `table`.
 #[repr(C)]
-pub(super) struct Callbacks<Table, State>(pub Table, pub State);
+pub(super) struct WithState<Table, State> {
+    pub table: Table,
+    pub state: State,
+}
 
-impl<Table, State> Callbacks<Table, State> {
+impl<Table, State> WithState<Table, State> {
+    /// The pointer to give to the other side. It is derived from all of `self`, and not from the
+    /// field, so that a callback may reach the state through it.
     #[inline]
     pub fn as_ptr(&self) -> *const Table {
         std::ptr::from_ref(self).cast()
     }
 
+    /// Like [`as_ptr`](Self::as_ptr), for callbacks that change the state.
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut Table {
         std::ptr::from_mut(self).cast()
     }
 
-    /// Where the state behind a pointer from `as_ptr` or `as_mut_ptr` is.
+    /// Finds the state from a pointer that `as_ptr` or `as_mut_ptr` returned.
     #[inline]
-    pub fn state(table: *const Table) -> *mut State {
-        table.wrapping_byte_add(std::mem::offset_of!(Self, 1)).cast_mut().cast()
+    pub fn state_of(table: *const Table) -> *mut State {
+        table.wrapping_byte_add(offset_of!(Self, state)).cast_mut().cast()
     }
 }

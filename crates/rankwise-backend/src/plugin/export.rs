@@ -1,16 +1,29 @@
-//! The vendor's side: a backend as a table of C functions.
+//! The plugin's side of the ABI: presents a [`CommBackend`] as a table of C functions.
+//!
+//! A backend's handle is a boxed [`ExportedBackend`], and a communicator's is a boxed `B::Comm`.
+//!
+//! # Safety
+//! The `extern "C"` functions here are only ever put in the table of the backend `B`. Each requires
+//! that its handles are live ones from that table (handle rule), and that the other arguments follow
+//! the borrow, thread and trait rules.
 
-use std::ffi::{OsStr, c_void};
+#![allow(clippy::missing_safety_doc, reason = "the module states one contract for all")]
+
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
+use std::sync::Arc;
 
 use super::abi::*;
-use super::device::ExportedDevice;
+use super::data::Handle;
+use super::device_export::ExportedDevice;
+use super::dump::export_dump;
 use super::info::ExportedInfo;
-use super::init::{borrow_init, borrow_split};
-use super::report::{answer, answer_or_log};
-use super::{launch, log};
-use crate::CommBackend;
+use super::init::{with_imported_init, with_imported_split};
+use super::launch::with_imported_launch;
+use super::log::forward_logs_to;
+use super::report::{catch_and_log, catch_and_report};
+use crate::{CommBackend, DeviceRuntime, Result};
 
 /// Makes this crate a plugin that offers `$backend`.
 ///
@@ -31,98 +44,223 @@ macro_rules! export_backend {
     };
 }
 
-type Handle = *mut c_void;
+/// The body of a plugin's entry function.
+#[doc(hidden)]
+pub fn plugin_table<B: CommBackend>(host: &'static RankwiseHost) -> &'static RankwisePlugin {
+    forward_logs_to(host);
+    const {
+        &RankwisePlugin {
+            size: size_of::<RankwisePlugin>(),
+            open: Some(open::<B>),
+            info: Some(info::<B>),
+            create: Some(create::<B>),
+            launch: Some(launch::<B>),
+            destroy: Some(destroy::<B>),
+            abort: Some(abort::<B>),
+            free: Some(free::<B>),
+            close: Some(close::<B>),
+            health: Some(health::<B>),
+            dump: Some(dump::<B>),
+            split: Some(split::<B>),
+            shrink: Some(shrink::<B>),
+            device: Some(device::<B>),
+        }
+    }
+}
 
-struct Opened<B> {
+/// An open backend, with the C form of its info, which has to last until `close`.
+struct ExportedBackend<B> {
     backend: B,
     info: ExportedInfo,
 }
 
-#[inline]
-unsafe fn backend<'a, B>(handle: Handle) -> &'a B {
-    // SAFETY: it came from `open`.
-    unsafe { &(*handle.cast::<Opened<B>>()).backend }
-}
-
-#[inline]
-unsafe fn comm<'a, B: CommBackend>(handle: Handle) -> &'a B::Comm {
-    // SAFETY: it came from `create`, `split` or `shrink`.
-    unsafe { &*handle.cast() }
-}
-
-fn give<T>(value: T) -> Handle {
+/// Moves `value` to the heap, where it stays until `free` or `close` is given the handle.
+fn into_handle<T>(value: T) -> Handle {
     Box::into_raw(Box::new(value)).cast()
 }
 
-/// Makes a table's entry for the backend `B`; `!` marks one that cannot fail.
-macro_rules! entry {
-    (|$($arg:ident: $ty:ty),*| ! $($returns:ty)? => $body:expr) => {{
-        unsafe extern "C" fn entry<B: CommBackend>($($arg: $ty),*) $(-> $returns)? {
-            // SAFETY: the ABI's rules, which include the trait's.
-            answer_or_log(|| unsafe { $body })
-        }
-        Some(entry::<B>)
-    }};
-    (|$($arg:ident: $ty:ty),*| $body:expr) => {{
-        unsafe extern "C" fn entry<B: CommBackend>($($arg: $ty,)* report: *mut RankwiseReport) -> RankwiseStatus {
-            // SAFETY: the ABI's rules, which include the trait's.
-            unsafe { answer(report, || $body) }
-        }
-        Some(entry::<B>)
-    }};
+#[inline]
+unsafe fn as_backend<'a, B>(handle: Handle) -> &'a B {
+    // SAFETY: the handle came from `open::<B>`, and has not been closed (handle rule).
+    unsafe { &(*handle.cast::<ExportedBackend<B>>()).backend }
 }
 
-#[doc(hidden)]
-pub fn plugin_table<B: CommBackend>(host: &'static RankwiseHost) -> &'static RankwisePlugin {
-    log::forward_to(host);
-    const { &table::<B>() }
+#[inline]
+unsafe fn as_comm<'a, B: CommBackend>(handle: Handle) -> &'a B::Comm {
+    // SAFETY: the handle came from `create`, `split` or `shrink` of `B`, and has not been freed
+    // (handle rule).
+    unsafe { &*handle.cast() }
 }
 
-const fn table<B: CommBackend>() -> RankwisePlugin {
-    RankwisePlugin {
-        size: size_of::<RankwisePlugin>(),
-        open: entry!(|library: RankwiseBytes, out: *mut Handle| {
-            let backend = B::open((library.len > 0).then(|| OsStr::from_bytes(library.get())))?;
-            out.write(give(Opened { info: ExportedInfo::new(backend.info()), backend }));
+unsafe extern "C" fn open<B: CommBackend>(
+    library: RankwiseBytes,
+    backend_out: *mut Handle,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: `library`, `backend_out` and the report are valid during this call (borrow rule).
+    unsafe {
+        catch_and_report(report, || {
+            let library = (library.len > 0).then(|| OsStr::from_bytes(library.as_slice()));
+            let backend = B::open(library)?;
+            let info = ExportedInfo::new(backend.info());
+            backend_out.write(into_handle(ExportedBackend { backend, info }));
             Ok(())
-        }),
-        info: entry!(|this: Handle| ! *const RankwiseInfo => {
-            &raw const (*this.cast::<Opened<B>>()).info.raw
-        }),
-        create: entry!(|this: Handle, init: *const RankwiseInit, out: *mut Handle| {
-            borrow_init(&*init, |init| backend::<B>(this).create(init))
-                .map(|new| out.write(give(new)))
-        }),
-        launch: entry!(|this: Handle, on: Handle, raw: *const RankwiseLaunch| {
-            launch::borrow(&*raw, |launch| backend::<B>(this).launch(comm::<B>(on), launch))
-        }),
-        destroy: entry!(|this: Handle, on: Handle| backend::<B>(this).destroy(comm::<B>(on))),
-        abort: entry!(|this: Handle, on: Handle| ! => backend::<B>(this).abort(comm::<B>(on))),
-        free: entry!(|_this: Handle, on: Handle| ! => drop(Box::from_raw(on.cast::<B::Comm>()))),
-        close: entry!(|this: Handle| ! => drop(Box::from_raw(this.cast::<Opened<B>>()))),
-        health: entry!(|this: Handle, on: Handle| backend::<B>(this).health(comm::<B>(on))),
-        dump: entry!(|this: Handle, on: Handle, dump: *mut RankwiseDump| {
-            for (key, value) in backend::<B>(this).dump(comm::<B>(on))? {
-                ((*dump).put)(dump, RankwiseBytes::of(&key), RankwiseBytes::of(&value));
-            }
+        })
+    }
+}
+
+unsafe extern "C" fn info<B: CommBackend>(backend: Handle) -> *const RankwiseInfo {
+    // SAFETY: the handle came from `open::<B>`, and has not been closed (handle rule).
+    unsafe { &raw const (*backend.cast::<ExportedBackend<B>>()).info.raw }
+}
+
+unsafe extern "C" fn create<B: CommBackend>(
+    backend: Handle,
+    init: *const RankwiseInit,
+    comm_out: *mut Handle,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: the backend is live (handle rule). `init`, `comm_out` and the report are valid during
+    // this call (borrow rule).
+    unsafe {
+        catch_and_report(report, || {
+            with_imported_init(&*init, &mut |init| {
+                let comm = as_backend::<B>(backend).create(init)?;
+                comm_out.write(into_handle(comm));
+                Ok(())
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn launch<B: CommBackend>(
+    backend: Handle,
+    comm: Handle,
+    launch: *const RankwiseLaunch,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule), and `launch` and the report are valid during this
+    // call (borrow rule). The host meets the conditions of `CommBackend::launch` (trait rule).
+    unsafe {
+        catch_and_report(report, || {
+            with_imported_launch(&*launch, |launch| {
+                as_backend::<B>(backend).launch(as_comm::<B>(comm), launch)
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn destroy<B: CommBackend>(
+    backend: Handle,
+    comm: Handle,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule), and the report is this call's (borrow rule).
+    unsafe { catch_and_report(report, || as_backend::<B>(backend).destroy(as_comm::<B>(comm))) }
+}
+
+unsafe extern "C" fn abort<B: CommBackend>(backend: Handle, comm: Handle) {
+    // SAFETY: both handles are live, since the host calls this only before `free` (handle rule).
+    catch_and_log(|| unsafe { as_backend::<B>(backend).abort(as_comm::<B>(comm)) });
+}
+
+unsafe extern "C" fn free<B: CommBackend>(_backend: Handle, comm: Handle) {
+    // SAFETY: the handle is a boxed `B::Comm`, and this is the host's last use of it (handle rule).
+    catch_and_log(|| drop(unsafe { Box::from_raw(comm.cast::<B::Comm>()) }));
+}
+
+unsafe extern "C" fn close<B: CommBackend>(backend: Handle) {
+    // SAFETY: the handle is the box from `open::<B>`, and this is the host's last use of it (handle
+    // rule).
+    catch_and_log(|| drop(unsafe { Box::from_raw(backend.cast::<ExportedBackend<B>>()) }));
+}
+
+unsafe extern "C" fn health<B: CommBackend>(
+    backend: Handle,
+    comm: Handle,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule), and the report is this call's (borrow rule).
+    unsafe { catch_and_report(report, || as_backend::<B>(backend).health(as_comm::<B>(comm))) }
+}
+
+unsafe extern "C" fn dump<B: CommBackend>(
+    backend: Handle,
+    comm: Handle,
+    collector: *mut RankwiseDump,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule). The collector and the report are valid during this
+    // call (borrow rule).
+    unsafe {
+        catch_and_report(report, || {
+            let dump = as_backend::<B>(backend).dump(as_comm::<B>(comm))?;
+            export_dump(&dump, collector);
             Ok(())
-        }),
-        split: entry!(|this: Handle, on: Handle, split: *const RankwiseSplit, out: *mut Handle| {
-            borrow_split(&*split, |split| backend::<B>(this).split(comm::<B>(on), split))
-                .map(|child| out.write(child.map_or(ptr::null_mut(), give)))
-        }),
-        shrink: entry!(|this: Handle,
-                        on: Handle,
-                        split: *const RankwiseSplit,
-                        out: *mut Handle| {
-            borrow_split(&*split, |split| backend::<B>(this).shrink(comm::<B>(on), split))
-                .map(|child| out.write(give(child)))
-        }),
-        device: entry!(|this: Handle, ordinal: usize, out: *mut *const RankwiseDevice| {
-            let device =
-                backend::<B>(this).device(ordinal)?.map(ExportedDevice::new).transpose()?;
-            out.write(device.map_or(ptr::null(), ExportedDevice::give));
+        })
+    }
+}
+
+unsafe extern "C" fn split<B: CommBackend>(
+    backend: Handle,
+    parent: Handle,
+    split: *const RankwiseSplit,
+    child_out: *mut Handle,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule). `split`, `child_out` and the report are valid
+    // during this call (borrow rule).
+    unsafe {
+        catch_and_report(report, || {
+            with_imported_split(&*split, &mut |split| {
+                let child = as_backend::<B>(backend).split(as_comm::<B>(parent), split)?;
+                child_out.write(child.map_or(ptr::null_mut(), into_handle));
+                Ok(())
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn shrink<B: CommBackend>(
+    backend: Handle,
+    parent: Handle,
+    split: *const RankwiseSplit,
+    child_out: *mut Handle,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule). `split`, `child_out` and the report are valid
+    // during this call (borrow rule).
+    unsafe {
+        catch_and_report(report, || {
+            with_imported_split(&*split, &mut |split| {
+                let child = as_backend::<B>(backend).shrink(as_comm::<B>(parent), split)?;
+                child_out.write(into_handle(child));
+                Ok(())
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn device<B: CommBackend>(
+    backend: Handle,
+    ordinal: usize,
+    device_out: *mut *const RankwiseDevice,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: the backend is live (handle rule). `device_out` and the report are valid during this
+    // call (borrow rule).
+    unsafe {
+        catch_and_report(report, || {
+            let runtime = as_backend::<B>(backend).device(ordinal)?;
+            device_out.write(export_device_or_null(runtime)?);
             Ok(())
-        }),
+        })
+    }
+}
+
+fn export_device_or_null(runtime: Option<Arc<dyn DeviceRuntime>>) -> Result<*const RankwiseDevice> {
+    match runtime {
+        Some(runtime) => Ok(ExportedDevice::new(runtime)?.into_raw()),
+        None => Ok(ptr::null()),
     }
 }

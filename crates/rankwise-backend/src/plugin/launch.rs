@@ -1,15 +1,20 @@
-//! Operations. Up to eight transfers cross without an allocation.
+//! Carries a [`Launch`] from the host to the plugin.
+//!
+//! This is on the path of every operation, so it allocates only for a long list of transfers.
 
 use std::ptr;
 
 use smallvec::SmallVec;
 
 use super::abi::*;
-use super::data::array;
-use super::init::{borrow_deadline, lend_deadline};
+use super::data::slice_or_empty;
+use super::deadline::{export_deadline, with_imported_deadline};
 use crate::{
     DType, Direction, Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Stream, Transfer,
 };
+
+/// A list of up to this many transfers is kept on the stack.
+const MAX_INLINE_TRANSFERS: usize = 8;
 
 impl From<RawBuffer> for RankwiseBuffer {
     #[inline]
@@ -28,42 +33,88 @@ impl From<Parts<'_>> for RankwiseParts {
     }
 }
 
-#[inline]
-pub(super) fn lend<R>(launch: &Launch<'_>, then: impl FnOnce(&RankwiseLaunch) -> R) -> R {
-    let deadline = lend_deadline(launch.deadline);
-    let mut list = SmallVec::<[RankwiseTransfer; 8]>::new();
-    let (none, whole, sum) = (RawBuffer::empty(DType::U8), Parts::Even(0), ReduceOp::Sum);
-    let (input, input_parts, output, output_parts, reduction, root) = match *launch.op {
-        Op::AllReduce { input, output, op } => (input, whole, output, whole, op, 0),
-        Op::Reduce { input, output, op, root } => (input, whole, output, whole, op, root),
-        Op::Broadcast { buffer, root } => (buffer, whole, buffer, whole, sum, root),
-        Op::AllGather { input, output, parts } => (input, whole, output, parts, sum, 0),
-        Op::ReduceScatter { input, output, parts, op } => (input, parts, output, whole, op, 0),
-        Op::AllToAll { input, input_parts, output, output_parts } => {
-            (input, input_parts, output, output_parts, sum, 0)
-        }
-        Op::Gather { input, output, parts, root } => (input, whole, output, parts, sum, root),
-        Op::Scatter { input, output, parts, root } => (input, parts, output, whole, sum, root),
-        Op::Barrier => (none, whole, none, whole, sum, 0),
-        Op::Transfers(transfers) => {
-            for &Transfer { direction, peer, buffer, fingerprint } in transfers {
-                let (is_send, buffer) = (direction == Direction::Send, buffer.into());
-                list.push(RankwiseTransfer { is_send, peer, buffer, fingerprint });
-            }
-            (none, whole, none, whole, sum, 0)
-        }
+/// The arguments of any collective, in the one flat form that `RankwiseLaunch` has.
+struct Operands<'a> {
+    input: RawBuffer,
+    input_parts: Parts<'a>,
+    output: RawBuffer,
+    output_parts: Parts<'a>,
+    reduction: ReduceOp,
+    root: usize,
+}
+
+impl<'a> Operands<'a> {
+    /// The values of the fields that an operation does not use.
+    const UNUSED: Self = Self {
+        input: RawBuffer::empty(DType::U8),
+        input_parts: Parts::Even(0),
+        output: RawBuffer::empty(DType::U8),
+        output_parts: Parts::Even(0),
+        reduction: ReduceOp::Sum,
+        root: 0,
     };
-    then(&RankwiseLaunch {
+
+    #[inline]
+    fn of(op: &Op<'a>) -> Self {
+        let unused = Self::UNUSED;
+        match *op {
+            Op::AllReduce { input, output, op } => Self { input, output, reduction: op, ..unused },
+            Op::Reduce { input, output, op, root } => {
+                Self { input, output, reduction: op, root, ..unused }
+            }
+            Op::Broadcast { buffer, root } => {
+                Self { input: buffer, output: buffer, root, ..unused }
+            }
+            Op::AllGather { input, output, parts } => {
+                Self { input, output, output_parts: parts, ..unused }
+            }
+            Op::ReduceScatter { input, output, parts, op } => {
+                Self { input, input_parts: parts, output, reduction: op, ..unused }
+            }
+            Op::AllToAll { input, input_parts, output, output_parts } => {
+                Self { input, input_parts, output, output_parts, ..unused }
+            }
+            Op::Gather { input, output, parts, root } => {
+                Self { input, output, output_parts: parts, root, ..unused }
+            }
+            Op::Scatter { input, output, parts, root } => {
+                Self { input, input_parts: parts, output, root, ..unused }
+            }
+            Op::Barrier | Op::Transfers(_) => unused,
+        }
+    }
+}
+
+/// Runs `call` with the C form of `launch`.
+#[inline]
+pub(super) fn with_exported_launch<R>(
+    launch: &Launch<'_>,
+    call: impl FnOnce(&RankwiseLaunch) -> R,
+) -> R {
+    let deadline = export_deadline(launch.deadline);
+    let mut raw_transfers = SmallVec::<[RankwiseTransfer; MAX_INLINE_TRANSFERS]>::new();
+    if let Op::Transfers(transfers) = *launch.op {
+        for transfer in transfers {
+            raw_transfers.push(RankwiseTransfer {
+                is_send: transfer.direction == Direction::Send,
+                peer: transfer.peer,
+                buffer: transfer.buffer.into(),
+                fingerprint: transfer.fingerprint,
+            });
+        }
+    }
+    let operands = Operands::of(launch.op);
+    call(&RankwiseLaunch {
         size: size_of::<RankwiseLaunch>(),
         op: launch.op.kind() as u32,
-        reduction: reduction as u32,
-        root,
-        input: input.into(),
-        output: output.into(),
-        input_parts: input_parts.into(),
-        output_parts: output_parts.into(),
-        transfers: list.as_ptr(),
-        transfer_count: list.len(),
+        reduction: operands.reduction as u32,
+        root: operands.root,
+        input: operands.input.into(),
+        output: operands.output.into(),
+        input_parts: operands.input_parts.into(),
+        output_parts: operands.output_parts.into(),
+        transfers: raw_transfers.as_ptr(),
+        transfer_count: raw_transfers.len(),
         sequence: launch.sequence,
         fingerprint: launch.fingerprint,
         deadline: deadline.as_ptr(),
@@ -71,49 +122,33 @@ pub(super) fn lend<R>(launch: &Launch<'_>, then: impl FnOnce(&RankwiseLaunch) ->
     })
 }
 
+/// Runs `work` with the Rust form of `raw`.
+///
+/// # Safety
+/// The host passed `raw` to the current call, so the borrow rule covers every pointer in it.
 #[inline]
-fn known<T: Copy>(all: &[T], what: &str, code: u32) -> Result<T> {
-    all.get(code as usize).copied().ok_or_else(|| too_new(what, code))
-}
-
-#[cold]
-fn too_new(what: &str, code: u32) -> Error {
-    Error::unsupported(format_args!("{what} number {code}, which is newer than the plugin,"))
-}
-
-#[inline]
-fn buffer(raw: RankwiseBuffer) -> Result<RawBuffer> {
-    Ok(RawBuffer::new(raw.ptr.cast(), raw.count, known(DType::ALL, "element type", raw.dtype)?))
-}
-
-#[inline]
-unsafe fn parts<'a>(raw: RankwiseParts) -> Parts<'a> {
-    if raw.counts.is_null() {
-        return Parts::Even(raw.count);
-    }
-    // SAFETY: the ABI's rules.
-    Parts::Uneven(unsafe { array(raw.counts, raw.count) })
-}
-
-#[inline]
-pub(super) unsafe fn borrow(
+pub(super) unsafe fn with_imported_launch(
     raw: &RankwiseLaunch,
-    then: impl FnOnce(&Launch<'_>) -> Result<()>,
+    work: impl FnOnce(&Launch<'_>) -> Result<()>,
 ) -> Result<()> {
-    let (input, output, root) = (buffer(raw.input)?, buffer(raw.output)?, raw.root);
-    let op = known(ReduceOp::ALL, "reduction", raw.reduction)?;
-    // SAFETY: the ABI's rules.
-    let (input_parts, output_parts) = unsafe { (parts(raw.input_parts), parts(raw.output_parts)) };
-    let mut list = SmallVec::<[Transfer; 8]>::new();
+    let input = import_buffer(raw.input)?;
+    let output = import_buffer(raw.output)?;
+    let reduction = variant_for_code(ReduceOp::ALL, "reduction", raw.reduction)?;
+    let root = raw.root;
+    // SAFETY: the input's counts stay valid during the current call (borrow rule).
+    let input_parts = unsafe { import_parts(raw.input_parts) };
+    // SAFETY: the output's counts stay valid during the current call (borrow rule).
+    let output_parts = unsafe { import_parts(raw.output_parts) };
+    let mut transfers = SmallVec::<[Transfer; MAX_INLINE_TRANSFERS]>::new();
     let op = match raw.op {
-        RANKWISE_OP_ALL_REDUCE => Op::AllReduce { input, output, op },
-        RANKWISE_OP_REDUCE => Op::Reduce { input, output, op, root },
+        RANKWISE_OP_ALL_REDUCE => Op::AllReduce { input, output, op: reduction },
+        RANKWISE_OP_REDUCE => Op::Reduce { input, output, op: reduction, root },
         RANKWISE_OP_BROADCAST => Op::Broadcast { buffer: output, root },
         RANKWISE_OP_ALL_GATHER | RANKWISE_OP_ALL_GATHER_UNEVEN => {
             Op::AllGather { input, output, parts: output_parts }
         }
         RANKWISE_OP_REDUCE_SCATTER | RANKWISE_OP_REDUCE_SCATTER_UNEVEN => {
-            Op::ReduceScatter { input, output, parts: input_parts, op }
+            Op::ReduceScatter { input, output, parts: input_parts, op: reduction }
         }
         RANKWISE_OP_ALL_TO_ALL | RANKWISE_OP_ALL_TO_ALL_UNEVEN => {
             Op::AllToAll { input, input_parts, output, output_parts }
@@ -126,61 +161,52 @@ pub(super) unsafe fn borrow(
         }
         RANKWISE_OP_BARRIER => Op::Barrier,
         RANKWISE_OP_TRANSFERS => {
-            // SAFETY: the ABI's rules.
-            for one in unsafe { array(raw.transfers, raw.transfer_count) } {
-                let direction = if one.is_send { Direction::Send } else { Direction::Recv };
-                list.push(Transfer::new(direction, one.peer, buffer(one.buffer)?, one.fingerprint));
+            // SAFETY: the array has `transfer_count` elements during the current call (borrow rule).
+            for raw_transfer in unsafe { slice_or_empty(raw.transfers, raw.transfer_count) } {
+                transfers.push(import_transfer(raw_transfer)?);
             }
-            Op::Transfers(&list)
+            Op::Transfers(&transfers)
         }
-        code => return Err(too_new("operation", code)),
+        code => return Err(newer_than_plugin("operation", code)),
     };
-    // SAFETY: the ABI's rules.
+    // SAFETY: the deadline stays valid during the current call (borrow rule).
     unsafe {
-        borrow_deadline(raw.deadline, |deadline| {
-            then(&Launch::new(&op, raw.sequence, raw.fingerprint, deadline, Stream(raw.stream)))
+        with_imported_deadline(raw.deadline, |deadline| {
+            work(&Launch::new(&op, raw.sequence, raw.fingerprint, deadline, Stream(raw.stream)))
         })
     }
 }
 
-/// The ABI's numbers are the enums' own, so reordering one must not compile.
-macro_rules! numbered {
-    ($ty:ty: $($variant:ident = $code:ident),* $(,)?) => {
-        const _: () = {
-            $(assert!(<$ty>::$variant as u32 == $code);)*
-            assert!([$($code),*].len() == <$ty>::ALL.len());
-        };
-    };
+#[inline]
+fn import_transfer(raw: &RankwiseTransfer) -> Result<Transfer> {
+    let direction = if raw.is_send { Direction::Send } else { Direction::Recv };
+    Ok(Transfer::new(direction, raw.peer, import_buffer(raw.buffer)?, raw.fingerprint))
 }
 
-numbered! { DType:
-    I8 = RANKWISE_DTYPE_I8, U8 = RANKWISE_DTYPE_U8, I32 = RANKWISE_DTYPE_I32,
-    U32 = RANKWISE_DTYPE_U32, I64 = RANKWISE_DTYPE_I64, U64 = RANKWISE_DTYPE_U64,
-    F16 = RANKWISE_DTYPE_F16, BF16 = RANKWISE_DTYPE_BF16, F32 = RANKWISE_DTYPE_F32,
-    F64 = RANKWISE_DTYPE_F64,
+#[inline]
+fn import_buffer(raw: RankwiseBuffer) -> Result<RawBuffer> {
+    let dtype = variant_for_code(DType::ALL, "element type", raw.dtype)?;
+    Ok(RawBuffer::new(raw.ptr.cast(), raw.count, dtype))
 }
-numbered! { ReduceOp:
-    Sum = RANKWISE_REDUCTION_SUM, Prod = RANKWISE_REDUCTION_PROD, Min = RANKWISE_REDUCTION_MIN,
-    Max = RANKWISE_REDUCTION_MAX, Avg = RANKWISE_REDUCTION_AVG,
+
+/// # Safety
+/// `raw.counts` is null, or points to `raw.count` elements that stay valid during `'a`.
+#[inline]
+unsafe fn import_parts<'a>(raw: RankwiseParts) -> Parts<'a> {
+    if raw.counts.is_null() {
+        return Parts::Even(raw.count);
+    }
+    // SAFETY: `counts` is not null, so the caller promises `count` valid elements.
+    Parts::Uneven(unsafe { slice_or_empty(raw.counts, raw.count) })
 }
-numbered! { crate::OpKind:
-    Transfers = RANKWISE_OP_TRANSFERS, Barrier = RANKWISE_OP_BARRIER,
-    AllReduce = RANKWISE_OP_ALL_REDUCE, Reduce = RANKWISE_OP_REDUCE,
-    Broadcast = RANKWISE_OP_BROADCAST,
-    AllGather = RANKWISE_OP_ALL_GATHER, AllGatherUneven = RANKWISE_OP_ALL_GATHER_UNEVEN,
-    ReduceScatter = RANKWISE_OP_REDUCE_SCATTER,
-    ReduceScatterUneven = RANKWISE_OP_REDUCE_SCATTER_UNEVEN,
-    AllToAll = RANKWISE_OP_ALL_TO_ALL, AllToAllUneven = RANKWISE_OP_ALL_TO_ALL_UNEVEN,
-    Gather = RANKWISE_OP_GATHER, GatherUneven = RANKWISE_OP_GATHER_UNEVEN,
-    Scatter = RANKWISE_OP_SCATTER, ScatterUneven = RANKWISE_OP_SCATTER_UNEVEN,
+
+/// Looks up an ABI number in an enum's `ALL`. `codes.rs` checks that the numbers agree.
+#[inline]
+fn variant_for_code<T: Copy>(variants: &[T], what: &str, code: u32) -> Result<T> {
+    variants.get(code as usize).copied().ok_or_else(|| newer_than_plugin(what, code))
 }
-numbered! { crate::ErrorKind:
-    InvalidArgument = RANKWISE_ERROR_INVALID_ARGUMENT, InvalidConfig = RANKWISE_ERROR_INVALID_CONFIG,
-    Unavailable = RANKWISE_ERROR_UNAVAILABLE, Unsupported = RANKWISE_ERROR_UNSUPPORTED,
-    Timeout = RANKWISE_ERROR_TIMEOUT, Aborted = RANKWISE_ERROR_ABORTED,
-    Mismatch = RANKWISE_ERROR_MISMATCH, PeerLost = RANKWISE_ERROR_PEER_LOST,
-    Destroyed = RANKWISE_ERROR_DESTROYED, Store = RANKWISE_ERROR_STORE,
-    Device = RANKWISE_ERROR_DEVICE, System = RANKWISE_ERROR_SYSTEM,
-    Backend = RANKWISE_ERROR_BACKEND, Excluded = RANKWISE_ERROR_EXCLUDED,
-    NotANumber = RANKWISE_ERROR_NOT_A_NUMBER, Panicked = RANKWISE_ERROR_PANICKED,
+
+#[cold]
+fn newer_than_plugin(what: &str, code: u32) -> Error {
+    Error::unsupported(format_args!("{what} number {code}, which is newer than the plugin,"))
 }

@@ -1,109 +1,74 @@
-//! The host's side: a table of C functions as a backend.
+//! The host's side of the ABI: presents a table of C functions as a [`CommBackend`].
 
-use std::ffi::{OsStr, c_void};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, ptr};
 
-use super::abi::*;
-use super::data::{Callbacks, read_sized};
-use super::device::ImportedDevice;
-use super::init::{lend_init, lend_split};
-use super::report::call;
-use super::{info, launch, log};
+use super::abi::{RankwiseBytes, RankwisePlugin, RankwiseSplit};
+use super::data::Handle;
+use super::device_import::ImportedDevice;
+use super::dump::collect_dump;
+use super::info::import_info;
+use super::init::{with_exported_init, with_exported_split};
+use super::launch::with_exported_launch;
+use super::report::call_with_report;
+use super::table::{load_table, unusable_plugin};
 use crate::{
     BackendInfo, CommBackend, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch, Result, Split,
-    open_library,
 };
-
-/// The major version that this host speaks, and the last that it looks for to explain a failure.
-const MAJOR: u32 = 1;
-const FAR_MAJOR: u32 = 99;
-
-type Entry = unsafe extern "C" fn(*const RankwiseHost) -> *const RankwisePlugin;
 
 /// A backend in a shared library that [`export_backend!`](crate::export_backend) made, or that was
 /// written against `rankwise_plugin.h`.
 #[derive(Clone, Debug)]
 pub struct Plugin {
-    opened: Arc<Opened>,
+    backend: Arc<OpenBackend>,
     info: BackendInfo,
 }
 
+/// A plugin's table, and the handle that its `open` returned. Every communicator and device of the
+/// plugin holds a reference to this, so the backend is closed only after all of them are gone.
 #[derive(Debug)]
-struct Opened {
+struct OpenBackend {
     table: RankwisePlugin,
-    backend: *mut c_void,
+    handle: Handle,
 }
+
+// SAFETY: any thread may use a backend's handle, and close it (thread rule).
+unsafe impl Send for OpenBackend {}
+// SAFETY: calls on a backend may overlap (thread rule), and the fields never change.
+unsafe impl Sync for OpenBackend {}
 
 /// A communicator of a [`Plugin`].
 pub struct PluginComm {
-    opened: Arc<Opened>,
-    handle: *mut c_void,
+    backend: Arc<OpenBackend>,
+    handle: Handle,
     size: usize,
-    /// Held during a split, shrink or destroy. Those methods are safe, and C code trusts its caller.
+    /// Locked during a split or a shrink, and set by a destroy. Those methods are safe to call, while
+    /// a C plugin assumes that they never overlap or follow a destroy, so this side has to check.
     is_destroyed: Mutex<bool>,
 }
 
-// SAFETY: the ABI asks of a plugin what `CommBackend` asks, which includes `Send` and `Sync`.
-unsafe impl Send for Opened {}
-// SAFETY: as above.
-unsafe impl Sync for Opened {}
-// SAFETY: as above.
+// SAFETY: any thread may use a communicator's handle, and free it (thread rule).
 unsafe impl Send for PluginComm {}
-// SAFETY: as above.
+// SAFETY: the calls that must not overlap (thread rule) are guarded by `is_destroyed`, apart from
+// `launch`, which is unsafe and leaves that rule to its caller.
 unsafe impl Sync for PluginComm {}
 
-fn refuse(path: &Path, reason: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("cannot use {}: {reason}", path.display()))
-}
-
-fn read_table(path: &Path) -> Result<RankwisePlugin> {
-    // SAFETY: the user named this as a plugin, which is code that they trust.
-    let library = unsafe { open_library(path) }?;
-    // SAFETY: only the entry of our own major version is called, and the ABI gives its signature.
-    let entry = |major| unsafe { library.get::<Entry>(format!("rankwise_plugin_v{major}")).ok() };
-    let Some(entry) = entry(MAJOR) else {
-        return Err(refuse(
-            path,
-            match (0..=FAR_MAJOR).find(|&major| entry(major).is_some()) {
-                Some(major) => format!(
-                    "it is a plugin for version {major} of the ABI, and this program speaks version \
-                 {MAJOR}; get a build of it for that"
-                ),
-                None => format!(
-                    "it is not a rankwise plugin (it has no rankwise_plugin_v{MAJOR}, which \
-                     export_backend! writes); if it is a build of NCCL, write nccl:{}",
-                    path.display()
-                ),
-            },
-        ));
-    };
-    // SAFETY: the ABI's rules.
-    let table = unsafe {
-        Some(entry(&log::HOST)).filter(|table| !table.is_null()).map(|table| read_sized(table))
-    };
-    let table = table.ok_or_else(|| refuse(path, "its entry function returned null"))?;
-    macro_rules! require {
-        ($($entry:ident)*) => {$(
-            if table.$entry.is_none() {
-                let reason = concat!("its table's `", stringify!($entry), "` is null or beyond its size");
-                return Err(refuse(path, reason));
-            }
-        )*};
-    }
-    require!(open info create launch destroy abort free);
-    Ok(table)
-}
-
-/// Calls an entry that can fail, or says that the plugin lacks it.
-macro_rules! forward {
-    ($opened:expr, $entry:ident($($arg:expr),*)) => {
-        match $opened.table.$entry {
-            // SAFETY: the trait's contract, which is the ABI's.
-            Some(entry) => call(|report| unsafe { entry($opened.backend, $($arg,)* report) }),
-            None => Err(Error::unsupported(stringify!($entry))),
+/// Calls a function of the table that can fail, adding the backend's handle before the given arguments
+/// and a report after them. A function that the plugin lacks is unsupported. Use this only in the
+/// trait method of the same name, and with the [`OpenBackend`] that made the communicator.
+macro_rules! call_plugin {
+    ($backend:expr, $name:ident($($arg:expr),*)) => {
+        match $backend.table.$name {
+            Some(function) => call_with_report(|report| {
+                // SAFETY: the handles are live while their owners are borrowed (handle rule), and the
+                // other pointers outlive the call (borrow rule). The function asks no more than the
+                // trait method that this is used in (trait rule).
+                unsafe { function($backend.handle, $($arg,)* report) }
+            }),
+            None => Err(Error::unsupported(stringify!($name))),
         }
     };
 }
@@ -111,83 +76,105 @@ macro_rules! forward {
 impl Plugin {
     /// Loads the plugin at `path`, and opens its backend over `library`.
     ///
-    /// This runs the file's code. The file stays loaded for good.
+    /// This runs the file's code. The file is never unloaded.
     pub fn load(path: &Path, library: Option<&OsStr>) -> Result<Self> {
-        // A bare name would send the loader searching.
-        let absolute = std::path::absolute(path).map_err(|cause| refuse(path, cause))?;
+        // The path is made absolute because the loader would search for a bare name. A leading `~` is
+        // left in place, so that the error can point it out.
+        let absolute = std::path::absolute(path).map_err(|cause| unusable_plugin(path, cause))?;
         let path = if path.starts_with("~") { path } else { &absolute };
-        let (table, mut backend) = (read_table(path)?, ptr::null_mut());
-        let library = RankwiseBytes::of(library.unwrap_or_default().as_bytes());
-        let open = table.open.ok_or_else(|| Error::unsupported("open"))?;
-        // SAFETY: the ABI's rules.
-        call(|report| unsafe { open(library, &mut backend, report) })
+
+        let backend = OpenBackend::open(load_table(path)?, library)
             .map_err(|error| error.context(format_args!("the plugin {}", path.display())))?;
-        let opened = Arc::new(Opened { table, backend });
-        // SAFETY: the ABI's rules.
-        let info = unsafe { info::import(table.info.map_or(ptr::null(), |info| info(backend))) };
-        let mut info = info.map_err(|reason| refuse(path, reason))?;
-        info.library.get_or_insert_with(|| PathBuf::from(path));
-        Ok(Self { opened, info })
+        let mut info = backend.info().map_err(|reason| unusable_plugin(path, reason))?;
+        if info.library.is_none() {
+            info.library = Some(path.to_owned());
+        }
+        Ok(Self { backend: Arc::new(backend), info })
+    }
+}
+
+impl OpenBackend {
+    fn open(table: RankwisePlugin, library: Option<&OsStr>) -> Result<Self> {
+        let open = table.open.ok_or_else(|| Error::unsupported("open"))?;
+        let library = RankwiseBytes::borrowed(library.unwrap_or_default().as_bytes());
+        let mut handle = ptr::null_mut();
+        // SAFETY: the library's name, `handle` and the report outlive the call (borrow rule).
+        call_with_report(|report| unsafe { open(library, &mut handle, report) })?;
+        Ok(Self { table, handle })
+    }
+
+    fn info(&self) -> Result<BackendInfo, &'static str> {
+        let raw = match self.table.info {
+            // SAFETY: the handle is this table's, and is open until `self` is dropped (handle rule).
+            Some(info) => unsafe { info(self.handle) },
+            None => ptr::null(),
+        };
+        // SAFETY: `raw` is null or comes from `info`, and the backend is still open.
+        unsafe { import_info(raw) }
     }
 }
 
 impl PluginComm {
-    /// Takes what a successful `make` writes, unless that is null.
-    fn make(
-        opened: &Arc<Opened>,
-        size: usize,
-        make: impl FnOnce(&mut *mut c_void) -> Result<()>,
-    ) -> Result<Option<Self>> {
-        let mut handle = ptr::null_mut();
-        make(&mut handle)?;
-        let is_destroyed = Mutex::new(false);
-        Ok((!handle.is_null()).then(|| Self {
-            opened: Arc::clone(opened),
-            handle,
-            size,
-            is_destroyed,
-        }))
+    /// Takes ownership of a handle that the plugin returned. Null gives `None`.
+    fn from_handle(backend: &Arc<OpenBackend>, handle: Handle, size: usize) -> Option<Self> {
+        if handle.is_null() {
+            return None;
+        }
+        Some(Self { backend: Arc::clone(backend), handle, size, is_destroyed: Mutex::new(false) })
     }
 
-    fn reserve(&self) -> Result<MutexGuard<'_, bool>> {
-        let unused = self.is_destroyed.try_lock().ok().filter(|is_destroyed| !**is_destroyed);
-        unused.ok_or_else(|| misuse("the communicator is destroyed, or in use by another call"))
+    /// Locks `is_destroyed` without waiting. Fails if it is locked or set.
+    fn lock_if_usable(&self) -> Result<MutexGuard<'_, bool>> {
+        match self.is_destroyed.try_lock() {
+            Ok(is_destroyed) if !*is_destroyed => Ok(is_destroyed),
+            _ => Err(invalid_argument("the communicator is destroyed, or in use by another call")),
+        }
     }
 
-    /// Like [`make`](Self::make), for the child of a split or a shrink.
-    fn divide(
+    /// Runs a split or a shrink. `call` calls the plugin with the C form of `split`, and a place for
+    /// the child's handle.
+    fn create_child(
         &self,
         split: &Split<'_>,
-        divide: impl FnOnce(*const RankwiseSplit, &mut *mut c_void) -> Result<()>,
+        call: impl FnOnce(*const RankwiseSplit, &mut Handle) -> Result<()>,
     ) -> Result<Option<Self>> {
-        let _reserved = self.reserve()?;
-        let (size, ranks) =
-            split.child.map_or((0, &[][..]), |child| (child.init.size(), child.parent_ranks));
-        if ranks.len() != size || ranks.iter().any(|&rank| rank >= self.size) {
-            return Err(misuse(
-                "parent_ranks must give each member of the child a rank of the parent",
-            ));
+        let _lock = self.lock_if_usable()?;
+        let mut child_size = 0;
+        if let Some(child) = &split.child {
+            // A C plugin indexes its arrays with these ranks, and does not check them.
+            child_size = child.init.size();
+            let are_in_parent = child.parent_ranks.iter().all(|&rank| rank < self.size);
+            if child.parent_ranks.len() != child_size || !are_in_parent {
+                return Err(invalid_argument(
+                    "parent_ranks must give each member of the child a rank of the parent",
+                ));
+            }
         }
-        Self::make(&self.opened, size, |out| lend_split(split, |split| divide(split, out)))
+        let mut handle = ptr::null_mut();
+        with_exported_split(split, |raw| call(raw, &mut handle))?;
+        Ok(Self::from_handle(&self.backend, handle, child_size))
     }
 }
 
-fn misuse(message: &str) -> Error {
+fn invalid_argument(message: &str) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-fn no_communicator() -> Error {
+fn null_communicator() -> Error {
     Error::new(ErrorKind::Backend, "the plugin reported success, but gave a null communicator")
 }
 
-// Calls on a communicator go to the plugin that made it, whichever `self` is.
+// Safe code can pass one plugin's communicator to another `Plugin`. So a call on a communicator goes
+// through that communicator's own backend, and never through `self`.
 impl CommBackend for Plugin {
     type Comm = PluginComm;
 
     /// Loads the plugin whose path is `path`; see [`load`](Self::load).
     fn open(path: Option<&OsStr>) -> Result<Self> {
-        let no_path = || Error::new(ErrorKind::InvalidConfig, "name the plugin's file");
-        Self::load(Path::new(path.ok_or_else(no_path)?), None)
+        match path {
+            Some(path) => Self::load(Path::new(path), None),
+            None => Err(Error::new(ErrorKind::InvalidConfig, "name the plugin's file")),
+        }
     }
 
     fn info(&self) -> BackendInfo {
@@ -195,84 +182,79 @@ impl CommBackend for Plugin {
     }
 
     fn device(&self, ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>> {
-        let mut device = ptr::null();
-        if self.opened.table.device.is_some() {
-            forward!(self.opened, device(ordinal, &mut device))?;
+        if self.backend.table.device.is_none() {
+            return Ok(None);
         }
-        // SAFETY: the ABI's rules.
-        unsafe { ImportedDevice::adopt(device, Arc::clone(&self.opened)) }
+        let mut device = ptr::null();
+        call_plugin!(self.backend, device(ordinal, &mut device))?;
+        // SAFETY: the plugin's `device` gives null, or a device with one reference for the host.
+        unsafe { ImportedDevice::from_raw(device, Box::new(Arc::clone(&self.backend))) }
     }
 
     fn create(&self, init: &Init<'_>) -> Result<PluginComm> {
-        let create = |out: &mut _| lend_init(init, |init| forward!(self.opened, create(init, out)));
-        PluginComm::make(&self.opened, init.size(), create)?.ok_or_else(no_communicator)
+        let mut handle = ptr::null_mut();
+        with_exported_init(init, |raw| call_plugin!(self.backend, create(raw, &mut handle)))?;
+        PluginComm::from_handle(&self.backend, handle, init.size()).ok_or_else(null_communicator)
     }
 
     fn split(&self, parent: &PluginComm, split: &Split<'_>) -> Result<Option<PluginComm>> {
-        parent.divide(split, |split, out| forward!(parent.opened, split(parent.handle, split, out)))
+        parent.create_child(split, |raw, child_out| {
+            call_plugin!(parent.backend, split(parent.handle, raw, child_out))
+        })
     }
 
     fn shrink(&self, parent: &PluginComm, split: &Split<'_>) -> Result<PluginComm> {
-        parent
-            .divide(split, |split, out| forward!(parent.opened, shrink(parent.handle, split, out)))?
-            .ok_or_else(no_communicator)
+        let child = parent.create_child(split, |raw, child_out| {
+            call_plugin!(parent.backend, shrink(parent.handle, raw, child_out))
+        })?;
+        child.ok_or_else(null_communicator)
     }
 
     fn destroy(&self, comm: &PluginComm) -> Result<()> {
-        *comm.reserve()? = true;
-        forward!(comm.opened, destroy(comm.handle))
+        *comm.lock_if_usable()? = true;
+        call_plugin!(comm.backend, destroy(comm.handle))
     }
 
     fn abort(&self, comm: &PluginComm) {
-        if let Some(abort) = comm.opened.table.abort {
-            // SAFETY: the ABI's rules.
-            unsafe { abort(comm.opened.backend, comm.handle) }
+        if let Some(abort) = comm.backend.table.abort {
+            // SAFETY: `comm` keeps both handles live (handle rule), and `abort` may overlap any other
+            // call (thread rule).
+            unsafe { abort(comm.backend.handle, comm.handle) }
         }
     }
 
     fn dump(&self, comm: &PluginComm) -> Result<Dump> {
-        type Collector = Callbacks<RankwiseDump, Dump>;
-        unsafe extern "C" fn put(
-            dump: *mut RankwiseDump,
-            key: RankwiseBytes,
-            value: RankwiseBytes,
-        ) {
-            // SAFETY: the ABI's rules; this function is only ever in a `Collector`.
-            unsafe { (*Collector::state(dump)).insert(key.text(), value.text()) };
-        }
-        let mut dump: Collector =
-            Callbacks(RankwiseDump { size: size_of::<RankwiseDump>(), put }, Dump::new());
-        forward!(comm.opened, dump(comm.handle, dump.as_mut_ptr())).map(|()| dump.1)
+        collect_dump(|collector| call_plugin!(comm.backend, dump(comm.handle, collector)))
     }
 
     fn health(&self, comm: &PluginComm) -> Result<()> {
-        if comm.opened.table.health.is_none() {
-            Ok(())
-        } else {
-            forward!(comm.opened, health(comm.handle))
+        if comm.backend.table.health.is_none() {
+            return Ok(());
         }
+        call_plugin!(comm.backend, health(comm.handle))
     }
 
     #[inline]
     unsafe fn launch(&self, comm: &PluginComm, launch: &Launch<'_>) -> Result<()> {
-        launch::lend(launch, |raw| forward!(comm.opened, launch(comm.handle, raw)))
+        with_exported_launch(launch, |raw| call_plugin!(comm.backend, launch(comm.handle, raw)))
     }
 }
 
 impl Drop for PluginComm {
     fn drop(&mut self) {
-        if let Some(free) = self.opened.table.free {
-            // SAFETY: this is the last call on the communicator.
-            unsafe { free(self.opened.backend, self.handle) }
+        if let Some(free) = self.backend.table.free {
+            // SAFETY: `self` owns the handle, so no call on it is under way or follows (handle rule).
+            unsafe { free(self.backend.handle, self.handle) }
         }
     }
 }
 
-impl Drop for Opened {
+impl Drop for OpenBackend {
     fn drop(&mut self) {
         if let Some(close) = self.table.close {
-            // SAFETY: its communicators and devices keep this alive, so they have gone.
-            unsafe { close(self.backend) }
+            // SAFETY: every communicator and device holds a reference to `self`, so all of them are
+            // gone and this is the last call on the backend (handle rule).
+            unsafe { close(self.handle) }
         }
     }
 }

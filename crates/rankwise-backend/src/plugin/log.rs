@@ -1,4 +1,8 @@
-//! Logs. A plugin has a copy of `tracing` of its own, whose subscriber passes events to the host's.
+//! Carries log events from the plugin to the host.
+//!
+//! A plugin links its own copy of `tracing`, which cannot see the application's subscriber. So the
+//! plugin installs a subscriber that formats each event and passes it to the host's table. The host
+//! then emits it again, under the target `rankwise::plugin`.
 
 use std::fmt::{self, Write};
 
@@ -7,12 +11,14 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use super::abi::*;
-use super::report::answer_or_log;
+use super::report::catch_and_log;
 
-pub(super) static HOST: RankwiseHost =
+/// The table that the host passes to every plugin's entry function.
+pub(super) static HOST_TABLE: RankwiseHost =
     RankwiseHost { size: size_of::<RankwiseHost>(), is_logged, log };
 
-/// `tracing` needs its level to be a constant.
+/// Invokes a `tracing` macro at a `RANKWISE_LOG_*` level. Those macros need a constant level, so each
+/// level has an arm of its own.
 macro_rules! at_level {
     ($level:expr, $macro:ident $(, $($rest:tt)*)?) => {
         match $level {
@@ -26,20 +32,25 @@ macro_rules! at_level {
 }
 
 extern "C" fn is_logged(level: u32) -> bool {
-    answer_or_log(|| at_level!(level, event_enabled))
+    catch_and_log(|| at_level!(level, event_enabled))
 }
 
+/// # Safety
+/// Both strings follow the borrow rule.
 unsafe extern "C" fn log(level: u32, source: RankwiseBytes, message: RankwiseBytes) {
-    // SAFETY: the ABI's rules.
-    let (source, message) = unsafe { (source.text(), message.text()) };
-    answer_or_log(|| at_level!(level, event, source, "{message}"));
+    // SAFETY: the source is valid during this call (borrow rule).
+    let source = unsafe { source.to_string_lossy() };
+    // SAFETY: the message is valid during this call (borrow rule).
+    let message = unsafe { message.to_string_lossy() };
+    catch_and_log(|| at_level!(level, event, source, "{message}"));
 }
 
-/// Sends this library's logs to `host`, unless it has a subscriber already.
-pub(super) fn forward_to(host: &'static RankwiseHost) {
+/// Sends the plugin's log events to `host`, unless the plugin already has a subscriber.
+pub(super) fn forward_logs_to(host: &'static RankwiseHost) {
     let _ = tracing::subscriber::set_global_default(Forwarder(host));
 }
 
+/// The plugin's subscriber. It forwards events, and ignores spans.
 struct Forwarder(&'static RankwiseHost);
 
 fn level_of(metadata: &Metadata<'_>) -> u32 {
@@ -53,24 +64,26 @@ fn level_of(metadata: &Metadata<'_>) -> u32 {
 }
 
 impl Subscriber for Forwarder {
-    // The host may change its filter, so its answer is not kept.
+    // The host may change its filter, so `tracing` must ask each time and not cache the answer.
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         if metadata.is_span() { Interest::never() } else { Interest::sometimes() }
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        // SAFETY: the ABI's rules.
+        // SAFETY: the host's table lasts as long as the process, and any thread may use it (thread
+        // rule).
         unsafe { (self.0.is_logged)(level_of(metadata)) }
     }
 
     fn event(&self, event: &Event<'_>) {
-        let (metadata, mut line) = (event.metadata(), Line::default());
+        let metadata = event.metadata();
+        let mut line = Line::default();
         event.record(&mut line);
-        let (source, message) = (metadata.target(), line.0.trim_start());
-        // SAFETY: the ABI's rules.
-        unsafe {
-            (self.0.log)(level_of(metadata), RankwiseBytes::of(source), RankwiseBytes::of(message))
-        }
+        let source = RankwiseBytes::borrowed(metadata.target());
+        let message = RankwiseBytes::borrowed(line.0.trim_start());
+        // SAFETY: any thread may use the host's table (thread rule), and both strings outlive the call
+        // (borrow rule).
+        unsafe { (self.0.log)(level_of(metadata), source, message) }
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
@@ -82,6 +95,7 @@ impl Subscriber for Forwarder {
     fn exit(&self, _: &span::Id) {}
 }
 
+/// An event's fields as one line of text, each with a space before it.
 #[derive(Default)]
 struct Line(String);
 

@@ -1,17 +1,41 @@
 //! Backends in shared libraries.
 //!
-//! [`abi`] is the C ABI. [`export`] puts a backend behind it, and [`load`] makes a backend of it
-//! again. Each other module carries one kind of value across, and holds both halves of that.
+//! The *host* is the program that loads a plugin. Both sides run this same code, unless the plugin
+//! is written in C. To *export* a value is to present a Rust value as a C struct, and to *import*
+//! one is the reverse.
+//!
+//! ```text
+//! host:   ProcessGroup -> Plugin (load.rs) -> RankwisePlugin, a table of C functions (abi.rs)
+//! plugin:                                     -> the table's functions (export.rs) -> CommBackend
+//! ```
+//!
+//! Most other modules carry one kind of value across, and hold both its export and its import.
 //!
 //! # Safety
-//! Every unsafe function in these modules asks that the other side keeps the rules of the ABI.
-
-#![allow(clippy::missing_safety_doc, reason = "the module states one contract for all")]
+//! Neither side can check the other, so each relies on these rules of `docs/abi.md`. The `SAFETY`
+//! comments in these modules cite them by name.
+//!
+//! - **Borrow rule.** A pointer that is passed to a call, and everything that it points to, is valid
+//!   until that call returns. An array is as long as its count says. Neither side frees what the other
+//!   allocated. The few pointers that live longer say so in `abi.rs`.
+//! - **Size rule.** A struct that starts with `size` is at least that many bytes long.
+//! - **Handle rule.** A backend, a communicator or a device's context is passed only to the table that
+//!   made it, and only until it is closed, freed or released.
+//! - **Callback rule.** A callback in a struct is given the same pointer to that struct that its
+//!   caller was given, never a copy of the struct.
+//! - **Thread rule.** Any thread may make any call, except that `launch`, `split`, `shrink` and
+//!   `destroy` never overlap on one communicator. A report is used by one thread at a time.
+//! - **Trait rule.** Each function in a table has the contract of the Rust trait method of the same
+//!   name, in [`CommBackend`](crate::CommBackend) or [`DeviceRuntime`](crate::DeviceRuntime).
 
 #[allow(missing_docs, reason = "the comments are for the header, where names repeat the traits'")]
 pub(crate) mod abi;
+mod codes;
 mod data;
-mod device;
+mod deadline;
+mod device_export;
+mod device_import;
+mod dump;
 pub(crate) mod export;
 mod find;
 mod info;
@@ -20,7 +44,9 @@ mod launch;
 mod load;
 mod log;
 mod report;
+mod store;
+mod table;
 
 pub use find::{INSTALL_DIR, installed_plugins, plugin_folders, program_folder};
-pub(crate) use find::{file_name, files_for};
+pub(crate) use find::{find_plugin_files, plugin_file_name};
 pub use load::{Plugin, PluginComm};

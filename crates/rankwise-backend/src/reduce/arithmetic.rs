@@ -4,31 +4,38 @@ use half::{bf16, f16};
 
 use crate::Element;
 
-/// A type that is computed in.
+/// A type in which the arithmetic is done.
 pub(super) trait Number: Copy {
     fn add(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
     fn div(self, count: usize) -> Self;
-    /// Which NaN an instruction returns depends on its operand order, which the compiler picks.
+    /// Replaces any NaN with one fixed quiet NaN. Otherwise the result's bits would depend on an
+    /// instruction's operand order, which the compiler picks.
     fn canonical(self) -> Self;
 }
 
-/// A type that is stored.
-pub(super) trait Lane: Element {
+/// An element type as it is stored in a buffer.
+pub(super) trait Stored: Element {
+    /// The type in which it is accumulated: `f32` for the 16-bit floats, and otherwise itself.
     type Wide: Number;
 
+    /// Converts a block of elements to the accumulator's type.
+    ///
     /// # Safety
     /// `F16C` is true only if the processor has those instructions.
     unsafe fn widen<const N: usize, const F16C: bool>(block: [Self; N]) -> [Self::Wide; N];
 
+    /// Converts a block of accumulators back, rounding to nearest.
+    ///
     /// # Safety
-    /// As for `widen`.
+    /// `F16C` is true only if the processor has those instructions.
     unsafe fn narrow<const N: usize, const F16C: bool>(block: [Self::Wide; N]) -> [Self; N];
 }
 
-/// `array::map` is not always inlined, and a call would leave the vector registers.
+/// Stands in for `array::map`, which is not always inlined. A call would spill the block from the
+/// vector registers.
 #[inline(always)]
 fn map<A: Copy, B: Copy, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
     let mut to = [f(from[0]); N];
@@ -64,7 +71,8 @@ macro_rules! floats {
             fn add(self, other: Self) -> Self { self + other }
             #[inline(always)]
             fn mul(self, other: Self) -> Self { self * other }
-            // The two picks differ only for zeros and NaNs, where merging their bits gives -0 or NaN.
+            // `first` and `second` differ only for zeros of opposite sign and for NaNs. The OR of
+            // their bits is then -0 or a NaN, which is the result that we want.
             #[inline(always)]
             fn min(self, other: Self) -> Self {
                 let first = if self < other { self } else { other };
@@ -85,7 +93,7 @@ macro_rules! floats {
 
 macro_rules! computed_as_stored {
     ($($ty:ty)*) => {$(
-        impl Lane for $ty {
+        impl Stored for $ty {
             type Wide = Self;
             #[inline(always)]
             unsafe fn widen<const N: usize, const F16C: bool>(block: [Self; N]) -> [Self; N] { block }
@@ -99,7 +107,7 @@ integers!(i8 u8 i32 u32 i64 u64);
 floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
 computed_as_stored!(i8 u8 i32 u32 i64 u64 f32 f64);
 
-impl Lane for bf16 {
+impl Stored for bf16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -117,7 +125,7 @@ impl Lane for bf16 {
     }
 }
 
-impl Lane for f16 {
+impl Stored for f16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -126,7 +134,7 @@ impl Lane for f16 {
         if F16C && N.is_multiple_of(8) {
             let mut wide = [0.0; N];
             for (to, from) in wide.as_chunks_mut::<8>().0.iter_mut().zip(block.as_chunks::<8>().0) {
-                // SAFETY: the caller vouches for F16C.
+                // SAFETY: `F16C` is true here, so the caller promises that the processor has it.
                 let vector = unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(*from)) };
                 *to = bytemuck::cast(vector);
             }
@@ -142,7 +150,7 @@ impl Lane for f16 {
             use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtps_ph};
             let mut half = [Self::ZERO; N];
             for (to, from) in half.as_chunks_mut::<8>().0.iter_mut().zip(block.as_chunks::<8>().0) {
-                // SAFETY: the caller vouches for F16C.
+                // SAFETY: `F16C` is true here, so the caller promises that the processor has it.
                 *to = bytemuck::cast(unsafe { _mm256_cvtps_ph::<NEAREST>(bytemuck::cast(*from)) });
             }
             return half;
@@ -151,34 +159,36 @@ impl Lane for f16 {
     }
 }
 
-/// A [`ReduceOp`](crate::ReduceOp) as a type.
-pub(super) trait Fold {
-    fn step<W: Number>(total: W, next: W) -> W;
+/// A [`ReduceOp`](crate::ReduceOp) as a type, so that each kernel is compiled for one reduction.
+pub(super) trait Operator {
+    /// Combines the running total with the next operand.
+    fn combine<W: Number>(total: W, next: W) -> W;
 
+    /// Turns the total of `count` operands into the result.
     #[inline(always)]
     fn finish<W: Number>(total: W, _count: usize) -> W {
         total
     }
 }
 
-macro_rules! folds {
+macro_rules! operators {
     ($($name:ident $method:ident),*) => {$(
         pub(super) struct $name;
 
-        impl Fold for $name {
+        impl Operator for $name {
             #[inline(always)]
-            fn step<W: Number>(total: W, next: W) -> W { total.$method(next) }
+            fn combine<W: Number>(total: W, next: W) -> W { total.$method(next) }
         }
     )*};
 }
 
-folds!(Sum add, Prod mul, Min min, Max max);
+operators!(Sum add, Prod mul, Min min, Max max);
 
 pub(super) struct Avg;
 
-impl Fold for Avg {
+impl Operator for Avg {
     #[inline(always)]
-    fn step<W: Number>(total: W, next: W) -> W {
+    fn combine<W: Number>(total: W, next: W) -> W {
         total.add(next)
     }
 

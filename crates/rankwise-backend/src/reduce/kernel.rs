@@ -1,10 +1,12 @@
 //! The reduction loop, compiled once for each instruction set.
 
-use super::arithmetic::{Fold, Lane, Number};
+use super::arithmetic::{Number, Operator, Stored};
 
-pub(super) type Kernel = unsafe fn(&[*const u8], &[*mut u8], usize);
+/// The loop for one element type, reduction and instruction set. It has the arguments and the safety
+/// conditions of `Reducer::run`.
+pub(super) type Kernel = unsafe fn(sources: &[*const u8], targets: &[*mut u8], len: usize);
 
-/// An instruction set that this processor has.
+/// An instruction set. Values come only from [`Isa::available`], so this processor has each of them.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Isa {
     Baseline,
@@ -15,17 +17,17 @@ pub(super) enum Isa {
 }
 
 impl Isa {
-    /// From narrowest to widest.
+    /// The instruction sets that this processor has, from the narrowest vectors to the widest.
     pub(super) fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-            let wide = is_x86_feature_detected!("avx512bw")
+            let has_avx512 = is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
                 && is_x86_feature_detected!("avx512vl");
-            return [Self::Baseline, Self::Avx2]
-                .into_iter()
-                .chain(wide.then_some(Self::Avx512))
-                .collect();
+            if has_avx512 {
+                return vec![Self::Baseline, Self::Avx2, Self::Avx512];
+            }
+            return vec![Self::Baseline, Self::Avx2];
         }
         vec![Self::Baseline]
     }
@@ -36,48 +38,60 @@ impl Isa {
         *BEST.get_or_init(|| Self::available().pop().unwrap_or(Self::Baseline))
     }
 
-    pub(super) fn kernel<T: Lane, F: Fold>(self) -> Kernel {
+    pub(super) fn kernel<T: Stored, Op: Operator>(self) -> Kernel {
         match self {
-            Self::Baseline => run::<T, F, false>,
+            Self::Baseline => run::<T, Op, false>,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => run_avx2::<T, F>,
+            Self::Avx2 => run_avx2::<T, Op>,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => run_avx512::<T, F>,
+            Self::Avx512 => run_avx512::<T, Op>,
         }
     }
 }
 
 /// # Safety
-/// As for `Reducer::run`, and the processor has these features.
+/// The pointers meet the conditions of `Reducer::run`, and the processor has the enabled features.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,f16c")]
-unsafe fn run_avx2<T: Lane, F: Fold>(sources: &[*const u8], targets: &[*mut u8], len: usize) {
-    // SAFETY: the contract of `Reducer::run`; F16C is enabled.
-    unsafe { run::<T, F, true>(sources, targets, len) }
-}
-
-/// # Safety
-/// As for `Reducer::run`, and the processor has these features.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512bw,avx512dq,avx512vl,f16c")]
-unsafe fn run_avx512<T: Lane, F: Fold>(sources: &[*const u8], targets: &[*mut u8], len: usize) {
-    // SAFETY: the contract of `Reducer::run`; F16C is enabled.
-    unsafe { run::<T, F, true>(sources, targets, len) }
-}
-
-/// # Safety
-/// As for `Reducer::run`, and the processor has F16C if that is set.
-#[inline(always)]
-unsafe fn run<T: Lane, F: Fold, const F16C: bool>(
+unsafe fn run_avx2<T: Stored, Op: Operator>(
     sources: &[*const u8],
     targets: &[*mut u8],
     len: usize,
 ) {
-    // SAFETY: the contract of `Reducer::run`; each pass stays below `len`.
+    // SAFETY: the caller promises valid pointers, and a processor with F16C among its features.
+    unsafe { run::<T, Op, true>(sources, targets, len) }
+}
+
+/// # Safety
+/// The pointers meet the conditions of `Reducer::run`, and the processor has the enabled features.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512bw,avx512dq,avx512vl,f16c")]
+unsafe fn run_avx512<T: Stored, Op: Operator>(
+    sources: &[*const u8],
+    targets: &[*mut u8],
+    len: usize,
+) {
+    // SAFETY: the caller promises valid pointers, and a processor with F16C among its features.
+    unsafe { run::<T, Op, true>(sources, targets, len) }
+}
+
+/// The body of every kernel. It is inlined into each, so that it is vectorised with that kernel's
+/// features.
+///
+/// # Safety
+/// The pointers meet the conditions of `Reducer::run`. If `F16C` is true, the processor has that feature.
+#[inline(always)]
+unsafe fn run<T: Stored, Op: Operator, const F16C: bool>(
+    sources: &[*const u8],
+    targets: &[*mut u8],
+    len: usize,
+) {
+    // SAFETY: the caller promises valid pointers, and F16C if it is set. Each pass starts where the
+    // one before stopped, which is at most `len`.
     unsafe {
-        let done = blocks::<T, F, 64, F16C>(sources, targets, 0, len);
-        let done = blocks::<T, F, 8, F16C>(sources, targets, done, len);
-        blocks::<T, F, 1, F16C>(sources, targets, done, len);
+        let done = reduce_blocks::<T, Op, 64, F16C>(sources, targets, 0, len);
+        let done = reduce_blocks::<T, Op, 8, F16C>(sources, targets, done, len);
+        reduce_blocks::<T, Op, 1, F16C>(sources, targets, done, len);
     }
 }
 
@@ -86,9 +100,9 @@ unsafe fn run<T: Lane, F: Fold, const F16C: bool>(
 /// A block stays in registers until all sources are read, so a target may be one of them.
 ///
 /// # Safety
-/// As for [`run`], and `at` is at most `len`.
+/// The caller meets the conditions of [`run`], and `at` is at most `len`.
 #[inline(always)]
-unsafe fn blocks<T: Lane, F: Fold, const N: usize, const F16C: bool>(
+unsafe fn reduce_blocks<T: Stored, Op: Operator, const N: usize, const F16C: bool>(
     sources: &[*const u8],
     targets: &[*mut u8],
     mut at: usize,
@@ -96,17 +110,18 @@ unsafe fn blocks<T: Lane, F: Fold, const N: usize, const F16C: bool>(
 ) -> usize {
     let Some((first, rest)) = sources.split_first() else { return len };
     while len - at >= N {
-        // SAFETY: elements `at..at + N` are within every buffer.
+        // SAFETY: the loop's condition keeps elements `at..at + N` within every buffer, and the
+        // caller sets `F16C` only if the processor has it.
         unsafe {
             let mut total = T::widen::<N, F16C>(load(*first, at));
             for source in rest {
                 let next = T::widen::<N, F16C>(load(*source, at));
                 for index in 0..N {
-                    total[index] = F::step(total[index], next[index]);
+                    total[index] = Op::combine(total[index], next[index]);
                 }
             }
             for value in &mut total {
-                *value = F::finish(*value, sources.len()).canonical();
+                *value = Op::finish(*value, sources.len()).canonical();
             }
             let result = T::narrow::<N, F16C>(total);
             for target in targets {

@@ -1,7 +1,7 @@
 //! Vectorised reductions on host memory, for any host backend to use.
 //!
-//! The result is a function of the operands and their order alone, whatever the processor, the
-//! length or the position in the buffer:
+//! The result depends only on the operands and their order. The processor, the length and the
+//! position in the buffer make no difference:
 //!
 //! - Operands are combined from first to last. `f16` and `bf16` accumulate in `f32` and round once.
 //! - Any NaN result is the one quiet NaN of its type.
@@ -12,7 +12,7 @@ mod kernel;
 
 use half::{bf16, f16};
 
-use self::arithmetic::{Avg, Lane, Max, Min, Prod, Sum};
+use self::arithmetic::{Avg, Max, Min, Prod, Stored, Sum};
 use self::kernel::{Isa, Kernel};
 use crate::{DType, Error, ReduceOp, Result};
 
@@ -28,7 +28,7 @@ impl Reducer {
     }
 
     fn for_isa(dtype: DType, op: ReduceOp, isa: Isa) -> Result<Self> {
-        fn pick<T: Lane>(op: ReduceOp, isa: Isa) -> Option<Kernel> {
+        fn pick<T: Stored>(op: ReduceOp, isa: Isa) -> Option<Kernel> {
             match op {
                 ReduceOp::Sum => Some(isa.kernel::<T, Sum>()),
                 ReduceOp::Prod => Some(isa.kernel::<T, Prod>()),
@@ -56,11 +56,12 @@ impl Reducer {
     /// Combines `len` elements of all `sources`, and writes the result to each of `targets`.
     ///
     /// # Safety
-    /// Each pointer is valid for `len` elements that no other thread touches meanwhile, save to
+    /// Each pointer is valid for `len` elements that no other thread touches meanwhile, except to
     /// read a source. A target is either equal to a source or disjoint from it.
     #[inline]
     pub unsafe fn run(self, sources: &[*const u8], targets: &[*mut u8], len: usize) {
-        // SAFETY: the caller vouches for the memory, and `Isa` for the instructions.
+        // SAFETY: the caller promises that the pointers are valid for `len` elements. The kernel was
+        // picked for an `Isa` that this processor has.
         unsafe { (self.0)(sources, targets, len) }
     }
 }

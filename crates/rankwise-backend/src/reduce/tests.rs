@@ -1,3 +1,5 @@
+//! Checks every instruction set's kernels against scalar arithmetic.
+
 use super::*;
 use crate::Element;
 
@@ -11,7 +13,7 @@ fn reduce<T: Element>(op: ReduceOp, isa: Isa, operands: &[Vec<T>]) -> Vec<T> {
 }
 
 /// Three operands of arbitrary bits, so with NaNs, infinities and subnormals among them.
-fn noise<T: Element>() -> Vec<Vec<T>> {
+fn random_operands<T: Element>() -> Vec<Vec<T>> {
     let mut state = 0x1234_5678_9abc_def1_u64;
     let mut next = || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -33,7 +35,7 @@ fn scalar(op: ReduceOp, values: [f32; 3]) -> f32 {
 }
 
 fn matches_scalar_f32<T: Element>(widen: fn(T) -> f32, narrow: fn(f32) -> T) {
-    let operands = noise::<T>();
+    let operands = random_operands::<T>();
     for &op in ReduceOp::ALL {
         let expected: Vec<T> = (0..operands[0].len())
             .map(|index| scalar(op, [0, 1, 2].map(|rank| widen(operands[rank][index]))))

@@ -1,234 +1,117 @@
-//! The life of a communicator.
+//! Makes and ends communicators: init, split, shrink and destroy.
 //!
-//! `ncclCommAbort` and `ncclCommDestroy` free the handle. So every call goes through a gate, which
-//! admits one thread at a time and closes before either of them runs.
+//! Each of these can block on a peer for ever, so each runs on a helper thread that the caller can
+//! stop waiting for. `handle.rs` has the locking, and the abort.
 
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
 
-use nccl_sys::{
-    NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm, ncclComm_t, ncclResult_t, ncclUniqueId,
-};
-use parking_lot::{Mutex, MutexGuard};
-use rankwise_backend::{DeviceRuntime, Dump, Error, ErrorKind, Init, Result, Split};
+use nccl_sys::{NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t, ncclUniqueId};
+use rankwise_backend::{Dump, Error, Init, Result, Split};
 
 use crate::config::Config;
-use crate::exit::Teardown;
-use crate::helper::run_bounded;
-use crate::inspect::Inspector;
-use crate::library::Library;
+use crate::handle::{CommContext, CommHandle, Entered};
+use crate::helper_thread::run_on_helper_thread;
 
-/// A call that stays in NCCL this long after an abort is waiting for a peer.
-const STUCK_AFTER: Duration = Duration::from_millis(500);
-/// How long a drop waits for an abort, so that the process does not exit in the middle of one.
-const ABORT_PATIENCE: Duration = Duration::from_secs(3);
-
-/// One rank's NCCL communicator.
+/// One rank's NCCL communicator. Dropping it aborts it, unless it was destroyed.
 #[derive(Debug)]
-pub struct NcclComm(Arc<Shared>);
+pub struct NcclComm(Arc<CommHandle>);
 
-#[derive(Debug)]
-struct Shared {
-    library: Arc<Library>,
-    device: Arc<dyn DeviceRuntime>,
-    inspector: Inspector,
-    /// Never changes; atomic so that threads can share it.
-    handle: AtomicPtr<ncclComm>,
+/// The arguments of `ncclCommInitRankConfig`.
+struct InitArgs {
+    id: ncclUniqueId,
+    rank: usize,
     size: usize,
-    gate: Mutex<()>,
-    /// Whoever sets this frees the handle.
-    closed: AtomicBool,
-    aborted: AtomicBool,
-    freed: AtomicBool,
+    config: Option<Config>,
 }
 
-/// The right to call into a communicator.
-#[derive(Debug)]
-pub struct Entered<'a> {
-    shared: &'a Shared,
-    _gate: MutexGuard<'a, ()>,
+/// A call that makes a communicator from some ranks of another, with its arguments.
+enum ChildCall {
+    Split { color: c_int, key: c_int },
+    Shrink { excluded_ranks: Vec<c_int> },
 }
 
 impl NcclComm {
-    fn adopt(
-        library: Arc<Library>,
-        device: Arc<dyn DeviceRuntime>,
-        inspector: Inspector,
-        handle: ncclComm_t,
-        size: usize,
-    ) -> Result<Self> {
-        if handle.is_null() {
-            return Err(Error::new(ErrorKind::Backend, "NCCL returned no communicator"));
-        }
-        let (gate, closed, aborted, freed) = Default::default();
-        let handle = AtomicPtr::new(handle);
-        Ok(Self(Arc::new(Shared {
-            library,
-            device,
-            inspector,
-            handle,
-            size,
-            gate,
-            closed,
-            aborted,
-            freed,
-        })))
+    fn new(context: CommContext, raw: ncclComm_t, size: usize) -> Result<Self> {
+        Ok(Self(Arc::new(CommHandle::new(context, raw, size)?)))
     }
 
     pub(crate) fn create(
-        library: &Arc<Library>,
-        device: &Arc<dyn DeviceRuntime>,
-        inspector: Inspector,
+        context: CommContext,
         id: ncclUniqueId,
         config: Option<Config>,
         init: &Init<'_>,
     ) -> Result<Self> {
-        const CALL: &str = "ncclCommInitRankConfig";
-        let (library, own_device) = (Arc::clone(library), Arc::clone(device));
-        let (rank, size) = (init.rank, init.size());
-        let work = move |abandoned: &AtomicBool| {
-            let mut handle = ptr::null_mut();
-            let mut raw = config.as_ref().map(Config::to_raw);
-            let raw = raw.as_mut().map_or(ptr::null_mut(), |raw| ptr::from_mut(raw).cast());
-            // SAFETY: the config outlives the init, and the handle is written before this returns.
-            let status = unsafe {
-                library.api.ncclCommInitRankConfig(
-                    &mut handle,
-                    size as c_int,
-                    id,
-                    rank as c_int,
-                    raw,
-                )
-            };
-            library.check(CALL, status)?;
-            let comm = Self::adopt(library, own_device, inspector, handle, size)?;
-            comm.enter()?.settle_unless(CALL, distrust(status), abandoned)?;
-            Ok(comm)
-        };
-        run_bounded(device, || init.deadline.check(), work)
-    }
-
-    pub(crate) fn split(&self, split: &Split<'_>) -> Result<Option<Self>> {
-        let (color, key) = split.child.map_or((NCCL_SPLIT_NOCOLOR, 0), |child| {
-            (child.color() as c_int, child.init.rank as c_int)
-        });
-        // SAFETY: the gate is held, and the slot outlives the call.
-        self.derive("ncclCommSplit", split, move |entered, slot| unsafe {
-            entered.api().ncclCommSplit(entered.handle(), color, key, slot, ptr::null_mut())
+        let device = Arc::clone(&context.device);
+        let args = InitArgs { id, rank: init.rank, size: init.size(), config };
+        run_on_helper_thread(&device, &|| init.deadline.check(), move |is_abandoned| {
+            init_rank(context, &args, is_abandoned)
         })
     }
 
-    pub(crate) fn shrink(&self, split: &Split<'_>) -> Result<Self> {
-        let kept = split.child.map_or(&[][..], |child| child.parent_ranks);
-        let gone = (0..self.0.size).filter(|rank| kept.binary_search(rank).is_err());
-        let mut gone: Vec<_> = gone.map(|rank| rank as c_int).collect();
-        // NCCL refuses an empty list.
-        if gone.is_empty() || self.0.library.api.ncclCommShrink.is_err() {
-            return Err(Error::unsupported("this shrink"));
-        }
-        // SAFETY: the gate is held, and the slot and the list outlive the call.
-        let child = self.derive("ncclCommShrink", split, move |entered, slot| unsafe {
-            let (list, count, flags) =
-                (gone.as_mut_ptr(), gone.len() as c_int, NCCL_SHRINK_DEFAULT as c_int);
-            entered.api().ncclCommShrink(
-                entered.handle(),
-                list,
-                count,
-                slot,
-                ptr::null_mut(),
-                flags,
-            )
-        });
-        child?.ok_or_else(|| Error::unsupported("a shrink without a child"))
+    pub(crate) fn split(&self, split: &Split<'_>) -> Result<Option<Self>> {
+        let call = match &split.child {
+            Some(child) => {
+                ChildCall::Split { color: child.color() as c_int, key: child.init.rank as c_int }
+            }
+            None => ChildCall::Split { color: NCCL_SPLIT_NOCOLOR, key: 0 },
+        };
+        self.create_child(call, split)
     }
 
-    /// Runs the `call` that `start` begins, which writes the child's handle to a slot.
-    fn derive(
-        &self,
-        call: &'static str,
-        split: &Split<'_>,
-        mut start: impl FnMut(&Entered<'_>, *mut ncclComm_t) -> ncclResult_t + Send + 'static,
-    ) -> Result<Option<Self>> {
-        let (parent, size) = (Arc::clone(&self.0), split.child.map(|child| child.init.size()));
-        let work = move |_: &AtomicBool| {
-            let entered = parent.enter()?;
-            // A nonblocking call writes this from another thread, maybe after we have given up.
-            let slot = Box::into_raw(Box::new(ptr::null_mut()));
-            entered.confirm(call, start(&entered, slot))?;
-            // SAFETY: the call has finished with it.
-            let handle = *unsafe { Box::from_raw(slot) };
-            let (library, device) = (Arc::clone(&parent.library), Arc::clone(&parent.device));
-            size.map(|size| Self::adopt(library, device, parent.inspector.fresh(), handle, size))
-                .transpose()
+    pub(crate) fn shrink(&self, split: &Split<'_>) -> Result<Self> {
+        // Survivors keep their order, so this list is sorted.
+        let survivors = split.child.map(|child| child.parent_ranks).unwrap_or_default();
+        let excluded_ranks: Vec<_> = (0..self.0.size)
+            .filter(|rank| survivors.binary_search(rank).is_err())
+            .map(|rank| rank as c_int)
+            .collect();
+        // NCCL refuses an empty list, and has `ncclCommShrink` only since 2.27. In either case the
+        // group makes the new communicator with `create`.
+        if excluded_ranks.is_empty() || self.0.context.library.api.ncclCommShrink.is_err() {
+            return Err(Error::unsupported("this shrink"));
+        }
+        let child = self.create_child(ChildCall::Shrink { excluded_ranks }, split)?;
+        child.ok_or_else(|| Error::unsupported("a shrink without a child"))
+    }
+
+    /// Runs `call` on a helper thread. Gives `None` if this rank joins no child.
+    fn create_child(&self, mut call: ChildCall, split: &Split<'_>) -> Result<Option<Self>> {
+        let parent = Arc::clone(&self.0);
+        let child_size = split.child.map(|child| child.init.size());
+        let check = || {
+            self.0.check_open()?;
+            split.deadline.check()
         };
-        run_bounded(&self.0.device, || self.0.check_open().and(split.deadline.check()), work)
+        run_on_helper_thread(&self.0.context.device, &check, move |_is_abandoned| {
+            let entered = parent.enter()?;
+            let raw_child = call.run(&entered)?;
+            match child_size {
+                Some(size) => Self::new(parent.context.for_child(), raw_child, size).map(Some),
+                None => Ok(None),
+            }
+        })
     }
 
     pub(crate) fn destroy(&self) -> Result<()> {
-        let shared = Arc::clone(&self.0);
-        let work = move |_: &AtomicBool| {
-            let (entered, _teardown) = (shared.enter()?, Teardown::begin());
-            let (api, handle) = (entered.api(), entered.handle());
-            // SAFETY: the gate is held.
-            entered.confirm("ncclCommFinalize", unsafe { api.ncclCommFinalize(handle) })?;
-            if shared.closed.swap(true, SeqCst) {
-                return shared.check_open();
-            }
-            shared.inspector.close();
-            // SAFETY: this thread closed the gate, so it alone frees the handle.
-            let status = unsafe { api.ncclCommDestroy(handle) };
-            shared.freed.store(true, SeqCst);
-            shared.library.check("ncclCommDestroy", status)
-        };
-        let check = || if self.0.aborted.load(SeqCst) { self.0.check_open() } else { Ok(()) };
-        run_bounded(&self.0.device, check, work)
+        let comm = Arc::clone(&self.0);
+        // There is no deadline here, because the group calls this on a thread that it can leave behind.
+        let check = || self.0.check_not_aborted();
+        run_on_helper_thread(&self.0.context.device, &check, move |_is_abandoned| comm.destroy())
     }
 
     pub(crate) fn abort(&self) {
-        self.0.aborted.store(true, SeqCst);
-        if self.0.closed.swap(true, SeqCst) {
-            return;
-        }
-        // A thread for each, since one abort can wait for another communicator's stuck kernel.
-        let shared = Arc::clone(&self.0);
-        let thread = std::thread::Builder::new().name("rankwise-abort".into()).spawn(move || {
-            let (inspected, _teardown) = (Arc::clone(&shared), Teardown::begin());
-            // SAFETY: the handle is freed only below.
-            let last_look =
-                move || unsafe { inspected.inspector.last_look(inspected.handle.load(Relaxed)) };
-            shared.inspector.close_after(&shared.device, last_look);
-            // NCCL wants no thread inside during an abort. But nothing else releases one that is
-            // stuck connecting, so that one is aborted where it is.
-            drop(shared.gate.try_lock_for(STUCK_AFTER));
-            let _ = shared.device.bind();
-            // SAFETY: the caller closed the gate, so this thread alone frees the handle.
-            let status = unsafe { shared.library.api.ncclCommAbort(shared.handle.load(Relaxed)) };
-            if let Err(error) = shared.library.check("ncclCommAbort", status) {
-                tracing::warn!("{error}");
-            }
-            shared.freed.store(true, SeqCst);
-        });
-        if let Err(cause) = thread {
-            tracing::error!("cannot start a thread to abort NCCL: {cause}");
-        }
+        self.0.abort();
     }
 
     pub(crate) fn dump(&self) -> Result<Dump> {
-        let Shared { inspector, handle, closed, device, .. } = &*self.0;
-        // SAFETY: whoever frees the handle first sets `closed`, and then closes the inspector.
-        unsafe { inspector.dump(&**device, handle.load(Relaxed), closed) }
+        self.0.dump()
     }
 
     pub(crate) fn health(&self) -> Result<()> {
-        // If the gate is taken, the call that is inside will see any error for itself.
-        let Some(gate) = self.0.gate.try_lock() else { return Ok(()) };
-        self.0.check_open()?;
-        let status = Entered { shared: &self.0, _gate: gate }.poll();
-        self.0.library.check("a background transfer", status)
+        self.0.health()
     }
 
     #[inline]
@@ -239,97 +122,75 @@ impl NcclComm {
 
 impl Drop for NcclComm {
     fn drop(&mut self) {
-        self.abort();
-        let start = Instant::now();
-        while !self.0.freed.load(SeqCst) && start.elapsed() < ABORT_PATIENCE {
-            std::thread::sleep(Duration::from_millis(2));
-        }
+        self.0.abort();
+        // The process may exit right after this, and NCCL crashes if that interrupts an abort.
+        self.0.wait_until_freed();
     }
 }
 
-impl Shared {
-    #[inline]
-    fn check_open(&self) -> Result<()> {
-        if !self.closed.load(SeqCst) {
-            Ok(())
-        } else if self.aborted.load(SeqCst) {
-            Err(Error::new(ErrorKind::Aborted, "the communicator was aborted"))
-        } else {
-            Err(Error::new(ErrorKind::Destroyed, "the communicator was destroyed"))
-        }
-    }
-
-    #[inline]
-    fn enter(&self) -> Result<Entered<'_>> {
-        // First, so as not to queue behind a stuck call; again, since an abort may have come since.
-        self.check_open()?;
-        let gate = self.gate.lock();
-        self.check_open()?;
-        Ok(Entered { shared: self, _gate: gate })
-    }
+/// Calls `ncclCommInitRankConfig`, and waits for it to finish.
+fn init_rank(context: CommContext, args: &InitArgs, is_abandoned: &AtomicBool) -> Result<NcclComm> {
+    const CALL: &str = "ncclCommInitRankConfig";
+    let mut raw_config = args.config.as_ref().map(Config::to_raw);
+    let config_ptr = match &mut raw_config {
+        Some(padded) => ptr::from_mut(padded).cast(),
+        None => ptr::null_mut(),
+    };
+    let mut raw_comm = ptr::null_mut();
+    // SAFETY: the config lives until this function returns, which is after the init has finished or
+    // been aborted. NCCL writes the handle before the call returns, even in nonblocking mode.
+    let status = unsafe {
+        context.library.api.ncclCommInitRankConfig(
+            &mut raw_comm,
+            args.size as c_int,
+            args.id,
+            args.rank as c_int,
+            config_ptr,
+        )
+    };
+    context.library.check(CALL, status)?;
+    // From here on, an error drops the communicator, which aborts it.
+    let comm = NcclComm::new(context, raw_comm, args.size)?;
+    comm.enter()?.confirm_unless_abandoned(CALL, status, is_abandoned)?;
+    Ok(comm)
 }
 
-impl Entered<'_> {
-    /// The library that the communicator belongs to.
-    pub fn library(&self) -> &Library {
-        &self.shared.library
-    }
-
-    pub(crate) fn api(&self) -> &nccl_sys::Nccl {
-        &self.shared.library.api
-    }
-
-    /// An abort frees it, so after each call [`settle`](Self::settle) must succeed before the next.
-    pub fn handle(&self) -> ncclComm_t {
-        self.shared.handle.load(Relaxed)
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> usize {
-        self.shared.size
-    }
-
-    /// Finishes the `call` that returned `status`. `NCCL_COMM_BLOCKING=0` makes any communicator
-    /// nonblocking, and then a call's work is on the stream only after polling.
-    #[inline]
-    pub fn settle(&self, call: &str, status: ncclResult_t) -> Result<()> {
-        self.settle_unless(call, status, &self.shared.closed)
-    }
-
-    /// Likewise, for a call that can report success while it is still in progress: a split does, and
-    /// so does a group of transfers before NCCL 2.24.
-    #[inline]
-    pub fn confirm(&self, call: &str, status: ncclResult_t) -> Result<()> {
-        self.settle(call, distrust(status))
-    }
-
-    #[inline]
-    fn settle_unless(&self, call: &str, mut status: ncclResult_t, stop: &AtomicBool) -> Result<()> {
-        // An abort may have released the call; its status then means nothing.
-        self.shared.check_open()?;
-        while status == ncclResult_t::ncclInProgress {
-            if stop.load(SeqCst) {
-                return Err(Error::new(ErrorKind::Aborted, format!("{call} was aborted")));
+impl ChildCall {
+    /// Makes the call on `parent`, waits for it to finish, and returns the child's handle.
+    fn run(&mut self, parent: &Entered<'_>) -> Result<ncclComm_t> {
+        // In nonblocking mode NCCL writes the child's handle later, from a thread of its own, perhaps
+        // after we have given up. So the slot is on the heap, and is leaked unless the call finishes.
+        let slot: *mut ncclComm_t = Box::into_raw(Box::new(ptr::null_mut()));
+        // With no config, the child inherits its parent's.
+        let config = ptr::null_mut();
+        match self {
+            Self::Split { color, key } => {
+                // SAFETY: `parent` holds the call lock of an open communicator, and the slot stays
+                // valid for as long as NCCL may write to it.
+                let status = unsafe {
+                    parent.api().ncclCommSplit(parent.handle(), *color, *key, slot, config)
+                };
+                parent.confirm("ncclCommSplit", status)?;
             }
-            status = self.poll();
-            if status == ncclResult_t::ncclInProgress {
-                std::thread::yield_now();
+            Self::Shrink { excluded_ranks } => {
+                let count = excluded_ranks.len() as c_int;
+                // SAFETY: `parent` holds the call lock of an open communicator, and the slot stays
+                // valid for as long as NCCL may write to it. The list has `count` elements, and is
+                // writable because NCCL sorts it in place.
+                let status = unsafe {
+                    parent.api().ncclCommShrink(
+                        parent.handle(),
+                        excluded_ranks.as_mut_ptr(),
+                        count,
+                        slot,
+                        config,
+                        NCCL_SHRINK_DEFAULT as c_int,
+                    )
+                };
+                parent.confirm("ncclCommShrink", status)?;
             }
         }
-        self.shared.library.check(call, status)
+        // SAFETY: the slot came from `Box::into_raw`, and NCCL has finished with it.
+        Ok(*unsafe { Box::from_raw(slot) })
     }
-
-    fn poll(&self) -> ncclResult_t {
-        let mut state = ncclResult_t::ncclSuccess;
-        // SAFETY: the gate is held, and was just seen open.
-        match unsafe { self.api().ncclCommGetAsyncError(self.handle(), &mut state) } {
-            ncclResult_t::ncclSuccess => state,
-            failure => failure,
-        }
-    }
-}
-
-#[inline]
-fn distrust(status: ncclResult_t) -> ncclResult_t {
-    if status == ncclResult_t::ncclSuccess { ncclResult_t::ncclInProgress } else { status }
 }

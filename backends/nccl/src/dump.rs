@@ -1,121 +1,135 @@
-//! A library's own dump of a communicator.
+//! Asks the library for its own dump of a communicator, such as NCCLX's `ncclCommDump`.
 //!
-//! It has to get past a stuck launch, so it does not use the communicator's gate. It has a lock of
-//! its own, which whoever frees the handle takes first.
+//! A dump must work while a launch is stuck, so it does not take the communicator's call lock. It has
+//! a lock of its own, and the thread that frees the handle first calls one of the `close` methods
+//! here. An abort erases the state that would explain a hang, so it records a final dump beforehand,
+//! and later dumps return that one.
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nccl_sys::ncclComm_t;
 use parking_lot::Mutex;
 use rankwise_backend::{Deadline, DeviceRuntime, Dump, Error, ErrorKind, Result};
 
-use crate::helper::run_bounded;
-use crate::{Library, Variant};
+use crate::helper_thread::run_on_helper_thread;
+use crate::timeouts::{DUMP_TIMEOUT, FINAL_DUMP_POLL_INTERVAL};
 
-/// How long a dump that is stuck in the library may hold up another, or an abort.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// A library's dump function.
+pub trait DumpSource: Send + Sync {
+    /// # Safety
+    /// `comm` is a live communicator of this source's library.
+    unsafe fn dump(&self, comm: ncclComm_t) -> Result<Dump>;
+}
 
-/// Its argument must be a live communicator.
-type Look = dyn Fn(ncclComm_t) -> Result<Dump> + Send + Sync;
-
-pub struct Inspector {
-    look: Option<Arc<Look>>,
-    /// The library's latest answer. Held while it is asked.
+/// Takes the dumps of one communicator.
+pub struct Dumper {
+    /// `None` if the library has no dump, as NVIDIA's has not.
+    source: Option<Arc<dyn DumpSource>>,
+    /// The most recent dump. This stays locked during every call to `source`.
     latest: Mutex<Option<Dump>>,
-    /// Once this is set, the library is not asked again.
+    /// Once this is set, `latest` is final and no new call to `source` begins.
     is_final: AtomicBool,
 }
 
-impl Inspector {
-    pub fn new<V: Variant>(library: &Arc<Library>, variant: &Arc<V>) -> Self {
-        let (library, variant) = (Arc::clone(library), Arc::clone(variant));
-        // SAFETY: this module passes only live communicators.
-        let look = move |comm| unsafe { variant.dump(&library, comm) };
-        Self::with(V::HAS_DUMP.then(|| Arc::new(look) as _))
+impl Dumper {
+    pub fn new(source: Option<Arc<dyn DumpSource>>) -> Self {
+        Self { source, latest: Mutex::default(), is_final: AtomicBool::new(false) }
     }
 
-    /// One for another communicator of the same library.
-    pub fn fresh(&self) -> Self {
-        Self::with(self.look.clone())
+    /// A new dumper, for a communicator that is split or shrunk from this one's.
+    pub fn for_child(&self) -> Self {
+        Self::new(self.source.clone())
     }
 
-    fn with(look: Option<Arc<Look>>) -> Self {
-        Self { look, latest: Mutex::default(), is_final: AtomicBool::new(false) }
-    }
-
-    /// Asks the library, or once the communicator is `closed`, repeats its last answer.
+    /// Asks the library for a dump. Once `is_closed` is set, returns the final dump instead.
     ///
     /// # Safety
-    /// `comm` is live until `closed` has been set and this inspector has been closed.
+    /// `comm` stays live until `is_closed` has been set and this dumper has been closed.
     pub unsafe fn dump(
         &self,
         device: &dyn DeviceRuntime,
         comm: ncclComm_t,
-        closed: &AtomicBool,
+        is_closed: &AtomicBool,
     ) -> Result<Dump> {
-        let look = self.look.as_ref().ok_or_else(|| Error::unsupported("dump"))?;
-        let stuck = || Error::new(ErrorKind::Timeout, "an earlier dump is stuck in the library");
+        let source = self.source.as_ref().ok_or_else(|| Error::unsupported("dump"))?;
         let start = Instant::now();
         loop {
-            let mut latest = self.latest.try_lock_for(PATIENCE).ok_or_else(stuck)?;
-            if !closed.load(SeqCst) {
+            let Some(mut latest) = self.latest.try_lock_for(DUMP_TIMEOUT) else {
+                let message = "an earlier dump is stuck in the library";
+                return Err(Error::new(ErrorKind::Timeout, message));
+            };
+            if !is_closed.load(SeqCst) {
                 device.bind()?;
-                return look(comm).inspect(|dump| *latest = Some(dump.clone()));
+                // SAFETY: `is_closed` was unset while we held `latest`. Closing this dumper waits for
+                // that lock, so the caller keeps `comm` live.
+                let dump = unsafe { source.dump(comm) }?;
+                *latest = Some(dump.clone());
+                return Ok(dump);
             }
-            if self.is_final.load(SeqCst) || start.elapsed() >= PATIENCE {
+            if self.is_final.load(SeqCst) || start.elapsed() >= DUMP_TIMEOUT {
                 return Ok(latest.clone().unwrap_or_default());
             }
-            // An abort's last look is on its way.
+            // An abort has begun, and is about to record the final dump. It needs the lock for that.
             drop(latest);
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(FINAL_DUMP_POLL_INTERVAL);
         }
     }
 
-    /// Records the state that an abort is about to erase.
+    /// Records the state that an abort is about to erase, unless this dumper is already closed.
     ///
     /// # Safety
-    /// `comm` is live until this inspector has been closed.
-    pub unsafe fn last_look(&self, comm: ncclComm_t) {
+    /// `comm` stays live until this dumper has been closed.
+    pub unsafe fn record_final_dump(&self, comm: ncclComm_t) {
         let mut latest = self.latest.lock();
-        let look = self.look.as_ref().filter(|_| !self.is_final.load(SeqCst));
-        if let Some(Ok(dump)) = look.map(|look| look(comm)) {
-            *latest = Some(dump);
+        if let Some(source) = &self.source
+            && !self.is_final.load(SeqCst)
+        {
+            // SAFETY: `is_final` was unset while we held `latest`. Closing this dumper sets the one and
+            // then waits for the other, so the caller keeps `comm` live.
+            let result = unsafe { source.dump(comm) };
+            if let Ok(dump) = result {
+                *latest = Some(dump);
+            }
         }
         self.is_final.store(true, SeqCst);
     }
 
-    /// Closes after `last_look`. No look begins after this. One that is stuck in the library is
-    /// aborted where it is, like a stuck launch, since only the abort can release the device.
-    pub fn close_after(
+    /// Closes this dumper before an abort. First it runs `record_final_dump` on a helper thread; that
+    /// closure calls the method of the same name, and owns what the method needs.
+    ///
+    /// Both waits here are bounded. A dump that stays stuck in the library is treated like a stuck
+    /// launch: the abort goes ahead under it, since nothing else can release the device.
+    pub fn close_for_abort(
         &self,
         device: &Arc<dyn DeviceRuntime>,
-        last_look: impl FnOnce() + Send + 'static,
+        record_final_dump: impl FnOnce() + Send + 'static,
     ) {
-        if self.look.is_some() {
-            let deadline = Deadline::new(Some(PATIENCE));
-            let look = |_: &AtomicBool| {
-                last_look();
-                Ok(())
-            };
-            let _ = run_bounded(device, || deadline.check(), look);
-            self.is_final.store(true, SeqCst);
-            drop(self.latest.try_lock_for(PATIENCE));
+        if self.source.is_none() {
+            return;
         }
+        let deadline = Deadline::new(Some(DUMP_TIMEOUT));
+        // If the final dump fails or is late, the one before it stays in `latest`.
+        let _ = run_on_helper_thread(device, &|| deadline.check(), |_is_abandoned| {
+            record_final_dump();
+            Ok(())
+        });
+        self.is_final.store(true, SeqCst);
+        drop(self.latest.try_lock_for(DUMP_TIMEOUT));
     }
 
-    /// Waits for a dump that is under way.
-    pub fn close(&self) {
+    /// Closes this dumper before a destroy, and waits for any dump that is under way.
+    pub fn close_for_destroy(&self) {
         self.is_final.store(true, SeqCst);
         drop(self.latest.lock());
     }
 }
 
-impl fmt::Debug for Inspector {
+impl fmt::Debug for Dumper {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Inspector").finish_non_exhaustive()
+        f.debug_struct("Dumper").finish_non_exhaustive()
     }
 }

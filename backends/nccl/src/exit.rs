@@ -1,39 +1,43 @@
-//! NCCL crashes if the process exits in the middle of a destroy or an abort. One that was left behind
-//! can be there, as when the graph that held it up has just been dropped.
+//! Delays the process's exit while a communicator is being destroyed or aborted.
+//!
+//! NCCL crashes if the process exits in the middle of either. That can happen on a thread that its
+//! caller has stopped waiting for. For example, a destroy blocks while a CUDA graph holds the
+//! communicator, and resumes when `main` drops that graph on its way out.
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-const PATIENCE: Duration = Duration::from_millis(1500);
+use crate::timeouts::{EXIT_TIMEOUT, TEARDOWN_POLL_INTERVAL};
 
-static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+static TEARDOWNS_IN_PROGRESS: AtomicUsize = AtomicUsize::new(0);
 
-/// Holds the process's exit back a little, for as long as it exists.
-pub struct Teardown(());
+/// While one of these exists, the process's exit waits for up to [`EXIT_TIMEOUT`].
+pub struct TeardownGuard(());
 
-impl Teardown {
+impl TeardownGuard {
     pub fn begin() -> Self {
-        // Only now: handlers run in reverse order, and this has to come before NCCL's own.
-        static INSTALLED: Once = Once::new();
-        INSTALLED.call_once(|| {
-            // SAFETY: the function takes nothing and does not unwind.
-            unsafe { libc::atexit(at_exit) };
+        // Exit handlers run in reverse order of installation, and ours must run before NCCL's. So it
+        // is installed as late as possible.
+        static INSTALL_HANDLER: Once = Once::new();
+        INSTALL_HANDLER.call_once(|| {
+            // SAFETY: the handler does not unwind, and its code is never unloaded.
+            unsafe { libc::atexit(wait_for_teardowns) };
         });
-        UNDER_WAY.fetch_add(1, SeqCst);
+        TEARDOWNS_IN_PROGRESS.fetch_add(1, SeqCst);
         Self(())
     }
 }
 
-impl Drop for Teardown {
+impl Drop for TeardownGuard {
     fn drop(&mut self) {
-        UNDER_WAY.fetch_sub(1, SeqCst);
+        TEARDOWNS_IN_PROGRESS.fetch_sub(1, SeqCst);
     }
 }
 
-extern "C" fn at_exit() {
+extern "C" fn wait_for_teardowns() {
     let start = Instant::now();
-    while UNDER_WAY.load(SeqCst) > 0 && start.elapsed() < PATIENCE {
-        std::thread::sleep(Duration::from_millis(2));
+    while TEARDOWNS_IN_PROGRESS.load(SeqCst) > 0 && start.elapsed() < EXIT_TIMEOUT {
+        std::thread::sleep(TEARDOWN_POLL_INTERVAL);
     }
 }

@@ -1,35 +1,45 @@
-//! Puts a deadline on calls that have none.
+//! Puts a deadline on NCCL calls that have none, by running them on a helper thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
 use rankwise_backend::{DeviceRuntime, Error, ErrorKind, Result};
+use rankwise_util::thread::{Task, Unfinished};
 
-/// Runs `work` on a new thread, and waits for it until `check` fails.
+use crate::timeouts::HELPER_POLL_INTERVAL;
+
+/// Runs `work` on a new thread that is bound to `device`, and waits until it returns or `check` fails.
 ///
-/// `work` is then told so through its flag and left behind; if it ever finishes, its result is
-/// dropped. A new thread also keeps a failed init, which can leave a NCCL group open on its thread,
-/// away from the caller's.
-pub fn run_bounded<T: Send + 'static>(
+/// If `check` fails, the flag that `work` is given is set, and the thread is left running. Should it
+/// ever finish, its result is dropped.
+///
+/// The thread is always a new one, because a failed init can leave an `ncclGroupStart` open on its
+/// thread. Later calls from that thread would then never be launched.
+pub fn run_on_helper_thread<T: Send + 'static>(
     device: &Arc<dyn DeviceRuntime>,
-    check: impl Fn() -> Result<()>,
+    check: &dyn Fn() -> Result<()>,
     work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let (sender, receiver) = mpsc::channel();
-    let abandoned = Arc::new(AtomicBool::new(false));
-    let (device, flag) = (Arc::clone(device), Arc::clone(&abandoned));
-    std::thread::Builder::new()
-        .name("rankwise-nccl".into())
-        .spawn(move || drop(sender.send(device.bind().and_then(|()| work(&flag)))))
-        .map_err(|cause| Error::system("start a thread", cause))?;
+    let is_abandoned = Arc::new(AtomicBool::new(false));
+    let thread_body = {
+        let device = Arc::clone(device);
+        let is_abandoned = Arc::clone(&is_abandoned);
+        move || {
+            device.bind()?;
+            work(&is_abandoned)
+        }
+    };
+    let task =
+        Task::spawn("nccl", thread_body).map_err(|cause| Error::system("start a thread", cause))?;
     loop {
-        check().inspect_err(|_| abandoned.store(true, Ordering::Relaxed))?;
-        match receiver.recv_timeout(Duration::from_millis(10)) {
+        if let Err(error) = check() {
+            is_abandoned.store(true, Ordering::Relaxed);
+            return Err(error);
+        }
+        match task.wait(HELPER_POLL_INTERVAL) {
             Ok(result) => return result,
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => {
+            Err(Unfinished::StillRunning) => {}
+            Err(Unfinished::Panicked) => {
                 return Err(Error::new(ErrorKind::Backend, "a call into NCCL panicked"));
             }
         }

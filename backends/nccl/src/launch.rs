@@ -1,4 +1,4 @@
-//! Operations as NCCL calls.
+//! Turns an operation into NCCL calls. This is the hot path.
 
 use std::ffi::{c_int, c_void};
 
@@ -7,97 +7,136 @@ use rankwise_backend::{
     DType, Direction, Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Transfer,
 };
 
-use crate::comm::Entered;
+use crate::handle::Entered;
 
+/// Queues the operation on its stream.
+///
 /// # Safety
-/// The contract of `CommBackend::launch`.
+/// The caller meets the conditions of `CommBackend::launch`.
 #[inline]
-pub unsafe fn run(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
-    let (api, handle, stream) = (comm.api(), comm.handle(), launch.stream.0.cast());
+pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
+    let stream: cudaStream_t = launch.stream.0.cast();
 
-    /// Calls a collective: two buffers, then the count and type of `$unit`, then the rest.
-    macro_rules! call {
-        ($function:ident($input:expr, $output:expr, $unit:expr $(, $rest:expr)*)) => {{
-            // Older versions do not promise to discard an empty collective.
-            if $unit.is_empty() {
+    /// Calls `$function(send, recv, count, datatype, extra.., comm, stream)`, which is the form of
+    /// every NCCL collective. The count and the datatype are those of the buffer `count_of`.
+    macro_rules! collective {
+        ($function:ident($send:expr, $recv:expr, count_of: $counted:expr $(, $extra:expr)*)) => {{
+            let counted: RawBuffer = $counted;
+            // Versions before 2.20 do not promise to discard an empty collective.
+            if counted.is_empty() {
                 return Ok(());
             }
-            let (input, output) = (address($input, $unit), address($output, $unit));
-            let (count, dtype) = ($unit.len(), data_type($unit.dtype())?);
-            // SAFETY: the caller vouches for the buffers, and launches only what `info` lists.
-            let status = unsafe { api.$function(input, output, count, dtype, $($rest,)* handle, stream) };
+            let send = address_or($send, counted);
+            let recv = address_or($recv, counted);
+            let dtype = data_type(counted.dtype())?;
+            // SAFETY: `comm` holds the call lock of an open communicator. The caller keeps the buffers
+            // valid until the stream is done with them, and launches only operations that `info`
+            // lists, so the library has this function.
+            let status = unsafe {
+                comm.api().$function(send, recv, counted.len(), dtype, $($extra,)* comm.handle(), stream)
+            };
             comm.settle(stringify!($function), status)
         }};
     }
 
     match *launch.op {
         Op::AllReduce { input, output, op } => {
-            call!(ncclAllReduce(input, output, input, reduction(op, comm)?))
+            collective!(ncclAllReduce(input, output, count_of: input, reduction(op, comm)?))
         }
         Op::Reduce { input, output, op, root } => {
-            call!(ncclReduce(input, output, input, reduction(op, comm)?, root as c_int))
+            let root = root as c_int;
+            collective!(ncclReduce(input, output, count_of: input, reduction(op, comm)?, root))
         }
         Op::Broadcast { buffer, root } => {
-            call!(ncclBroadcast(buffer, buffer, buffer, root as c_int))
+            collective!(ncclBroadcast(buffer, buffer, count_of: buffer, root as c_int))
         }
         Op::AllGather { input, output, parts: Parts::Even(_) } => {
-            call!(ncclAllGather(input, output, input))
+            collective!(ncclAllGather(input, output, count_of: input))
         }
         Op::ReduceScatter { input, output, parts: Parts::Even(_), op } => {
-            call!(ncclReduceScatter(input, output, output, reduction(op, comm)?))
+            collective!(ncclReduceScatter(input, output, count_of: output, reduction(op, comm)?))
         }
         Op::AllToAll { input, output, input_parts: Parts::Even(count), .. } => {
-            call!(ncclAlltoAll(input, output, input.slice(0..count)))
+            collective!(ncclAlltoAll(input, output, count_of: input.slice(0..count)))
         }
         Op::Gather { input, output, parts: Parts::Even(_), root } => {
-            call!(ncclGather(input, output, input, root as c_int))
+            collective!(ncclGather(input, output, count_of: input, root as c_int))
         }
         Op::Scatter { input, output, parts: Parts::Even(_), root } => {
-            call!(ncclScatter(input, output, output, root as c_int))
+            collective!(ncclScatter(input, output, count_of: output, root as c_int))
         }
-        // SAFETY: the caller's contract, passed on.
-        Op::Transfers(transfers) => unsafe { group(comm, transfers, stream) },
+        // SAFETY: the caller keeps the transfers' buffers valid until the stream is done with them.
+        Op::Transfers(transfers) => unsafe { enqueue_transfers(comm, transfers, stream) },
         _ => Err(Error::unsupported(launch.op.kind())),
     }
 }
 
+/// Queues `transfers` as one NCCL group, so that they progress together.
+///
 /// # Safety
-/// As for [`run`].
-unsafe fn group(comm: &Entered<'_>, transfers: &[Transfer], stream: cudaStream_t) -> Result<()> {
-    let (api, handle) = (comm.api(), comm.handle());
-    // Both ends skip an empty transfer, which would only make a connection.
-    let transfers = || transfers.iter().filter(|transfer| !transfer.buffer.is_empty());
-    // Nothing may return between a start that succeeded and its end: the thread's later calls, on any
-    // communicator, would be held back in the open group and report success.
-    // SAFETY: the gate is held.
-    comm.library().check("ncclGroupStart", unsafe { api.ncclGroupStart() })?;
-    let queued = transfers().try_for_each(|&Transfer { direction, peer, buffer, .. }| {
-        let (ptr, count, peer) = (buffer.ptr().cast::<c_void>(), buffer.len(), peer as c_int);
-        let dtype = data_type(buffer.dtype())?;
-        // SAFETY: the caller vouches for the buffer.
+/// The stream is live, and the buffers stay valid until it is done with them.
+unsafe fn enqueue_transfers(
+    comm: &Entered<'_>,
+    transfers: &[Transfer],
+    stream: cudaStream_t,
+) -> Result<()> {
+    // SAFETY: this takes no arguments, and the group that it opens is closed below.
+    comm.library().check("ncclGroupStart", unsafe { comm.api().ncclGroupStart() })?;
+    // An error must not return before `ncclGroupEnd`. The group would stay open, and this thread's
+    // later calls, on any communicator, would report success without being launched.
+    // SAFETY: the caller promises a live stream and valid buffers.
+    let added = unsafe { add_to_group(comm, transfers, stream) };
+    // SAFETY: this closes the group that this thread opened above.
+    let end_status = unsafe { comm.api().ncclGroupEnd() };
+    added?;
+    comm.confirm("ncclGroupEnd", end_status)
+}
+
+/// Calls `ncclSend` or `ncclRecv` for each transfer, within an open NCCL group.
+///
+/// # Safety
+/// The stream is live, and the buffers stay valid until it is done with them.
+#[inline]
+unsafe fn add_to_group(
+    comm: &Entered<'_>,
+    transfers: &[Transfer],
+    stream: cudaStream_t,
+) -> Result<()> {
+    let api = comm.api();
+    for transfer in transfers {
+        // NCCL would set up a connection even for an empty transfer, so both ends skip it.
+        if transfer.buffer.is_empty() {
+            continue;
+        }
+        let ptr = transfer.buffer.ptr().cast::<c_void>();
+        let count = transfer.buffer.len();
+        let dtype = data_type(transfer.buffer.dtype())?;
+        let peer = transfer.peer as c_int;
+        // SAFETY: `comm` holds the call lock of an open communicator, and the caller keeps the buffer
+        // valid until the stream is done with it.
         let (call, status) = unsafe {
-            match direction {
+            match transfer.direction {
                 Direction::Send => {
-                    ("ncclSend", api.ncclSend(ptr, count, dtype, peer, handle, stream))
+                    ("ncclSend", api.ncclSend(ptr, count, dtype, peer, comm.handle(), stream))
                 }
                 Direction::Recv => {
-                    ("ncclRecv", api.ncclRecv(ptr, count, dtype, peer, handle, stream))
+                    ("ncclRecv", api.ncclRecv(ptr, count, dtype, peer, comm.handle(), stream))
                 }
             }
         };
-        // Nothing progresses inside a group, so there is nothing to poll for yet.
-        if status == ncclResult_t::ncclInProgress { Ok(()) } else { comm.settle(call, status) }
-    });
-    // SAFETY: this closes the group that was opened above.
-    let status = unsafe { api.ncclGroupEnd() };
-    queued?;
-    comm.confirm("ncclGroupEnd", status)
+        // Nothing progresses before `ncclGroupEnd`, so polling for an unfinished call would never end.
+        if status != ncclResult_t::ncclInProgress {
+            comm.settle(call, status)?;
+        }
+    }
+    Ok(())
 }
 
-/// A buffer that only the root has is empty elsewhere; NCCL gets a real address all the same.
+/// The address of `buffer`, or that of `fallback` if it is empty. A buffer that only the root uses is
+/// empty on the other ranks, where NCCL should still get an address in device memory.
 #[inline]
-fn address(buffer: RawBuffer, fallback: RawBuffer) -> *mut c_void {
-    if buffer.is_empty() { fallback } else { buffer }.ptr().cast()
+fn address_or(buffer: RawBuffer, fallback: RawBuffer) -> *mut c_void {
+    if buffer.is_empty() { fallback.ptr().cast() } else { buffer.ptr().cast() }
 }
 
 #[inline]
@@ -124,7 +163,8 @@ fn reduction(op: ReduceOp, comm: &Entered<'_>) -> Result<ncclRedOp_t> {
         ReduceOp::Prod => ncclRedOp_t::ncclProd,
         ReduceOp::Min => ncclRedOp_t::ncclMin,
         ReduceOp::Max => ncclRedOp_t::ncclMax,
-        // Before 2.29.7, a one-rank average can leave the last elements unwritten.
+        // Before 2.29.7, a one-rank average can leave the last elements unwritten (NVIDIA/nccl issue
+        // 1950). With one rank, the sum is the same.
         ReduceOp::Avg if comm.size() == 1 => ncclRedOp_t::ncclSum,
         ReduceOp::Avg => ncclRedOp_t::ncclAvg,
         _ => return Err(Error::unsupported(op)),

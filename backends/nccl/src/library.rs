@@ -7,25 +7,27 @@ use std::path::{Path, PathBuf};
 use nccl_sys::ncclResult_t;
 use rankwise_backend::{Error, ErrorKind, Result};
 
-/// The first with `ncclCommSplit`.
-const OLDEST: Version = Version(21800);
+/// The oldest supported version, which is the first with `ncclCommSplit`.
+const MIN_VERSION: Version = Version(21800);
 
-/// NCCL's version code.
+/// NCCL's version code, such as 21803 for 2.18.3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version(i32);
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let major = if self.0 < 10_000 { 1000 } else { 10_000 };
-        write!(f, "{}.{}.{}", self.0 / major, self.0 % major / 100, self.0 % 100)
+        let code = self.0;
+        // Up to 2.8 the code has one digit for the minor version, and since then two.
+        let major_unit = if code < 10_000 { 1000 } else { 10_000 };
+        write!(f, "{}.{}.{}", code / major_unit, code % major_unit / 100, code % 100)
     }
 }
 
 /// One loaded build of NCCL.
 pub struct Library {
-    /// The functions that `open` requires can be called without a check.
+    /// NCCL's functions. Those that `open` requires are always there; check any other before a call.
     pub(crate) api: nccl_sys::Nccl,
-    /// The same library, for the symbols that `api` does not know.
+    /// A second handle to the same library, for a variant's own symbols. `api` keeps its handle private.
     extras: libloading::Library,
     path: PathBuf,
     pub(crate) version: Version,
@@ -33,28 +35,30 @@ pub struct Library {
 
 impl Library {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let refuse = |reason: String| {
+        let unusable = |reason: String| {
             Error::new(ErrorKind::Unavailable, format!("cannot use {}: {reason}", path.display()))
         };
-        // SAFETY: the user named this as NCCL, whose initialisers are sound.
+        // SAFETY: the user named or installed this file as NCCL, and so trusts its initialisers.
         let open = || unsafe { rankwise_backend::open_library_apart(path, "ncclGetVersion") };
-        let (library, extras) = (open()?, open()?);
-        // SAFETY: symbols with these names have the header's signatures.
+        let library = open()?;
+        let extras = open()?;
+        // SAFETY: in every build of NCCL, the functions with these names have the signatures in the
+        // `nccl.h` from which the bindings were made.
         let api = unsafe { nccl_sys::Nccl::from_library(library) };
-        let api = api.map_err(|error| refuse(error.to_string()))?;
+        let api = api.map_err(|error| unusable(error.to_string()))?;
         let Ok(get_version) = api.ncclGetVersion else {
-            return Err(refuse("it is not NCCL (it has no ncclGetVersion)".into()));
+            return Err(unusable("it is not NCCL (it has no ncclGetVersion)".into()));
         };
         let mut version = Version(0);
-        // SAFETY: it writes one int.
+        // SAFETY: `ncclGetVersion` writes one int, and needs no GPU.
         unsafe { get_version(&mut version.0) };
-        if version < OLDEST {
-            return Err(refuse(format!("it is NCCL {version}; install 2.18 or newer")));
+        if version < MIN_VERSION {
+            return Err(unusable(format!("it is NCCL {version}; install 2.18 or newer")));
         }
         macro_rules! require {
             ($($symbol:ident)*) => {$(
                 if api.$symbol.is_err() {
-                    return Err(refuse(concat!("it lacks ", stringify!($symbol)).into()));
+                    return Err(unusable(concat!("it lacks ", stringify!($symbol)).into()));
                 }
             )*};
         }
@@ -72,18 +76,18 @@ impl Library {
         &self.path
     }
 
-    /// One of its functions, by name. It stays valid for good.
+    /// One of its functions, by name. The pointer stays valid, since the library is never unloaded.
     ///
     /// # Safety
     /// `F` is the type of a pointer to that function.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Option<F> {
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        // SAFETY: the caller promises that `F` is the function's type, and the library is never unloaded.
         unsafe { self.extras.get::<F>(name) }.ok().map(|symbol| *symbol)
     }
 
     /// Whether this is Meta's NCCLX, which has NCCL's file name and version numbers.
     pub fn is_ncclx(&self) -> bool {
-        // SAFETY: it is not called.
+        // SAFETY: the function is never called, so its type does not matter.
         unsafe { self.function::<unsafe extern "C" fn()>("ncclCommGetUniqueHash") }.is_some()
     }
 
@@ -104,15 +108,13 @@ impl Library {
             ncclResult_t::ncclTimeout => ErrorKind::Timeout,
             _ => ErrorKind::Backend,
         };
-        // SAFETY: both return C strings that live as long as the library; the second ignores its
-        // argument.
-        let (meaning, warning) = unsafe {
-            let warning = self.api.ncclGetLastError(std::ptr::null_mut());
-            (text(self.api.ncclGetErrorString(status)), text(warning))
-        };
+        // SAFETY: `ncclGetErrorString` returns a static C string.
+        let meaning = unsafe { copy_c_string(self.api.ncclGetErrorString(status)) };
+        // SAFETY: `ncclGetLastError` ignores its argument, and returns a C string in a static buffer.
+        let warning = unsafe { copy_c_string(self.api.ncclGetLastError(std::ptr::null_mut())) };
         let mut message = format!("{call} failed in NCCL {}: {meaning}", self.version);
         if !warning.is_empty() {
-            // It is one buffer for the whole process, so it may be about an earlier call.
+            // NCCL keeps one warning for the whole process, so it may be about an earlier call.
             message += &format!("; NCCL's latest warning was: {warning}");
         }
         Error::new(kind, message).with_vendor_code(status.0.into())
@@ -121,11 +123,11 @@ impl Library {
 
 /// # Safety
 /// `ptr` is null or a C string.
-unsafe fn text(ptr: *const c_char) -> String {
+unsafe fn copy_c_string(ptr: *const c_char) -> String {
     if ptr.is_null() {
         return String::new();
     }
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `ptr` is not null, so the caller promises that it is a C string.
     unsafe { CStr::from_ptr(ptr) }.to_string_lossy().trim().to_owned()
 }
 

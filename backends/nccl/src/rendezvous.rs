@@ -1,4 +1,11 @@
-//! Shares NCCL's unique id, once it is clear that each rank has a GPU of its own.
+//! Shares NCCL's unique id through the store, after checking that each rank has a GPU of its own.
+//!
+//! 1. Each rank publishes its GPU's identity under `gpu/RANK`.
+//! 2. Rank 0 reads them all, and fails if two are equal. NCCL would find that too, but its error names
+//!    neither the ranks nor a remedy.
+//! 3. Rank 0 publishes the unique id, and the others wait for it.
+//!
+//! In a PyTorch job only the last step happens, since PyTorch's ranks do not publish their GPUs.
 
 use std::collections::HashMap;
 use std::{env, fs};
@@ -8,44 +15,60 @@ use rankwise_backend::{DeviceRuntime, Error, ErrorKind, Init, PYTORCH_HINT, Resu
 
 use crate::library::Library;
 
-/// As in PyTorch, which numbers a group's communicators.
-const ID_KEY: &str = "0";
+/// The key of the unique id. PyTorch numbers a group's communicators from 0, and uses that as the key.
+const UNIQUE_ID_KEY: &str = "0";
+const UNIQUE_ID_BYTES: usize = size_of::<ncclUniqueId>();
 
-pub fn unique_id(
+fn gpu_key(rank: usize) -> String {
+    format!("gpu/{rank}")
+}
+
+pub fn exchange_unique_id(
     library: &Library,
     device: &dyn DeviceRuntime,
     init: &Init<'_>,
 ) -> Result<ncclUniqueId> {
-    let mut id = ncclUniqueId { internal: [0; 128] };
-    // Python ranks do not say which GPU they have.
     if !joins_pytorch(init) {
-        init.store.set(&format!("gpu/{}", init.rank), gpu_name(device, init.rank)?.as_bytes())?;
+        init.store.set(&gpu_key(init.rank), gpu_identity(device, init.rank)?.as_bytes())?;
         if init.rank == 0 {
-            refuse_shared_gpus(init)?;
+            check_gpus_are_distinct(init)?;
         }
     }
-    if init.rank == 0 {
-        // SAFETY: it fills in the id.
-        library.check("ncclGetUniqueId", unsafe { library.api.ncclGetUniqueId(&mut id) })?;
-        init.store.set(ID_KEY, &id.internal.map(|byte| byte as u8))?;
-    } else {
-        let bytes: [u8; 128] = init.store.wait(ID_KEY)?.try_into().map_err(|_| {
-            Error::new(ErrorKind::Store, "the store holds something else in place of NCCL's id")
-        })?;
-        id.internal = bytes.map(|byte| byte as _);
-    }
+    if init.rank == 0 { publish_unique_id(library, init) } else { wait_for_unique_id(init) }
+}
+
+fn publish_unique_id(library: &Library, init: &Init<'_>) -> Result<ncclUniqueId> {
+    let mut id = ncclUniqueId { internal: [0; UNIQUE_ID_BYTES] };
+    // SAFETY: `ncclGetUniqueId` only writes to the id, which is valid.
+    library.check("ncclGetUniqueId", unsafe { library.api.ncclGetUniqueId(&mut id) })?;
+    init.store.set(UNIQUE_ID_KEY, &id.internal.map(|byte| byte as u8))?;
     Ok(id)
+}
+
+fn wait_for_unique_id(init: &Init<'_>) -> Result<ncclUniqueId> {
+    let value = init.store.wait(UNIQUE_ID_KEY)?;
+    let Ok(bytes) = <[u8; UNIQUE_ID_BYTES]>::try_from(value) else {
+        let message = "the store holds something else in place of NCCL's id";
+        return Err(Error::new(ErrorKind::Store, message));
+    };
+    Ok(ncclUniqueId { internal: bytes.map(|byte| byte as _) })
 }
 
 fn joins_pytorch(init: &Init<'_>) -> bool {
     init.hints.iter().any(|(key, _)| key == PYTORCH_HINT)
 }
 
-/// Python ranks do not say which NCCL or GPU they have, so it is NCCL that finds a conflict.
-pub fn explain_refusal(backend: &str, library: &Library, init: &Init<'_>, error: Error) -> Error {
-    let refusals = [ncclResult_t::ncclInvalidUsage, ncclResult_t::ncclInternalError];
-    let is_refused = refusals.iter().any(|code| error.vendor_code() == Some(code.0.into()));
-    if !is_refused || !joins_pytorch(init) {
+/// Adds the likely causes to an init's error in a PyTorch job. PyTorch's ranks publish neither their GPU
+/// nor their NCCL version, so only NCCL can find a conflict, and its status does not say which.
+pub fn explain_init_failure(
+    backend: &str,
+    library: &Library,
+    init: &Init<'_>,
+    error: Error,
+) -> Error {
+    let conflict_codes = [ncclResult_t::ncclInvalidUsage, ncclResult_t::ncclInternalError];
+    let is_conflict = conflict_codes.iter().any(|code| error.vendor_code() == Some(code.0.into()));
+    if !is_conflict || !joins_pytorch(init) {
         return error;
     }
     error.context(format_args!(
@@ -54,24 +77,33 @@ pub fn explain_refusal(backend: &str, library: &Library, init: &Init<'_>, error:
     ))
 }
 
-/// Equal on two ranks exactly when NCCL would call them duplicates.
-fn gpu_name(device: &dyn DeviceRuntime, rank: usize) -> Result<String> {
+/// A string that is equal on two ranks exactly when NCCL would report "Duplicate GPU detected".
+fn gpu_identity(device: &dyn DeviceRuntime, rank: usize) -> Result<String> {
+    // This variable turns NCCL's check off, so every rank gets a different string.
     if env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value.trim() == "1") {
         return Ok(rank.to_string());
     }
-    let machine = env::var("NCCL_HOSTID").unwrap_or_else(|_| {
-        let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}"));
-        ["hostname", "random/boot_id"].map(|name| read(name).unwrap_or_default()).concat()
-    });
-    Ok(machine + &device.uuid()?)
+    Ok(host_identity() + &device.uuid()?)
 }
 
-fn refuse_shared_gpus(init: &Init<'_>) -> Result<()> {
-    let mut users = HashMap::<Vec<u8>, Vec<usize>>::new();
-    for rank in 0..init.size() {
-        users.entry(init.store.wait(&format!("gpu/{rank}"))?).or_default().push(rank);
+/// What NCCL hashes to tell machines apart: `NCCL_HOSTID`, or else the host name and the boot id.
+fn host_identity() -> String {
+    if let Ok(host_id) = env::var("NCCL_HOSTID") {
+        return host_id;
     }
-    let sharing: Vec<_> = users.into_values().filter(|ranks| ranks.len() > 1).flatten().collect();
+    let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    host_name + &boot_id
+}
+
+fn check_gpus_are_distinct(init: &Init<'_>) -> Result<()> {
+    let mut ranks_by_gpu = HashMap::<Vec<u8>, Vec<usize>>::new();
+    for rank in 0..init.size() {
+        let gpu = init.store.wait(&gpu_key(rank))?;
+        ranks_by_gpu.entry(gpu).or_default().push(rank);
+    }
+    let sharing: Vec<_> =
+        ranks_by_gpu.into_values().filter(|ranks| ranks.len() > 1).flatten().collect();
     if sharing.is_empty() {
         return Ok(());
     }

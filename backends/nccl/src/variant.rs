@@ -1,4 +1,4 @@
-//! How a library differs from NVIDIA's.
+//! [`Variant`], by which a vendor describes how its library differs from NVIDIA's NCCL.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use nccl_sys::ncclComm_t;
 use rankwise_backend::{BackendInfo, DeviceRuntime, Dump, Error, Launch, Result};
 use rankwise_cuda::Cuda;
 
-use crate::{Entered, Library};
+use crate::handle::Entered;
+use crate::library::Library;
 
 /// What a library adds to NCCL, or does differently. [`NcclBased`](crate::NcclBased) does the rest.
 ///
@@ -20,7 +21,7 @@ use crate::{Entered, Library};
 ///     const NAME: &str = "acme";
 ///
 ///     fn recognize(library: &Library) -> Result<Self> {
-///         // SAFETY: that is the function's type.
+///         // SAFETY: Acme's header declares `int acmeTune(void)`, which is the field's type.
 ///         let tune = unsafe { library.function("acmeTune") };
 ///         tune.map(Self).ok_or_else(|| Error::unsupported("a library without acmeTune"))
 ///     }
@@ -37,7 +38,7 @@ pub trait Variant: Sized + Send + Sync + 'static {
     const NAME: &'static str;
     /// The file to search for when the user names none.
     const FILE: &'static str = "libnccl.so.2";
-    /// A few words for the user when the search finds nothing.
+    /// How to install the library, for the error message when the search finds nothing.
     const HOW_TO_INSTALL: &'static str = "see its vendor's instructions";
     /// Whether [`dump`](Self::dump) is implemented.
     const HAS_DUMP: bool = false;
@@ -45,7 +46,8 @@ pub trait Variant: Sized + Send + Sync + 'static {
     /// Looks up the extra functions, or says why `library` is not of this kind.
     fn recognize(library: &Library) -> Result<Self>;
 
-    /// Amends what the backend says of itself: its vendor, its device, the operations that it adds.
+    /// Amends the backend's info, for example with its vendor, its device or the operations that it
+    /// adds.
     fn describe(&self, info: BackendInfo) -> BackendInfo {
         info
     }
@@ -63,7 +65,7 @@ pub trait Variant: Sized + Send + Sync + 'static {
 
     /// Describes a communicator, while another thread may be stuck in a call on it.
     ///
-    /// This is also called just before an abort, and later dumps repeat that answer. The abort waits
+    /// This is also called just before an abort, and later dumps return that result. The abort waits
     /// only a second for it, so it must not block.
     ///
     /// # Safety
@@ -72,17 +74,18 @@ pub trait Variant: Sized + Send + Sync + 'static {
         Err(Error::unsupported("dump"))
     }
 
-    /// Runs an operation in the library's own way, or gives `None` to have it run in NCCL's.
+    /// Runs an operation in the library's own way, or gives `None` to have it run by the standard
+    /// NCCL call.
     ///
     /// # Safety
-    /// The contract of `CommBackend::launch`.
+    /// The caller meets the conditions of `CommBackend::launch`.
     #[inline]
     unsafe fn launch(&self, _comm: &Entered<'_>, _launch: &Launch<'_>) -> Option<Result<()>> {
         None
     }
 }
 
-/// NVIDIA's NCCL, or any other used as if it were.
+/// NVIDIA's NCCL, or any compatible library without its extras.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Stock;

@@ -1,4 +1,5 @@
-// NCCLX's dump fills a standard container, which only C++ can make and read.
+// Calls NCCLX's ncclCommDump for Rust. That function fills a std::unordered_map, which only C++ can
+// make and read.
 #include <exception>
 #include <string>
 #include <unordered_map>
@@ -10,7 +11,11 @@
 using Map = std::unordered_map<std::string, std::string>;
 using Put = void (*)(void *sink, const char *key, size_t key_len, const char *value, size_t value_len);
 
-// Returns NCCL's status. No exception may reach Rust, so one becomes ncclInternalError.
+// The value of ncclInternalError. NCCL's header is not needed to build this file.
+constexpr int kNcclInternalError = 3;
+
+// Calls `dump`, passes each entry to `put`, and returns NCCL's status. No exception may reach Rust, so
+// one becomes ncclInternalError.
 extern "C" int rankwise_ncclx_dump(int (*dump)(void *, Map &), void *comm, Put put, void *sink) noexcept {
     try {
         Map entries;
@@ -18,6 +23,6 @@ extern "C" int rankwise_ncclx_dump(int (*dump)(void *, Map &), void *comm, Put p
         for (const auto &[key, value] : entries) put(sink, key.data(), key.size(), value.data(), value.size());
         return status;
     } catch (...) {
-        return 3;
+        return kNcclInternalError;
     }
 }

@@ -1,7 +1,7 @@
 //! The `ncclx` plugin: the `nccl` backend over Meta's NCCLX, with that library's own dump.
 //!
-//! NCCLX reads a config past its stated size. The `nccl` backend passes every library either no
-//! config or one that is padded for that, so nothing about it differs here.
+//! NCCLX reads an `ncclConfig_t` past its stated size. That needs no code here, because the `nccl`
+//! backend passes every library either no config or one that is padded with zeros.
 
 use std::ffi::c_void;
 
@@ -10,24 +10,27 @@ use rankwise_nccl::{Library, NcclBased, Variant, ncclComm_t, ncclResult_t};
 
 rankwise_backend::export_backend!(NcclBased<Ncclx>);
 
-/// `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`.
-const COMM_DUMP: &str = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_string\
+/// The mangled name of `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`.
+const COMM_DUMP_SYMBOL: &str = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_string\
                          IcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE";
 
+/// `ncclCommDump`. Its second argument is a C++ map, so only `dump.cc` calls it.
 type CommDump = unsafe extern "C" fn(ncclComm_t, *mut c_void) -> ncclResult_t;
-type Put = unsafe extern "C" fn(*mut c_void, *const u8, usize, *const u8, usize);
+type PutEntry = unsafe extern "C" fn(*mut c_void, *const u8, usize, *const u8, usize);
 
 unsafe extern "C" {
+    /// Defined in `dump.cc`. It calls `dump` on `comm`, and then `put` with `sink` for each entry.
     fn rankwise_ncclx_dump(
         dump: CommDump,
         comm: ncclComm_t,
-        put: Put,
+        put: PutEntry,
         sink: *mut c_void,
     ) -> ncclResult_t;
 }
 
 struct Ncclx {
-    /// Missing from a build for another C++ library, which still carries collectives.
+    /// `None` if the library hides the symbol, or was built with another C++ standard library. Its
+    /// collectives still work.
     comm_dump: Option<CommDump>,
 }
 
@@ -41,8 +44,9 @@ impl Variant for Ncclx {
             let message = "it is not NCCLX (it has no ncclCommGetUniqueHash); use the nccl backend";
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        // SAFETY: the symbol's name spells out this signature.
-        Ok(Self { comm_dump: unsafe { library.function(COMM_DUMP) } })
+        // SAFETY: the mangled name encodes the arguments of `CommDump`, and NCCLX's header gives its
+        // return type.
+        Ok(Self { comm_dump: unsafe { library.function(COMM_DUMP_SYMBOL) } })
     }
 
     unsafe fn dump(&self, library: &Library, comm: ncclComm_t) -> Result<Dump> {
@@ -50,25 +54,29 @@ impl Variant for Ncclx {
             .comm_dump
             .ok_or_else(|| Error::unsupported("dump, without ncclCommDump for libstdc++,"))?;
         let mut dump = Dump::new();
-        // SAFETY: the communicator is live, and the sink is what `put` expects.
-        let status = unsafe { rankwise_ncclx_dump(comm_dump, comm, put, (&raw mut dump).cast()) };
-        library.check("ncclCommDump", status).map(|()| dump)
+        // SAFETY: the caller promises that the communicator is live. The sink is a `Dump`, as
+        // `put_entry` requires, and outlives the call.
+        let status =
+            unsafe { rankwise_ncclx_dump(comm_dump, comm, put_entry, (&raw mut dump).cast()) };
+        library.check("ncclCommDump", status)?;
+        Ok(dump)
     }
 }
 
+/// Copies one entry of NCCLX's map into a [`Dump`].
+///
 /// # Safety
-/// `sink` is the map that was given to the shim, and each string has its length.
-unsafe extern "C" fn put(
+/// `sink` points to a `Dump` that nothing else is using, and each string is valid for its length.
+unsafe extern "C" fn put_entry(
     sink: *mut c_void,
     key: *const u8,
     key_len: usize,
     value: *const u8,
     value_len: usize,
 ) {
-    // SAFETY: the shim passes our sink, and the bytes of two strings.
-    unsafe {
-        let text =
-            |ptr, len| String::from_utf8_lossy(std::slice::from_raw_parts(ptr, len)).into_owned();
-        (*sink.cast::<Dump>()).insert(text(key, key_len), text(value, value_len));
-    }
+    // SAFETY: `dump.cc` passes the data and size of a live `std::string`, whose data is never null.
+    let text = |ptr, len| String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(ptr, len) });
+    // SAFETY: `dump.cc` passes on the sink from `Ncclx::dump`, which is blocked in that call.
+    let dump = unsafe { &mut *sink.cast::<Dump>() };
+    dump.insert(text(key, key_len).into_owned(), text(value, value_len).into_owned());
 }

@@ -1,0 +1,308 @@
+//! An `ncclComm_t`, and the lock and flags that make it safe to share between threads.
+//!
+//! NCCL allows one thread at a time in a communicator, and `ncclCommAbort` and `ncclCommDestroy` free
+//! the handle. So a thread calls NCCL only while it holds an [`Entered`], which it cannot get once the
+//! communicator is closed. A handle's life has three steps:
+//!
+//! 1. **Open.** [`CommHandle::enter`] admits one thread at a time.
+//! 2. **Closed.** A destroy or an abort has set `is_closed`, so `enter` fails. Whichever set that flag
+//!    first is the one that frees the handle.
+//! 3. **Freed.** `ncclCommDestroy` or `ncclCommAbort` has returned, and `is_freed` is set.
+//!
+//! There is one exception. A launch can be stuck in NCCL, connecting to a peer that never comes, and
+//! only `ncclCommAbort` releases it. So an abort waits for the lock for a limited time, and then goes
+//! ahead. That is why every call is followed by a check that the communicator is still open.
+//!
+//! The lock order is `call_lock` and then the [`Dumper`]'s lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::time::Instant;
+
+use nccl_sys::{ncclComm, ncclComm_t, ncclResult_t};
+use parking_lot::{Mutex, MutexGuard};
+use rankwise_backend::{DeviceRuntime, Dump, Error, ErrorKind, Result};
+use rankwise_util::timeouts::COMM_DROP_TIMEOUT;
+
+use crate::dump::Dumper;
+use crate::exit::TeardownGuard;
+use crate::library::Library;
+use crate::timeouts::{STUCK_CALL_TIMEOUT, TEARDOWN_POLL_INTERVAL};
+
+/// What a communicator is made on. A child has the same library and device as its parent.
+#[derive(Debug)]
+pub(crate) struct CommContext {
+    pub library: Arc<Library>,
+    pub device: Arc<dyn DeviceRuntime>,
+    pub dumper: Dumper,
+}
+
+impl CommContext {
+    pub fn for_child(&self) -> Self {
+        Self {
+            library: Arc::clone(&self.library),
+            device: Arc::clone(&self.device),
+            dumper: self.dumper.for_child(),
+        }
+    }
+}
+
+/// One NCCL communicator. It is shared with helper threads, which may outlive its owner.
+#[derive(Debug)]
+pub(crate) struct CommHandle {
+    pub context: CommContext,
+    /// The number of ranks.
+    pub size: usize,
+    /// This never changes. It is atomic only because a raw pointer is neither `Send` nor `Sync`.
+    raw: AtomicPtr<ncclComm>,
+    /// Held by the thread that is calling NCCL on this communicator.
+    call_lock: Mutex<()>,
+    /// No new call may begin. The thread that sets this must free the handle.
+    is_closed: AtomicBool,
+    /// `abort` has been called, perhaps after a destroy had closed the communicator.
+    is_aborted: AtomicBool,
+    is_freed: AtomicBool,
+}
+
+impl CommHandle {
+    /// Takes ownership of a communicator that NCCL has just returned.
+    pub fn new(context: CommContext, raw: ncclComm_t, size: usize) -> Result<Self> {
+        if raw.is_null() {
+            return Err(Error::new(ErrorKind::Backend, "NCCL returned no communicator"));
+        }
+        Ok(Self {
+            context,
+            size,
+            raw: AtomicPtr::new(raw),
+            call_lock: Mutex::new(()),
+            is_closed: AtomicBool::new(false),
+            is_aborted: AtomicBool::new(false),
+            is_freed: AtomicBool::new(false),
+        })
+    }
+
+    #[inline]
+    fn raw(&self) -> ncclComm_t {
+        self.raw.load(Relaxed)
+    }
+
+    /// Fails once a destroy or an abort has closed the communicator.
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        if !self.is_closed.load(SeqCst) {
+            Ok(())
+        } else if self.is_aborted.load(SeqCst) {
+            Err(Error::new(ErrorKind::Aborted, "the communicator was aborted"))
+        } else {
+            Err(Error::new(ErrorKind::Destroyed, "the communicator was destroyed"))
+        }
+    }
+
+    /// Like [`check_open`](Self::check_open), but a communicator that a destroy has closed passes.
+    pub fn check_not_aborted(&self) -> Result<()> {
+        if self.is_aborted.load(SeqCst) { self.check_open() } else { Ok(()) }
+    }
+
+    /// Waits for the call lock. Fails if the communicator is closed.
+    #[inline]
+    pub fn enter(&self) -> Result<Entered<'_>> {
+        // The first check avoids waiting behind a stuck call after an abort. The second catches an
+        // abort that came while this thread waited for the lock.
+        self.check_open()?;
+        let lock = self.call_lock.lock();
+        self.check_open()?;
+        Ok(Entered { comm: self, _lock: lock })
+    }
+
+    /// Reports the communicator's asynchronous error, without waiting for another call.
+    pub fn health(&self) -> Result<()> {
+        // If another thread is in a call, that call will see any error for itself.
+        let Some(lock) = self.call_lock.try_lock() else { return Ok(()) };
+        self.check_open()?;
+        let status = Entered { comm: self, _lock: lock }.async_status();
+        self.context.library.check("a background transfer", status)
+    }
+
+    pub fn dump(&self) -> Result<Dump> {
+        let CommContext { dumper, device, .. } = &self.context;
+        // SAFETY: `destroy` and `abort` both set `is_closed` and then close the dumper, before they
+        // free the handle.
+        unsafe { dumper.dump(device.as_ref(), self.raw(), &self.is_closed) }
+    }
+
+    /// Finalizes the communicator and frees it. This can block, so run it on a helper thread.
+    pub fn destroy(&self) -> Result<()> {
+        let entered = self.enter()?;
+        let _teardown = TeardownGuard::begin();
+        let library = &self.context.library;
+        // SAFETY: this thread holds the call lock, and `enter` found the communicator open.
+        let status = unsafe { library.api.ncclCommFinalize(self.raw()) };
+        entered.confirm("ncclCommFinalize", status)?;
+
+        let was_closed = self.is_closed.swap(true, SeqCst);
+        if was_closed {
+            // An abort came first, and will free the handle.
+            return self.check_open();
+        }
+        self.context.dumper.close_for_destroy();
+        // SAFETY: this thread set `is_closed`, so no other frees the handle. It holds the call lock
+        // and has closed the dumper, so no other is using it.
+        let status = unsafe { library.api.ncclCommDestroy(self.raw()) };
+        self.is_freed.store(true, SeqCst);
+        library.check("ncclCommDestroy", status)
+    }
+
+    /// Closes the communicator, and starts a thread that aborts it. This returns at once.
+    pub fn abort(self: &Arc<Self>) {
+        self.is_aborted.store(true, SeqCst);
+        let was_closed = self.is_closed.swap(true, SeqCst);
+        if was_closed {
+            return;
+        }
+        // Each abort needs a thread of its own. `ncclCommAbort` can wait for a stuck kernel of another
+        // communicator, which only that communicator's abort releases.
+        let comm = Arc::clone(self);
+        // SAFETY: this call was the one that set `is_closed`.
+        let spawned = rankwise_util::thread::spawn("abort", move || unsafe { comm.run_abort() });
+        if let Err(cause) = spawned {
+            tracing::error!("cannot start a thread to abort NCCL: {cause}");
+        }
+    }
+
+    /// The body of an abort's thread.
+    ///
+    /// # Safety
+    /// The caller was the one that set `is_closed`, and calls this only once.
+    unsafe fn run_abort(self: Arc<Self>) {
+        let _teardown = TeardownGuard::begin();
+        let CommContext { library, device, dumper } = &self.context;
+
+        let comm = Arc::clone(&self);
+        // SAFETY: only this function frees the handle, and it does so after closing the dumper.
+        dumper.close_for_abort(device, move || unsafe {
+            comm.context.dumper.record_final_dump(comm.raw());
+        });
+
+        // NCCL's documentation forbids an abort while another thread is in a call, so wait for that
+        // call. If it is stuck connecting, nothing else can release it, and the abort goes ahead.
+        drop(self.call_lock.try_lock_for(STUCK_CALL_TIMEOUT));
+        // The abort is worth trying even if the device has failed.
+        let _ = device.bind();
+        // SAFETY: the caller set `is_closed`, so no other thread frees the handle or begins a call. A
+        // call that this releases checks `is_closed` before it uses the handle again.
+        let status = unsafe { library.api.ncclCommAbort(self.raw()) };
+        if let Err(error) = library.check("ncclCommAbort", status) {
+            tracing::warn!("{error}");
+        }
+        self.is_freed.store(true, SeqCst);
+    }
+
+    /// Waits until a destroy or an abort has freed the handle, for up to [`COMM_DROP_TIMEOUT`].
+    pub fn wait_until_freed(&self) {
+        let start = Instant::now();
+        while !self.is_freed.load(SeqCst) && start.elapsed() < COMM_DROP_TIMEOUT {
+            std::thread::sleep(TEARDOWN_POLL_INTERVAL);
+        }
+    }
+}
+
+/// A lock guard on a communicator. Its holder is the one thread that may call NCCL with the handle.
+#[derive(Debug)]
+#[doc(alias = "CommGuard")]
+pub struct Entered<'a> {
+    comm: &'a CommHandle,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl Entered<'_> {
+    /// The library that the communicator belongs to.
+    pub fn library(&self) -> &Library {
+        &self.comm.context.library
+    }
+
+    pub(crate) fn api(&self) -> &nccl_sys::Nccl {
+        &self.comm.context.library.api
+    }
+
+    /// The `ncclComm_t`.
+    ///
+    /// An abort frees it even under a call that is stuck. So after each call with this handle,
+    /// [`settle`](Self::settle) must succeed before the next.
+    pub fn handle(&self) -> ncclComm_t {
+        self.comm.raw()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.comm.size
+    }
+
+    /// Turns the `status` that `call` returned into a result. If the status is `ncclInProgress`, this
+    /// polls `ncclCommGetAsyncError` until the call has finished. It fails after an abort.
+    ///
+    /// Our communicators are blocking, but `NCCL_COMM_BLOCKING=0` overrides that. A call's work is then
+    /// on the stream only after the polling.
+    #[inline]
+    #[doc(alias = "wait_ready")]
+    pub fn settle(&self, call: &str, status: ncclResult_t) -> Result<()> {
+        self.poll_while_in_progress(call, status, &self.comm.is_closed)
+    }
+
+    /// Like [`settle`](Self::settle), but this polls even after `ncclSuccess`. Use it for a call that
+    /// can report success while it is still in progress. `ncclCommSplit` does that, and so does a
+    /// group of sends and receives before NCCL 2.24.
+    #[inline]
+    #[doc(alias = "ncclCommGetAsyncError")]
+    pub fn confirm(&self, call: &str, status: ncclResult_t) -> Result<()> {
+        self.settle(call, success_as_in_progress(status))
+    }
+
+    /// Like [`confirm`](Self::confirm), but this stops polling once `is_abandoned` is set. It is for
+    /// an init, whose communicator no other thread has yet, and so none can abort.
+    pub(crate) fn confirm_unless_abandoned(
+        &self,
+        call: &str,
+        status: ncclResult_t,
+        is_abandoned: &AtomicBool,
+    ) -> Result<()> {
+        self.poll_while_in_progress(call, success_as_in_progress(status), is_abandoned)
+    }
+
+    #[inline]
+    fn poll_while_in_progress(
+        &self,
+        call: &str,
+        mut status: ncclResult_t,
+        should_stop: &AtomicBool,
+    ) -> Result<()> {
+        // If an abort released the call, its status means nothing and the handle may be freed.
+        self.comm.check_open()?;
+        while status == ncclResult_t::ncclInProgress {
+            if should_stop.load(SeqCst) {
+                return Err(Error::new(ErrorKind::Aborted, format!("{call} was aborted")));
+            }
+            status = self.async_status();
+            if status == ncclResult_t::ncclInProgress {
+                std::thread::yield_now();
+            }
+        }
+        self.library().check(call, status)
+    }
+
+    /// The status from `ncclCommGetAsyncError`, or that call's own failure.
+    fn async_status(&self) -> ncclResult_t {
+        let mut async_status = ncclResult_t::ncclSuccess;
+        // SAFETY: this thread holds the call lock, and every caller has just found the communicator
+        // open.
+        match unsafe { self.api().ncclCommGetAsyncError(self.handle(), &mut async_status) } {
+            ncclResult_t::ncclSuccess => async_status,
+            failure => failure,
+        }
+    }
+}
+
+#[inline]
+fn success_as_in_progress(status: ncclResult_t) -> ncclResult_t {
+    if status == ncclResult_t::ncclSuccess { ncclResult_t::ncclInProgress } else { status }
+}

@@ -1,4 +1,4 @@
-//! Compiles the one constant that rsmpi lacks, and has the plugin load the MPI that it was built for.
+//! Compiles `in_place.c`, and sets an rpath so that the plugin loads the MPI that it was built for.
 
 fn main() {
     println!("cargo::rerun-if-changed=src/in_place.c");

@@ -1,7 +1,9 @@
-//! Collectives, as rounds of MPI's own.
+//! The collectives, as pipelined rounds of MPI's nonblocking collectives on bytes.
 //!
 //! # Safety
-//! Every unsafe function asks for the contract of `CommBackend::launch`.
+//! The unsafe functions here have the conditions that `CommBackend::launch` sets for the `Op` of the
+//! same name. In particular, each input is readable and each output is writable, nothing else uses them
+//! during the call, and they are disjoint unless they are in that operation's in-place form.
 
 #![allow(clippy::missing_safety_doc, reason = "the module states one contract for all")]
 
@@ -10,211 +12,231 @@ use std::ops::Range;
 use rankwise_backend::reduce::Reducer;
 use rankwise_backend::{Parts, RawBuffer, ReduceOp, Result};
 
-use crate::comm::{LONGEST_PIECE, Session};
-use crate::staging::{Area, Call, Flight, Slot};
+use crate::pipeline::{Chunking, run_rounds};
+use crate::session::{MAX_CHUNK_BYTES, Session};
+use crate::staging::{MpiCall, Slot, StagingBuffer, copy_in, copy_out};
 
-/// Up to this many bytes from all ranks together, an all-reduce takes one step in place of two.
-const SMALL: usize = 64 << 10;
-/// Transports send this much without a handshake, which costs more than a second piece.
-const EAGER: usize = 48 << 10;
+/// If all ranks' inputs together have at most this many bytes, an all-reduce gathers them on every rank
+/// in one step. That moves more data than two steps do, but has less latency.
+const MAX_ONE_STEP_BYTES: usize = 64 << 10;
 
-/// How to go through `len` elements of `buffer`'s type: that many, and how many at a time.
-fn pace(buffer: RawBuffer, len: usize, piece: usize) -> (usize, usize) {
-    let width = buffer.dtype().size();
-    let is_halved = (EAGER / width + 1..=2 * EAGER / width).contains(&len);
-    (len, (piece / width).min(if is_halved { len.div_ceil(2) } else { usize::MAX }))
+pub fn barrier(session: &mut Session<'_>) -> Result<()> {
+    run_rounds(session, Chunking::SINGLE_ROUND, |_, _| MpiCall::Barrier, |_, _| {})
 }
 
-impl Session<'_> {
-    /// Goes through `len` elements, `step` at a time. One round is loaded while another is under way.
-    fn rounds(
-        &mut self,
-        (len, step): (usize, usize),
-        mut load: impl FnMut(&mut Slot, Range<usize>) -> Call,
-        mut unload: impl FnMut(&mut Area, Range<usize>),
-    ) -> Result<()> {
-        let mut previous: Option<(Flight, Range<usize>)> = None;
-        for range in (0..len).step_by(step).map(|at| Some(at..at + step)).chain([None]) {
-            let start = |range: Range<usize>| {
-                self.start(|slot| load(slot, range.clone())).map(|flight| (flight, range))
-            };
-            let next = range.map(start).transpose()?;
-            if let Some((mut flight, range)) = std::mem::replace(&mut previous, next) {
-                let mut slot = self.poll(|| flight.land())?;
-                unload(&mut slot.data, range);
-                self.put_back(slot);
+pub unsafe fn broadcast(session: &mut Session<'_>, buffer: RawBuffer, root: usize) -> Result<()> {
+    let is_root = session.rank == root;
+    let fill = |slot: &mut Slot, range| {
+        let chunk = buffer.slice(range);
+        slot.data.set_parts([chunk.byte_len()]);
+        if is_root {
+            // SAFETY: on the root, `buffer` is an input, and so is readable.
+            unsafe { copy_in(chunk, slot.data.part(0)) };
+        }
+        MpiCall::Broadcast { root }
+    };
+    let drain = |data: &mut StagingBuffer, range| {
+        if !is_root {
+            // SAFETY: on every other rank, `buffer` is an output, and so is writable.
+            unsafe { copy_out(data.part(0), buffer.slice(range)) };
+        }
+    };
+    // A broadcast stages one chunk whatever the group's size, so its chunks never need to shrink.
+    run_rounds(session, Chunking::new(buffer.dtype(), buffer.len(), MAX_CHUNK_BYTES), fill, drain)
+}
+
+pub unsafe fn all_gather(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    output: RawBuffer,
+    parts: Parts<'_>,
+) -> Result<()> {
+    let Session { rank, size, chunk_bytes, .. } = *session;
+    let fill = |slot: &mut Slot, range: Range<usize>| {
+        slot.data.set_parts(chunks_by_rank(output, parts, size, &range).map(RawBuffer::byte_len));
+        // SAFETY: `input` is readable. In place it is part of `output`, but `drain` skips that part.
+        unsafe { copy_in(input.slice(range), slot.data.part(rank)) };
+        MpiCall::AllGather
+    };
+    let is_in_place = input.ptr() == parts.of(output, rank).ptr();
+    let drain = |data: &mut StagingBuffer, range| {
+        for (sender, chunk) in chunks_by_rank(output, parts, size, &range).enumerate() {
+            if sender != rank || !is_in_place {
+                // SAFETY: `output` is writable, and the source is staging memory.
+                unsafe { copy_out(data.part(sender), chunk) };
             }
         }
-        Ok(())
-    }
+    };
+    run_rounds(session, Chunking::new(input.dtype(), parts.longest(), chunk_bytes), fill, drain)
+}
 
-    pub fn barrier(&mut self) -> Result<()> {
-        self.rounds((1, 1), |_, _| Call::Barrier, |_, _| {})
-    }
-
-    pub unsafe fn broadcast(&mut self, buffer: RawBuffer, root: usize) -> Result<()> {
-        let is_root = self.rank == root;
-        let load = |slot: &mut Slot, range| {
-            let piece = buffer.slice(range);
-            slot.data.lay_out([piece.byte_len()]);
-            if is_root {
-                // SAFETY: the caller's contract.
-                unsafe { stage(piece, slot.data.part(0)) };
-            }
-            Call::Broadcast { root }
-        };
-        let unload = |data: &mut Area, range| {
-            if !is_root {
-                // SAFETY: the caller's contract.
-                unsafe { deliver(data.part(0), buffer.slice(range)) };
-            }
-        };
-        self.rounds(pace(buffer, buffer.len(), LONGEST_PIECE), load, unload)
-    }
-
-    pub unsafe fn all_gather(
-        &mut self,
-        input: RawBuffer,
-        output: RawBuffer,
-        parts: Parts<'_>,
-    ) -> Result<()> {
-        let (rank, size) = (self.rank, self.size);
-        let load = |slot: &mut Slot, range: Range<usize>| {
-            slot.data.lay_out(pieces(output, parts, size, &range).map(|(_, one)| one.byte_len()));
-            // SAFETY: the caller's contract.
-            unsafe { stage(input.slice(range), slot.data.part(rank)) };
-            Call::AllGather
-        };
-        let is_in_place = input.ptr() == parts.of(output, rank).ptr();
-        let unload = |data: &mut Area, range| {
-            for (from, piece) in pieces(output, parts, size, &range) {
-                if from != rank || !is_in_place {
-                    // SAFETY: the caller's contract.
-                    unsafe { deliver(data.part(from), piece) };
-                }
-            }
-        };
-        self.rounds(pace(input, parts.longest(), self.piece), load, unload)
-    }
-
-    /// Sends each other rank its part of `input`, and has `unload` take what they send.
-    unsafe fn exchange(
-        &mut self,
-        input: RawBuffer,
-        parts: Parts<'_>,
-        unload: impl FnMut(&mut Area, Range<usize>),
-    ) -> Result<()> {
-        let (rank, size) = (self.rank, self.size);
-        let load = |slot: &mut Slot, range: Range<usize>| {
-            let all = || pieces(input, parts, size, &range);
-            let remote = |peer, piece: RawBuffer| if peer == rank { 0 } else { piece.byte_len() };
-            let own = parts.of(input, rank).slice(range.clone());
-            slot.data.lay_out((0..size).map(|peer| remote(peer, own)));
-            slot.outgoing.lay_out(all().map(|(peer, piece)| remote(peer, piece)));
-            for (peer, piece) in all().filter(|&(peer, _)| peer != rank) {
-                // SAFETY: the caller's contract.
-                unsafe { stage(piece, slot.outgoing.part(peer)) };
-            }
-            Call::AllToAll
-        };
-        self.rounds(pace(input, parts.longest(), self.piece), load, unload)
-    }
-
-    /// The parts are even.
-    pub unsafe fn all_to_all(
-        &mut self,
-        input: RawBuffer,
-        output: RawBuffer,
-        parts: Parts<'_>,
-    ) -> Result<()> {
-        let (rank, size) = (self.rank, self.size);
-        // SAFETY: the caller's contract; the two buffers are disjoint.
-        unsafe {
-            self.exchange(input, parts, |data, range| {
-                let own = parts.of(input, rank).slice(range.clone()).as_bytes();
-                for (from, piece) in pieces(output, parts, size, &range) {
-                    deliver(if from == rank { own } else { data.part(from) }, piece);
-                }
-            })
+/// This backend lists only the even all-to-all, so `parts` divides both buffers.
+pub unsafe fn all_to_all(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    output: RawBuffer,
+    parts: Parts<'_>,
+) -> Result<()> {
+    let Session { rank, size, .. } = *session;
+    let drain = |data: &mut StagingBuffer, range: Range<usize>| {
+        // SAFETY: `input` is readable, and nothing writes it, since an all-to-all is never in place.
+        let own_chunk = unsafe { parts.of(input, rank).slice(range.clone()).as_bytes() };
+        for (sender, chunk) in chunks_by_rank(output, parts, size, &range).enumerate() {
+            let source = if sender == rank { own_chunk } else { data.part(sender) };
+            // SAFETY: `output` is writable, and overlaps neither `input` nor staging memory.
+            unsafe { copy_out(source, chunk) };
         }
-    }
+    };
+    // SAFETY: `input` is readable, and `drain` writes only to `output`.
+    unsafe { exchange_parts(session, input, parts, drain) }
+}
 
-    pub unsafe fn reduce_scatter(
-        &mut self,
-        input: RawBuffer,
-        output: RawBuffer,
-        parts: Parts<'_>,
-        op: ReduceOp,
-    ) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe {
-            let reduce = self.reduction(parts.of(input, self.rank), output, op)?;
-            self.exchange(input, parts, reduce)
-        }
-    }
+/// Each rank sends every part to its owner, which reduces the copies that it receives.
+pub unsafe fn reduce_scatter(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    output: RawBuffer,
+    parts: Parts<'_>,
+    op: ReduceOp,
+) -> Result<()> {
+    let mut reduction = Reduction::new(session, parts.of(input, session.rank), output, op)?;
+    // SAFETY: `output` is writable, and is this rank's part of `input` or disjoint from it. That part is
+    // never sent, and each peer's chunk of it is as long as ours.
+    unsafe { exchange_parts(session, input, parts, |data, range| reduction.run(data, range)) }
+}
 
-    pub unsafe fn all_reduce(
-        &mut self,
-        input: RawBuffer,
-        output: RawBuffer,
-        op: ReduceOp,
-    ) -> Result<()> {
-        let (rank, size, len) = (self.rank, self.size, input.len());
-        // SAFETY: the caller's contract.
-        unsafe {
-            if size > 2 && input.byte_len().saturating_mul(size) > SMALL {
-                let share = |rank| len / size + usize::from(rank < len % size);
-                let shares: Vec<_> = (0..size).map(share).collect();
-                let parts = Parts::Uneven(&shares);
-                self.reduce_scatter(input, parts.of(output, rank), parts, op)?;
-                return self.all_gather(parts.of(output, rank), output, parts);
-            }
-            let load = |slot: &mut Slot, range| {
-                let piece = input.slice(range);
-                stage(piece, slot.data.lay_out((0..size).map(|_| piece.byte_len())).part(rank));
-                Call::AllGather
-            };
-            let reduce = self.reduction(input, output, op)?;
-            self.rounds(pace(input, len, self.piece), load, reduce)
-        }
-    }
-
-    /// Combines a round's part from each other rank with this rank's operand `own`, in rank order.
-    unsafe fn reduction(
-        &self,
-        own: RawBuffer,
-        output: RawBuffer,
-        op: ReduceOp,
-    ) -> Result<impl FnMut(&mut Area, Range<usize>) + use<>> {
-        let (reducer, rank) = (Reducer::new(own.dtype(), op)?, self.rank);
-        let mut sources = vec![std::ptr::null(); self.size];
-        Ok(move |data: &mut Area, range: Range<usize>| {
-            let (own, output) = (own.slice(range.clone()), output.slice(range));
-            for (from, source) in sources.iter_mut().enumerate() {
-                *source = if from == rank { own.ptr() } else { data.part(from).as_ptr() };
-            }
-            // SAFETY: the caller's contract; each other rank's part is as long as `output`.
-            unsafe { reducer.run(&sources, &[output.ptr()], output.len()) };
-        })
+pub unsafe fn all_reduce(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    output: RawBuffer,
+    op: ReduceOp,
+) -> Result<()> {
+    // With two ranks, both ways move the same amount of data.
+    let is_small = input.byte_len().saturating_mul(session.size) <= MAX_ONE_STEP_BYTES;
+    if is_small || session.size <= 2 {
+        // SAFETY: this function has the conditions of an all-reduce, which the caller meets.
+        unsafe { all_reduce_in_one_step(session, input, output, op) }
+    } else {
+        // SAFETY: this function has the conditions of an all-reduce, which the caller meets.
+        unsafe { all_reduce_in_two_steps(session, input, output, op) }
     }
 }
 
-/// For each rank, what falls within `range` of its part of `buffer`.
-fn pieces(
+/// Every rank gathers all inputs, and reduces them itself.
+unsafe fn all_reduce_in_one_step(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    output: RawBuffer,
+    op: ReduceOp,
+) -> Result<()> {
+    let Session { rank, size, chunk_bytes, .. } = *session;
+    let fill = |slot: &mut Slot, range| {
+        let chunk = input.slice(range);
+        slot.data.set_parts(std::iter::repeat_n(chunk.byte_len(), size));
+        // SAFETY: `input` is readable. In place, a chunk is overwritten only after it has been copied.
+        unsafe { copy_in(chunk, slot.data.part(rank)) };
+        MpiCall::AllGather
+    };
+    let mut reduction = Reduction::new(session, input, output, op)?;
+    // SAFETY: `output` is writable, and is `input` or disjoint from it. `fill` made every rank's part
+    // as long as the chunk.
+    let drain = |data: &mut StagingBuffer, range| unsafe { reduction.run(data, range) };
+    run_rounds(session, Chunking::new(input.dtype(), input.len(), chunk_bytes), fill, drain)
+}
+
+/// A reduce-scatter into this rank's share of `output`, and then an all-gather of the shares.
+unsafe fn all_reduce_in_two_steps(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    output: RawBuffer,
+    op: ReduceOp,
+) -> Result<()> {
+    let base_count = input.len() / session.size;
+    let remainder = input.len() % session.size;
+    let counts: Vec<_> =
+        (0..session.size).map(|rank| base_count + usize::from(rank < remainder)).collect();
+    let parts = Parts::Uneven(&counts);
+    let own_share = parts.of(output, session.rank);
+    // SAFETY: `output` is `input` or disjoint from it, so `own_share` is this rank's part of `input` or
+    // disjoint from it. For the all-gather, `own_share` is the in-place form.
+    unsafe {
+        reduce_scatter(session, input, own_share, parts, op)?;
+        all_gather(session, own_share, output, parts)
+    }
+}
+
+/// Sends each other rank its part of `input`, and passes what they send back to `drain`. This rank's
+/// own part is not staged, so `drain` reads it from `input`.
+///
+/// # Safety
+/// `input` is readable, and nothing writes to the other ranks' parts of it.
+unsafe fn exchange_parts(
+    session: &mut Session<'_>,
+    input: RawBuffer,
+    parts: Parts<'_>,
+    drain: impl FnMut(&mut StagingBuffer, Range<usize>),
+) -> Result<()> {
+    let Session { rank, size, chunk_bytes, .. } = *session;
+    let staged_len =
+        |peer: usize, chunk: RawBuffer| if peer == rank { 0 } else { chunk.byte_len() };
+    let fill = |slot: &mut Slot, range: Range<usize>| {
+        // Every peer sends us its copy of our own chunk.
+        let own_chunk = parts.of(input, rank).slice(range.clone());
+        slot.data.set_parts((0..size).map(|peer| staged_len(peer, own_chunk)));
+
+        let chunks = || chunks_by_rank(input, parts, size, &range).enumerate();
+        slot.outgoing.set_parts(chunks().map(|(peer, chunk)| staged_len(peer, chunk)));
+        for (peer, chunk) in chunks() {
+            if peer != rank {
+                // SAFETY: the caller promises that a peer's part of `input` is readable and unchanging.
+                unsafe { copy_in(chunk, slot.outgoing.part(peer)) };
+            }
+        }
+        MpiCall::AllToAll
+    };
+    run_rounds(session, Chunking::new(input.dtype(), parts.longest(), chunk_bytes), fill, drain)
+}
+
+/// Reduces the chunks that the other ranks have sent with this rank's own, in rank order.
+struct Reduction {
+    reducer: Reducer,
+    rank: usize,
+    /// This rank's operand, which is read from the user's buffer.
+    own: RawBuffer,
+    output: RawBuffer,
+    /// The address of each rank's chunk. It is a field so that a round need not allocate.
+    sources: Vec<*const u8>,
+}
+
+impl Reduction {
+    fn new(session: &Session<'_>, own: RawBuffer, output: RawBuffer, op: ReduceOp) -> Result<Self> {
+        let reducer = Reducer::new(own.dtype(), op)?;
+        let sources = vec![std::ptr::null(); session.size];
+        Ok(Self { reducer, rank: session.rank, own, output, sources })
+    }
+
+    /// # Safety
+    /// `own` is readable, and `output` is writable and is `own` or disjoint from it. Every other rank's
+    /// part of `data` is as long as `range` of `output`.
+    unsafe fn run(&mut self, data: &mut StagingBuffer, range: Range<usize>) {
+        let own = self.own.slice(range.clone());
+        let output = self.output.slice(range);
+        for (sender, source) in self.sources.iter_mut().enumerate() {
+            *source = if sender == self.rank { own.ptr() } else { data.part(sender).as_ptr() };
+        }
+        // SAFETY: the caller promises that every source is as long as `output`, and that `output` is
+        // one of them or disjoint from all.
+        unsafe { self.reducer.run(&self.sources, &[output.ptr()], output.len()) };
+    }
+}
+
+/// For each rank in order, the elements `range` of its part of `buffer`. A short part gives fewer
+/// elements, or none.
+fn chunks_by_rank(
     buffer: RawBuffer,
     parts: Parts<'_>,
     size: usize,
     range: &Range<usize>,
-) -> impl Iterator<Item = (usize, RawBuffer)> {
-    parts.split(buffer, size).map(|part| part.slice(range.clone())).enumerate()
-}
-
-pub unsafe fn stage(from: RawBuffer, to: &mut [u8]) {
-    // SAFETY: the caller's contract.
-    to.copy_from_slice(unsafe { from.as_bytes() });
-}
-
-pub unsafe fn deliver(from: &[u8], to: RawBuffer) {
-    // SAFETY: the caller's contract.
-    unsafe { to.as_bytes_mut() }.copy_from_slice(from);
+) -> impl Iterator<Item = RawBuffer> {
+    parts.split(buffer, size).map(|part| part.slice(range.clone()))
 }

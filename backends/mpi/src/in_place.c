@@ -1,4 +1,4 @@
-/* A macro that differs between MPIs, and that rsmpi does not pass on. */
+/* Exports MPI_IN_PLACE to Rust. It is a macro whose value differs between MPIs, and rsmpi lacks it. */
 #include <mpi.h>
 
 const void *const rankwise_mpi_in_place = MPI_IN_PLACE;

@@ -1,15 +1,22 @@
 //! The `mpi` backend: host buffers across machines, through the site's MPI.
 //!
 //! MPI cannot cancel a collective, so it is never given a user's buffer. Data passes through
-//! [`staging`] memory in pieces, and an abort leaves that memory to MPI for good. The pieces also keep
-//! every count below 2³¹.
+//! [`staging`] memory in chunks, and after an abort that memory is leaked, since MPI may still use it.
+//! The chunks also keep every count below 2³¹, which is the limit of MPI's `int`.
 //!
 //! MPI only moves bytes. Reductions are rankwise's own, so all types and `Avg` work, and results have
 //! the same bits as on `shm`.
 
+mod call;
 mod collectives;
 mod comm;
+mod handle;
+mod library;
+mod pipeline;
+mod rendezvous;
+mod session;
 mod staging;
+mod timeouts;
 mod transfers;
 mod world;
 
@@ -19,7 +26,11 @@ use rankwise_backend::{
     BackendInfo, CommBackend, Dump, Error, ErrorKind, Init, Launch, Op, OpKind, Result,
 };
 
+use crate::collectives::{all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter};
 use crate::comm::Comm;
+use crate::library::{library_path, library_version};
+use crate::session::Session;
+use crate::transfers::run_transfers;
 
 rankwise_backend::export_backend!(Mpi);
 
@@ -28,7 +39,8 @@ struct Mpi;
 impl CommBackend for Mpi {
     type Comm = Comm;
 
-    // MPI starts with the first group: a launcher or `doctor` opens a backend too.
+    // This does not initialise MPI, because `rankwise run` and `rankwise doctor` open a backend too, and
+    // are no part of the MPI job. The first `create` does it.
     fn open(library: Option<&OsStr>) -> Result<Self> {
         if library.is_some() {
             let message = "the mpi plugin uses the MPI that it was built for; build one for each";
@@ -38,11 +50,14 @@ impl CommBackend for Mpi {
     }
 
     fn info(&self) -> BackendInfo {
-        let info = BackendInfo::new("mpi", world::version())
+        let info = BackendInfo::new("mpi", library_version())
             .with_ops([OpKind::Barrier, OpKind::Broadcast, OpKind::AllReduce, OpKind::AllToAll])
             .with_ops([OpKind::AllGather, OpKind::AllGatherUneven])
             .with_ops([OpKind::ReduceScatter, OpKind::ReduceScatterUneven]);
-        world::library().into_iter().fold(info, BackendInfo::with_library)
+        match library_path() {
+            Some(path) => info.with_library(path),
+            None => info,
+        }
     }
 
     fn create(&self, init: &Init<'_>) -> Result<Comm> {
@@ -62,21 +77,22 @@ impl CommBackend for Mpi {
     }
 
     unsafe fn launch(&self, comm: &Comm, launch: &Launch<'_>) -> Result<()> {
-        let mut session = comm.enter(launch.deadline)?;
-        // SAFETY: the caller's contract, passed on.
+        let session = &mut Session::begin(comm, launch.deadline)?;
+        // SAFETY: each function has the conditions that `CommBackend::launch` sets for its `Op`, which
+        // the caller meets. `info` lists no device, so the buffers are host memory.
         unsafe {
             match *launch.op {
-                Op::Barrier => session.barrier(),
-                Op::Broadcast { buffer, root } => session.broadcast(buffer, root),
-                Op::AllReduce { input, output, op } => session.all_reduce(input, output, op),
-                Op::AllGather { input, output, parts } => session.all_gather(input, output, parts),
+                Op::Barrier => barrier(session),
+                Op::Broadcast { buffer, root } => broadcast(session, buffer, root),
+                Op::AllReduce { input, output, op } => all_reduce(session, input, output, op),
+                Op::AllGather { input, output, parts } => all_gather(session, input, output, parts),
                 Op::ReduceScatter { input, output, parts, op } => {
-                    session.reduce_scatter(input, output, parts, op)
+                    reduce_scatter(session, input, output, parts, op)
                 }
                 Op::AllToAll { input, output, input_parts, .. } => {
-                    session.all_to_all(input, output, input_parts)
+                    all_to_all(session, input, output, input_parts)
                 }
-                Op::Transfers(transfers) => session.transfer(transfers),
+                Op::Transfers(transfers) => run_transfers(session, transfers),
                 _ => Err(Error::unsupported(launch.op.kind())),
             }
         }

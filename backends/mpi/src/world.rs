@@ -1,183 +1,160 @@
-//! MPI as a whole: starting it, calling it, and ending it.
+//! Initialises MPI for the first group, and finalizes it when the process exits.
+//!
+//! The standard requires `MPI_Finalize` to come from the thread that called `MPI_Init_thread`, and
+//! both can block for ever. So one thread of ours, MPI's *main thread*, does both:
+//!
+//! 1. The first group starts it. It initialises MPI, and publishes this process's [`World`].
+//! 2. It sleeps until the exit handler sends it a [`FinalizeRequest`].
+//! 3. It finalizes MPI, while the exit handler waits.
+//!
+//! If the application has initialised MPI itself, the thread ends after the first step, and finalizing
+//! is left to the application.
 
-use std::ffi::{CStr, c_int};
-use std::path::PathBuf;
+use std::ffi::c_int;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Once, OnceLock, mpsc};
 use std::time::Duration;
 
 use mpi::ffi;
-use parking_lot::RwLock;
 use rankwise_backend::{Deadline, Error, ErrorKind, Result};
 
-/// How long an exit waits for `MPI_Finalize` if other ranks may never call it.
-const TIME_TO_FINALIZE: Duration = Duration::from_secs(3);
-/// The least that the standard allows.
-const LEAST_TAG_BOUND: c_int = 32767;
+use crate::call::{check_not_finalized, finalize, mpi_call, set_errors_return};
+use crate::timeouts::{FINALIZE_TIMEOUT, INIT_POLL_INTERVAL};
 
-/// Shared by calls into MPI, which ends the process if one comes after `MPI_Finalize`.
-static GATE: RwLock<()> = RwLock::new(());
-static IS_CLOSED: AtomicBool = AtomicBool::new(false);
-/// The communicators that were begun and have not been destroyed in good order.
-pub static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
-/// If we started MPI: in which process, and how to ask for its end.
-static OWNER: OnceLock<(u32, mpsc::Sender<mpsc::Sender<()>>)> = OnceLock::new();
+/// The smallest `MPI_TAG_UB` that the standard allows.
+const MIN_TAG_UPPER_BOUND: c_int = 32767;
 
-/// This process in `MPI_COMM_WORLD`.
+/// The number of communicators whose creation has begun, and that have not been destroyed normally. If
+/// it is not 0 at exit, something has failed, and other ranks may never reach `MPI_Finalize`.
+pub static UNFINISHED_COMMS: AtomicUsize = AtomicUsize::new(0);
+
+/// The outcome of the first step.
+static WORLD: OnceLock<Result<World>> = OnceLock::new();
+/// Set only if it was this plugin that initialised MPI.
+static MAIN_THREAD: OnceLock<MainThread> = OnceLock::new();
+
+/// This process's place in `MPI_COMM_WORLD`.
 #[derive(Clone, Copy)]
 pub struct World {
     pub rank: c_int,
     pub size: c_int,
-    pub tag_bound: c_int,
+    /// `MPI_TAG_UB`.
+    pub tag_upper_bound: c_int,
 }
 
-/// Makes an MPI call, unless the process is exiting.
-#[inline]
-pub fn call(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
-    let _gate = GATE.read();
-    if IS_CLOSED.load(SeqCst) {
-        return Err(Error::new(ErrorKind::Aborted, "the process is exiting"));
-    }
-    match function() {
-        0 => Ok(()),
-        code => Err(failure(name, code)),
-    }
+/// How the exit handler reaches MPI's main thread.
+struct MainThread {
+    /// A forked child inherits the exit handler, but not the thread.
+    process_id: u32,
+    requests: mpsc::Sender<FinalizeRequest>,
 }
 
-#[cold]
-fn failure(name: &str, code: c_int) -> Error {
-    let (mut text, mut len, mut class) = ([0_u8; ffi::MPI_MAX_ERROR_STRING as usize], 0, 0);
-    // SAFETY: the text has the room that the standard asks for.
-    unsafe {
-        ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len);
-        ffi::MPI_Error_class(code, &mut class);
-    }
-    let is_mismatch = class == ffi::MPI_ERR_TRUNCATE as c_int;
-    let kind = if is_mismatch { ErrorKind::Mismatch } else { ErrorKind::Backend };
-    Error::new(kind, format!("{name}: {}", first_line(&text))).with_vendor_code(code.into())
+/// Asks the main thread to finalize MPI.
+struct FinalizeRequest {
+    /// The main thread sends on this when it has finished.
+    done: mpsc::Sender<()>,
 }
 
-fn first_line(text: &[u8]) -> String {
-    let line = text.split(|byte| matches!(byte, 0 | b'\n')).next().unwrap_or_default();
-    Vec::from_iter(String::from_utf8_lossy(line).split_whitespace()).join(" ")
-}
-
-/// Such as `Open MPI v5.0.11`.
-pub fn version() -> String {
-    let text = mpi::environment::library_version().unwrap_or_default();
-    first_line(text.split(',').next().unwrap_or_default().as_bytes()).replace("Version: ", "")
-}
-
-pub fn library() -> Option<PathBuf> {
-    // SAFETY: zeros are a valid `Dl_info`, and a name that it is given lives as long as its library.
-    unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(ffi::MPI_Init_thread as *const _, &mut found);
-        let name = (!found.dli_fname.is_null()).then(|| CStr::from_ptr(found.dli_fname))?;
-        Some(name.to_str().ok()?.into())
-    }
-}
-
-/// Fails if the application has ended MPI, since any other call would then end the process.
-#[inline]
-pub fn check_running() -> Result<()> {
-    let mut has_ended = 0;
-    // SAFETY: this may be called at any time.
-    call("MPI_Finalized", || unsafe { ffi::MPI_Finalized(&mut has_ended) })?;
-    let message = "the program has called MPI_Finalize; destroy its groups before that";
-    if has_ended == 0 { Ok(()) } else { Err(Error::new(ErrorKind::Backend, message)) }
-}
-
-/// Starts MPI if nobody has, which waits for all processes of the launcher.
-pub fn join(deadline: &Deadline<'_>) -> Result<World> {
-    static STARTED: Once = Once::new();
-    static WORLD: OnceLock<Result<World>> = OnceLock::new();
-    // The thread that starts MPI has to be the one that ends it.
-    let serve = || {
-        let (requests, requested) = mpsc::channel();
-        let _ = WORLD.set(start(requests));
-        if let Ok(_done) = requested.recv() {
-            IS_CLOSED.store(true, SeqCst);
-            if GATE.try_write_for(TIME_TO_FINALIZE).is_some() && !mpi::environment::is_finalized() {
-                // SAFETY: no call is under way, and none will follow.
-                unsafe { ffi::MPI_Finalize() };
-            }
-        }
-    };
-    STARTED.call_once(|| {
-        if let Err(error) = spawn(serve) {
-            let _ = WORLD.set(Err(error));
+/// Initialises MPI unless that has been done. The first call waits for all of the launcher's processes.
+pub fn ensure_initialized(deadline: &Deadline<'_>) -> Result<World> {
+    static START_MAIN_THREAD: Once = Once::new();
+    START_MAIN_THREAD.call_once(|| {
+        if let Err(cause) = rankwise_util::thread::spawn("mpi", run_main_thread) {
+            let _ = WORLD.set(Err(Error::system("start a thread", cause)));
         }
     });
     loop {
         if let Some(world) = WORLD.get() {
-            return check_running().and(world.clone());
+            check_not_finalized()?;
+            return world.clone();
         }
         deadline.check().map_err(|error| error.context("MPI_Init"))?;
-        std::thread::sleep(Duration::from_millis(2));
+        std::thread::sleep(INIT_POLL_INTERVAL);
     }
 }
 
-pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name("rankwise-mpi".into()).spawn(work);
-    thread.map(drop).map_err(|cause| Error::system("start a thread", cause))
+fn run_main_thread() {
+    let (sender, requests) = mpsc::channel();
+    let _ = WORLD.set(initialize(sender));
+    // If `initialize` did not keep the sender, MPI is not ours to finalize, and this fails at once.
+    if let Ok(request) = requests.recv() {
+        finalize();
+        let _ = request.done.send(());
+    }
 }
 
-fn start(requests: mpsc::Sender<mpsc::Sender<()>>) -> Result<World> {
-    check_running()?;
-    let (mut level, mut rank, mut size) = (0, 0, 0);
-    let (mut bound, mut has_bound) = (ptr::null::<c_int>(), 0);
-    // SAFETY: MPI is running before it is asked anything, and the pointers are to locals. The tag
-    // bound is an attribute whose value is the address of an int.
-    unsafe {
-        let (world, any_thread) = (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_THREAD_MULTIPLE);
-        if !mpi::environment::is_initialized() {
-            call("MPI_Init_thread", || {
-                ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), any_thread, &mut level)
-            })?;
-            let _ = OWNER.set((std::process::id(), requests));
-            // Only now, so that it runs before MPI's own handlers: MPICH takes leave of its launcher in
-            // one, if it has been finalized by then. A plugin is never unloaded.
-            libc::atexit(finalize_at_exit);
-            return_errors(world).and(return_errors(ffi::RSMPI_COMM_SELF))?;
-        }
-        call("MPI_Query_thread", || ffi::MPI_Query_thread(&mut level))?;
-        if level < any_thread {
-            let message = "the mpi backend needs MPI_THREAD_MULTIPLE; use an MPI that has it, and \
-                           ask for it if the program starts MPI itself";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        call("MPI_Comm_rank", || ffi::MPI_Comm_rank(world, &mut rank))?;
-        call("MPI_Comm_size", || ffi::MPI_Comm_size(world, &mut size))?;
-        call("MPI_Comm_get_attr", || {
-            let key = ffi::MPI_TAG_UB as c_int;
-            ffi::MPI_Comm_get_attr(world, key, (&raw mut bound).cast(), &mut has_bound)
+/// Initialises MPI unless the application has. Only in the first case is `requests` kept.
+fn initialize(requests: mpsc::Sender<FinalizeRequest>) -> Result<World> {
+    check_not_finalized()?;
+    if !mpi::environment::is_initialized() {
+        let mut provided = 0;
+        // SAFETY: MPI is neither initialised nor finalized, and it accepts null for `argc` and `argv`.
+        mpi_call("MPI_Init_thread", || unsafe {
+            let required = ffi::RSMPI_THREAD_MULTIPLE;
+            ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), required, &mut provided)
         })?;
-        Ok(World { rank, size, tag_bound: if has_bound == 0 { LEAST_TAG_BOUND } else { *bound } })
+        let _ = MAIN_THREAD.set(MainThread { process_id: std::process::id(), requests });
+        // Exit handlers run in reverse order, so installing ours after the init makes it run before
+        // MPI's own. One of MPICH's reports to the launcher, and needs MPI to be finalized by then.
+        // SAFETY: the handler does not unwind, and a plugin is never unloaded.
+        unsafe { libc::atexit(finalize_at_exit) };
+        // SAFETY: MPI is now initialised, and these are its predefined communicators.
+        unsafe {
+            set_errors_return(ffi::RSMPI_COMM_WORLD)?;
+            set_errors_return(ffi::RSMPI_COMM_SELF)?;
+        }
     }
+    // SAFETY: either the application or the code above has initialised MPI.
+    unsafe { query_world() }
 }
 
-/// By default an error ends the job.
+/// Checks MPI's thread level, and reads this process's place in the world.
 ///
 /// # Safety
-/// `comm` is valid.
-pub unsafe fn return_errors(comm: ffi::MPI_Comm) -> Result<()> {
-    // SAFETY: the caller's contract.
-    call("MPI_Comm_set_errhandler", || unsafe {
-        ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN)
-    })
+/// MPI is initialised.
+unsafe fn query_world() -> Result<World> {
+    let mut thread_level = 0;
+    // SAFETY: MPI is initialised, and the call writes one int.
+    mpi_call("MPI_Query_thread", || unsafe { ffi::MPI_Query_thread(&mut thread_level) })?;
+    // SAFETY: this is a constant that rsmpi defines in C, and nothing writes to it.
+    if thread_level < unsafe { ffi::RSMPI_THREAD_MULTIPLE } {
+        let message = "the mpi backend needs MPI_THREAD_MULTIPLE; use an MPI that has it, and \
+                       ask for it if the program starts MPI itself";
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+
+    let mut world = World { rank: 0, size: 0, tag_upper_bound: MIN_TAG_UPPER_BOUND };
+    let mut tag_bound = ptr::null::<c_int>();
+    let mut has_tag_bound = 0;
+    // SAFETY: MPI is initialised, and the calls write only to locals. The value of the attribute
+    // `MPI_TAG_UB` is the address of an int that MPI owns.
+    unsafe {
+        let comm = ffi::RSMPI_COMM_WORLD;
+        mpi_call("MPI_Comm_rank", || ffi::MPI_Comm_rank(comm, &mut world.rank))?;
+        mpi_call("MPI_Comm_size", || ffi::MPI_Comm_size(comm, &mut world.size))?;
+        mpi_call("MPI_Comm_get_attr", || {
+            let key = ffi::MPI_TAG_UB as c_int;
+            ffi::MPI_Comm_get_attr(comm, key, (&raw mut tag_bound).cast(), &mut has_tag_bound)
+        })?;
+        if has_tag_bound != 0 {
+            world.tag_upper_bound = *tag_bound;
+        }
+    }
+    Ok(world)
 }
 
 extern "C" fn finalize_at_exit() {
-    let Some((_, requests)) = OWNER.get().filter(|owner| owner.0 == std::process::id()) else {
+    let Some(main_thread) = MAIN_THREAD.get() else { return };
+    if main_thread.process_id != std::process::id() {
         return;
-    };
-    // As in any MPI program, a rank that is done waits for the others. After a failure they may
-    // never come.
-    let patience = if UNFINISHED.load(SeqCst) == 0 { Duration::MAX } else { TIME_TO_FINALIZE };
-    let (done, ended) = mpsc::channel();
-    let _ = requests.send(done);
-    let _ = ended.recv_timeout(patience);
+    }
+    // As in any MPI program, a rank that is done waits for the others. After a failure they may never
+    // come, so the wait is bounded.
+    let has_failed = UNFINISHED_COMMS.load(SeqCst) > 0;
+    let timeout = if has_failed { FINALIZE_TIMEOUT } else { Duration::MAX };
+    let (done, finished) = mpsc::channel();
+    let _ = main_thread.requests.send(FinalizeRequest { done });
+    let _ = finished.recv_timeout(timeout);
 }

@@ -1,7 +1,7 @@
 //! `acme`: a whole backend that only sends and receives, over a Unix socket to each peer.
 //!
-//! It is written to be read. It polls where a product would use `poll`, and any local user could
-//! connect to it while a group forms.
+//! It is a teaching example. It sleeps and retries where a product would block in `poll(2)`, and any
+//! local user could connect to it while a group forms.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -19,11 +19,18 @@ use rankwise_backend::{
 
 rankwise_backend::export_backend!(Acme);
 
+/// How long a wait sleeps before it tries again.
+const RETRY_INTERVAL: Duration = Duration::from_micros(20);
+/// How long a rank waits for a new connection to say which rank it comes from.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Each message starts with its transfer's fingerprint, so that the receiver can detect a mismatch.
+const HEADER_BYTES: usize = size_of::<u64>();
+
 /// The backend. A real one would hold its library here.
 #[derive(Clone, Copy, Debug)]
 pub struct Acme;
 
-/// A socket to each rank but this one.
+/// The communicator: a socket to each peer, indexed by rank. This rank's own entry is `None`.
 #[derive(Debug)]
 pub struct Sockets(Vec<Option<UnixStream>>);
 
@@ -37,12 +44,12 @@ impl CommBackend for Acme {
         }
     }
 
-    // It lists no collectives, so the group makes them all from transfers.
+    // This lists no collectives, so the group builds them all from sends and receives.
     fn info(&self) -> BackendInfo {
         BackendInfo::new("acme", env!("CARGO_PKG_VERSION")).with_vendor("Acme")
     }
 
-    // Each rank connects to those before it, and accepts those after it.
+    // Each rank publishes an address, connects to the lower ranks, and accepts the higher ones.
     fn create(&self, init: &Init<'_>) -> Result<Sockets> {
         let failed = |cause| Error::system("connect the ranks", cause);
         let name = format!("acme-{:x}", RandomState::new().hash_one(std::process::id()));
@@ -59,7 +66,9 @@ impl CommBackend for Acme {
         while sockets[init.rank + 1..].iter().any(Option::is_none) {
             match accept(&listener, init.size()) {
                 Ok((peer, socket)) => sockets[peer] = Some(socket),
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => pause(init.deadline)?,
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    sleep_and_check(init.deadline)?
+                }
                 Err(cause) => return Err(failed(cause)),
             }
         }
@@ -67,97 +76,125 @@ impl CommBackend for Acme {
         Ok(Sockets(sockets))
     }
 
-    // What was sent stays readable after its sender has closed the socket.
+    // Shutting the sockets down loses nothing, since a peer can still read what was already sent.
     fn destroy(&self, comm: &Sockets) -> Result<()> {
         self.abort(comm);
         Ok(())
     }
 
-    // This takes no lock, and fails the calls at both ends.
+    // This takes no lock, so it works while `launch` is stuck. It fails the calls at both ends.
     fn abort(&self, comm: &Sockets) {
-        comm.0.iter().flatten().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        for socket in comm.0.iter().flatten() {
+            // This fails only if the socket is already shut down.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 
     unsafe fn launch(&self, comm: &Sockets, launch: &Launch<'_>) -> Result<()> {
         let Op::Transfers(transfers) = launch.op else {
             return Err(Error::unsupported(launch.op.kind()));
         };
-        let mut flows: Vec<_> = transfers.iter().map(Flow::new).collect();
-        while !flows.is_empty() {
-            // All progress together, except that those which share a socket and a way take turns.
-            let (mut taken, mut has_moved) = (HashSet::new(), false);
-            for flow in &mut flows {
-                let Transfer { peer, direction, .. } = *flow.transfer;
-                if let (true, Some(socket)) = (taken.insert((peer, direction)), &comm.0[peer]) {
-                    // SAFETY: the caller vouches for the buffers.
-                    has_moved |= unsafe { flow.step(socket) }?;
+        let mut messages: Vec<_> = transfers.iter().map(Message::new).collect();
+        while !messages.is_empty() {
+            // All messages progress together. Those with the same peer and direction share a byte
+            // stream, so only the first of them may use it.
+            let mut busy_streams = HashSet::new();
+            let mut has_progressed = false;
+            for message in &mut messages {
+                let Transfer { peer, direction, .. } = *message.transfer;
+                let is_first = busy_streams.insert((peer, direction));
+                if is_first && let Some(socket) = &comm.0[peer] {
+                    // SAFETY: the caller of `launch` keeps every buffer valid and unused until we return.
+                    has_progressed |= unsafe { message.advance(socket) }?;
                 }
             }
-            flows.retain(|flow| flow.moved < HEADER + flow.transfer.buffer.byte_len());
-            if !has_moved {
-                pause(launch.deadline)?;
+            messages.retain(|message| !message.is_complete());
+            if !has_progressed {
+                sleep_and_check(launch.deadline)?;
             }
         }
         Ok(())
     }
 }
 
-fn connect(name: &[u8], rank: usize) -> io::Result<UnixStream> {
+/// Connects to the listener called `name`, and tells it our rank.
+fn connect(name: &[u8], own_rank: usize) -> io::Result<UnixStream> {
     let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    socket.write_all(&rank.to_ne_bytes())?;
-    socket.set_nonblocking(true).map(|()| socket)
-}
-
-fn accept(listener: &UnixListener, size: usize) -> io::Result<(usize, UnixStream)> {
-    let (mut socket, mut rank) = (listener.accept()?.0, 0_usize.to_ne_bytes());
-    socket.set_read_timeout(Some(Duration::from_secs(10)))?;
-    socket.read_exact(&mut rank)?;
+    socket.write_all(&own_rank.to_ne_bytes())?;
     socket.set_nonblocking(true)?;
-    let rank = Some(usize::from_ne_bytes(rank)).filter(|&rank| rank < size);
-    Ok((rank.ok_or(io::ErrorKind::InvalidData)?, socket))
+    Ok(socket)
 }
 
-fn pause(deadline: &Deadline<'_>) -> Result<()> {
-    std::thread::sleep(Duration::from_micros(20));
+/// Accepts one connection, and returns the rank that it comes from and its socket.
+fn accept(listener: &UnixListener, size: usize) -> io::Result<(usize, UnixStream)> {
+    let (mut socket, _address) = listener.accept()?;
+    socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+    let mut rank_bytes = [0; size_of::<usize>()];
+    socket.read_exact(&mut rank_bytes)?;
+    socket.set_nonblocking(true)?;
+    let peer = usize::from_ne_bytes(rank_bytes);
+    if peer >= size {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok((peer, socket))
+}
+
+/// Every loop that waits for a peer must check the deadline, which also fails after an abort.
+fn sleep_and_check(deadline: &Deadline<'_>) -> Result<()> {
+    std::thread::sleep(RETRY_INTERVAL);
     deadline.check()
 }
 
-const HEADER: usize = size_of::<u64>();
-
-/// A transfer under way: its fingerprint, and then its data.
-struct Flow<'a> {
+/// A transfer in progress. On the socket it is a header, and then the buffer's bytes.
+struct Message<'a> {
     transfer: &'a Transfer,
-    header: [u8; HEADER],
-    moved: usize,
+    /// This starts as our own fingerprint. A receive overwrites it with the sender's.
+    header: [u8; HEADER_BYTES],
+    /// How many bytes have been sent or received, counting the header.
+    bytes_done: usize,
 }
 
-impl<'a> Flow<'a> {
+impl<'a> Message<'a> {
     fn new(transfer: &'a Transfer) -> Self {
-        Self { transfer, header: transfer.fingerprint.to_ne_bytes(), moved: 0 }
+        Self { transfer, header: transfer.fingerprint.to_ne_bytes(), bytes_done: 0 }
     }
 
-    /// Moves what the socket takes or has now, and says whether that was anything.
+    fn is_complete(&self) -> bool {
+        self.bytes_done >= HEADER_BYTES + self.transfer.buffer.byte_len()
+    }
+
+    /// Sends or receives as much as the socket allows without blocking. Returns whether that was
+    /// anything.
     ///
     /// # Safety
-    /// The transfer's buffer is valid.
-    unsafe fn step(&mut self, mut socket: &UnixStream) -> Result<bool> {
+    /// The transfer's buffer is valid host memory that nothing else is using.
+    unsafe fn advance(&mut self, mut socket: &UnixStream) -> Result<bool> {
         let Transfer { direction, peer, buffer, fingerprint, .. } = *self.transfer;
-        let moved = match (direction, self.moved.checked_sub(HEADER)) {
-            (Direction::Send, None) => socket.write(&self.header[self.moved..]),
-            (Direction::Recv, None) => socket.read(&mut self.header[self.moved..]),
-            // SAFETY: the caller vouches for the buffer.
-            (Direction::Send, Some(at)) => socket.write(&unsafe { buffer.as_bytes() }[at..]),
-            // SAFETY: as above.
-            (Direction::Recv, Some(at)) => socket.read(&mut unsafe { buffer.as_bytes_mut() }[at..]),
+        let result = if self.bytes_done < HEADER_BYTES {
+            let rest = &mut self.header[self.bytes_done..];
+            match direction {
+                Direction::Send => socket.write(rest),
+                Direction::Recv => socket.read(rest),
+            }
+        } else {
+            let offset = self.bytes_done - HEADER_BYTES;
+            match direction {
+                // SAFETY: the caller promises that a send's buffer is readable and unchanging.
+                Direction::Send => socket.write(&unsafe { buffer.as_bytes() }[offset..]),
+                // SAFETY: the caller promises that a receive's buffer is writable and ours alone.
+                Direction::Recv => socket.read(&mut unsafe { buffer.as_bytes_mut() }[offset..]),
+            }
         };
-        let fault = |kind, message| Err(Error::new(kind, message).with_ranks([peer]));
-        self.moved += match moved {
-            Ok(bytes @ 1..) => bytes,
+        let blame_peer = |kind, message| Error::new(kind, message).with_ranks([peer]);
+        match result {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(false),
-            _ => return fault(ErrorKind::PeerLost, "the peer closed its socket"),
-        };
-        if self.moved >= HEADER && self.header != fingerprint.to_ne_bytes() {
-            return fault(ErrorKind::Mismatch, "a send and its receive disagree");
+            Ok(0) | Err(_) => {
+                return Err(blame_peer(ErrorKind::PeerLost, "the peer closed its socket"));
+            }
+            Ok(bytes) => self.bytes_done += bytes,
+        }
+        if self.bytes_done >= HEADER_BYTES && self.header != fingerprint.to_ne_bytes() {
+            return Err(blame_peer(ErrorKind::Mismatch, "a send and its receive disagree"));
         }
         Ok(true)
     }

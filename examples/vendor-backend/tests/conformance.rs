@@ -1,3 +1,5 @@
+//! Runs the suite of `rankwise check` on the linked backend, with three threads as the ranks.
+
 use rankwise_acme::Acme;
 use rankwise_conformance::Suite;
 

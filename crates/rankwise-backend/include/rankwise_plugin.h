@@ -387,7 +387,8 @@ typedef struct RankwisePlugin {
                              struct RankwiseReport *report);
 } RankwisePlugin;
 
-// The functions that the host program offers. This table lasts as long as the process, and any thread may use it.
+// The functions that the host program offers. This table lasts as long as the process, and any
+// thread may use it.
 typedef struct RankwiseHost {
     size_t size;
     // Whether messages of a `RANKWISE_LOG_*` level are enabled.

@@ -358,7 +358,8 @@ pub struct RankwiseLaunch {
     pub stream: *mut c_void,
 }
 
-/// The functions that the host program offers. This table lasts as long as the process, and any thread may use it.
+/// The functions that the host program offers. This table lasts as long as the process, and any
+/// thread may use it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankwiseHost {

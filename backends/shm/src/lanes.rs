@@ -1,24 +1,36 @@
-//! The lockstep exchange that all collectives are made of.
+//! The lockstep exchange that all collectives are built on.
 //!
-//! Each pair of ranks shares two *lanes*, and each of the two holds one. A rank fills the lanes that
-//! it holds; then all ranks *swap*, and each holds what its peers filled. It reads them, and fills
-//! the same memory again. So a cache line carries data on both of its trips between two cores, where
-//! a ring buffer would send it back empty.
+//! Each pair of ranks shares two slots, called *lanes*, and each rank of the pair *holds* one of them.
+//! Only the holder may touch a lane's payload. One step of a collective goes like this:
+//!
+//! 1. Each rank writes what a peer needs into the lane that it holds for that peer.
+//! 2. All ranks *swap*: each passes its lanes to its peers and waits for theirs. A swap is therefore
+//!    also a barrier, and it compares the fingerprints of the ranks' calls.
+//! 3. Each rank reads the lanes that it now holds, and may then fill them for the next swap.
+//!
+//! So a cache line carries data on both of its trips between two cores, where a ring buffer would
+//! send it back empty.
+//!
+//! When a rank has the same data for several peers, it writes that once to a *broadcast slot*, which
+//! all peers read after the swap.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rankwise_backend::{Deadline, Error, ErrorKind, Launch, RawBuffer, Result};
+use rankwise_util::strict_plurality;
 
 use crate::copy::Copier;
-use crate::layout::{Header, INLINE_BYTES, Layout};
-use crate::passage::{Passage, Passages};
-use crate::team::Team;
+use crate::copy_tuner::{CopyTuner, CopyTuners};
+use crate::layout::{Header, Layout, MAX_INLINE_BYTES};
+use crate::peers::Peers;
 
+/// What this rank remembers about its lanes between collectives.
 #[derive(Debug, Default)]
 pub struct Lanes {
+    /// The number of swaps so far. Its parity says which lane of each pair this rank holds.
     swaps: AtomicU64,
-    passages: Passages,
+    copy_tuners: CopyTuners,
 }
 
 impl Lanes {
@@ -26,15 +38,16 @@ impl Lanes {
         self.swaps.load(Relaxed)
     }
 
+    /// Starts the collective that `launch` describes.
     #[inline]
-    pub fn begin<'a>(&'a self, team: &'a Team, launch: &Launch<'a>) -> Exchange<'a> {
-        Exchange { team, lanes: self, fingerprint: launch.fingerprint, deadline: launch.deadline }
+    pub fn begin<'a>(&'a self, peers: &'a Peers, launch: &Launch<'a>) -> Exchange<'a> {
+        Exchange { peers, lanes: self, fingerprint: launch.fingerprint, deadline: launch.deadline }
     }
 }
 
-/// The lanes, during one collective.
+/// Access to the lanes for the duration of one collective.
 pub struct Exchange<'a> {
-    pub team: &'a Team,
+    pub peers: &'a Peers,
     lanes: &'a Lanes,
     fingerprint: u64,
     deadline: &'a Deadline<'a>,
@@ -43,149 +56,154 @@ pub struct Exchange<'a> {
 impl Exchange<'_> {
     /// The most bytes that a lane takes.
     #[inline]
-    pub fn capacity(&self) -> usize {
-        self.team.segment().layout().capacity
+    pub fn lane_capacity(&self) -> usize {
+        self.peers.segment().layout().lane_capacity
     }
 
     /// The bytes to put in a lane at a time, if it carries data both ways.
     #[inline]
-    pub fn chunk(&self) -> usize {
-        self.team.segment().layout().chunk
+    pub fn chunk_bytes(&self) -> usize {
+        self.peers.segment().layout().chunk_bytes
     }
 
-    /// What is known of the ways to send `bytes` one way, if there is a choice.
+    /// The tuner for a broadcast of `bytes`, or `None` if tuning would not pay.
     #[inline]
-    pub fn passage(&self, bytes: usize) -> Option<&Passage> {
-        // Where ranks take turns on a core, the times say nothing.
-        self.lanes.passages.of(bytes).filter(|_| !self.team.is_crowded())
+    pub fn copy_tuner(&self, bytes: usize) -> Option<&CopyTuner> {
+        // When ranks share a core, the timings measure the scheduler and not the copies.
+        self.lanes.copy_tuners.for_size(bytes).filter(|_| !self.peers.is_oversubscribed())
     }
 
     /// The offset of the lane shared with `peer` that this rank holds after `swaps` swaps.
     #[inline]
-    fn held(&self, peer: usize, swaps: u64) -> usize {
-        let (rank, layout) = (self.team.rank(), self.team.segment().layout());
+    fn held_lane_offset(&self, peer: usize, swaps: u64) -> usize {
+        let rank = self.peers.rank();
+        let layout = self.peers.segment().layout();
         if swaps.is_multiple_of(2) { layout.lane(rank, peer) } else { layout.lane(peer, rank) }
     }
 
     #[inline]
     fn header(&self, peer: usize, swaps: u64) -> &Header {
-        // SAFETY: `held` gives the offset of a lane.
-        unsafe { self.team.segment().header(self.held(peer, swaps)) }
+        // SAFETY: `Segment::header` needs the offset of a slot, and this is the offset of a lane in
+        // the same segment's layout.
+        unsafe { self.peers.segment().header(self.held_lane_offset(peer, swaps)) }
     }
 
-    /// Where a payload of `bytes` lies in the lane now held for `peer`. It is this rank's alone
-    /// until the next swap.
+    /// Where a payload of `bytes` lies in the lane that this rank now holds for `peer`. Only this rank
+    /// touches that memory until the next swap.
     #[inline]
     pub fn lane(&self, peer: usize, bytes: usize) -> *mut u8 {
-        debug_assert!(bytes <= self.capacity());
-        self.team.segment().at(self.held(peer, self.lanes.swaps()) + Layout::payload(bytes))
+        debug_assert!(bytes <= self.lane_capacity());
+        let lane_offset = self.held_lane_offset(peer, self.lanes.swaps());
+        self.peers.segment().ptr_at(lane_offset + Layout::payload_offset(bytes))
     }
 
-    /// With several readers, one copy that all of them read is cheaper than one for each.
+    /// With several readers, one copy that all of them read is cheaper than a copy for each. A short
+    /// payload still goes through the lanes, since it travels with their headers at no extra cost.
     #[inline]
-    fn uses_notice(&self, bytes: usize) -> bool {
-        self.team.size() > 2 && bytes > INLINE_BYTES
+    fn uses_broadcast_slot(&self, bytes: usize) -> bool {
+        self.peers.size() > 2 && bytes > MAX_INLINE_BYTES
     }
 
     #[inline]
-    fn notice(&self, rank: usize, swaps: u64) -> *mut u8 {
-        self.team.segment().at(self.team.segment().layout().notice(rank, swaps))
+    fn broadcast_slot(&self, rank: usize, swaps: u64) -> *mut u8 {
+        let segment = self.peers.segment();
+        segment.ptr_at(segment.layout().broadcast_slot(rank, swaps))
     }
 
-    /// Offers `data` to all peers at the next swap.
+    /// Sends `data` to all peers with the next swap. They find it with [`published`](Self::published).
     ///
     /// # Safety
-    /// `data` is readable and fits a lane.
+    /// `data` is readable, lies outside the segment, and fits a lane.
     #[inline]
-    pub unsafe fn publish(&self, data: RawBuffer, reader: Copier) {
+    pub unsafe fn publish(&self, data: RawBuffer, copier: Copier) {
         let bytes = data.byte_len();
-        // SAFETY: held lanes are ours. So is this notice: its last readers were done with it
-        // before they took part in the latest swap.
-        unsafe {
-            if self.uses_notice(bytes) {
-                reader.copy(
-                    self.notice(self.team.rank(), self.lanes.swaps() + 1),
-                    data.ptr(),
-                    bytes,
-                );
-            } else {
-                self.deal(|_| data, reader);
-            }
+        if self.uses_broadcast_slot(bytes) {
+            let slot = self.broadcast_slot(self.peers.rank(), self.lanes.swaps() + 1);
+            // SAFETY: `data` is readable and fits the slot, which is as large as a lane. No peer is
+            // reading the slot: each was done with it before it took part in the latest swap.
+            unsafe { copier.copy(slot, data.ptr(), bytes) };
+        } else {
+            // SAFETY: every piece is `data`, which is readable, outside the segment, and fits a lane.
+            unsafe { self.scatter_to_lanes(|_| data, copier) };
         }
     }
 
-    /// Puts each peer's `piece` in its lane.
+    /// Copies `piece_for(peer)` into the lane for each peer, which receives it with the next swap.
     ///
     /// # Safety
-    /// The pieces are readable and fit a lane.
+    /// Each piece is readable, lies outside the segment, and fits a lane.
     #[inline]
-    pub unsafe fn deal(&self, piece: impl Fn(usize) -> RawBuffer, reader: Copier) {
-        for peer in self.team.peers() {
-            let piece = piece(peer);
-            // SAFETY: the caller vouches for the piece, and held lanes are ours.
+    pub unsafe fn scatter_to_lanes(&self, piece_for: impl Fn(usize) -> RawBuffer, copier: Copier) {
+        for peer in self.peers.iter() {
+            let piece = piece_for(peer);
+            // SAFETY: the piece is readable and fits the lane, which only this rank touches until
+            // the next swap.
             unsafe {
-                reader.copy(self.lane(peer, piece.byte_len()), piece.ptr(), piece.byte_len())
+                copier.copy(self.lane(peer, piece.byte_len()), piece.ptr(), piece.byte_len())
             };
         }
     }
 
-    /// The `bytes` that `peer` published before the latest swap; readable until the next.
+    /// The `bytes` that `peer` published before the latest swap. They are readable until the next one.
     #[inline]
     pub fn published(&self, peer: usize, bytes: usize) -> *const u8 {
-        if self.uses_notice(bytes) {
-            self.notice(peer, self.lanes.swaps())
+        if self.uses_broadcast_slot(bytes) {
+            self.broadcast_slot(peer, self.lanes.swaps())
         } else {
             self.lane(peer, bytes)
         }
     }
 
-    /// Swaps lanes with every peer.
+    /// Swaps lanes with every peer. It fails unless all ranks are in the same call.
     #[inline]
     pub fn swap(&self) -> Result<()> {
-        self.swap_during(|| {})
+        self.swap_overlapping(|| {})
     }
 
-    /// Swaps lanes, and does `work`, which must not touch them, while they are on their way.
+    /// Like [`swap`](Self::swap), but runs `local_work` between passing this rank's lanes on and
+    /// waiting for those of its peers. `local_work` must not touch any lane.
     #[inline]
-    pub fn swap_during(&self, work: impl FnOnce()) -> Result<()> {
+    pub fn swap_overlapping(&self, local_work: impl FnOnce()) -> Result<()> {
         let before = self.lanes.swaps();
         let after = before + 1;
-        for peer in self.team.peers() {
+        for peer in self.peers.iter() {
             let header = self.header(peer, before);
             header.fingerprint.store(self.fingerprint, Relaxed);
-            header.stamp.store(after, Release);
-            self.team.wake(peer);
+            // This store publishes the fingerprint, the lane's payload and the broadcast slot.
+            header.sequence.store(after, Release);
+            self.peers.wake(peer);
         }
         self.lanes.swaps.store(after, Relaxed);
-        work();
+        local_work();
 
-        let arrived = |peer| self.header(peer, after).stamp.load(Acquire) == after;
-        let missing = || self.team.peers().filter(|&peer| !arrived(peer));
-        let mut agreed = true;
-        for peer in self.team.peers() {
-            self.team.wait(self.deadline, || arrived(peer), missing)?;
-            agreed &= self.fingerprint_of(peer) == self.fingerprint;
+        let has_arrived = |peer| self.header(peer, after).sequence.load(Acquire) == after;
+        let missing = || self.peers.iter().filter(|&peer| !has_arrived(peer));
+        // The loop goes on after a mismatch, since the vote on who is at fault needs every rank's call.
+        let mut all_agree = true;
+        for peer in self.peers.iter() {
+            self.peers.wait(self.deadline, || has_arrived(peer), missing)?;
+            all_agree &= self.fingerprint_of(peer) == self.fingerprint;
         }
-        if agreed { Ok(()) } else { Err(self.mismatch()) }
+        if all_agree { Ok(()) } else { Err(self.mismatch_error()) }
     }
 
+    /// The fingerprint that `peer` sent with the latest swap.
     #[inline]
     fn fingerprint_of(&self, peer: usize) -> u64 {
         self.header(peer, self.lanes.swaps()).fingerprint.load(Relaxed)
     }
 
-    /// Blames the ranks outside the largest camp; on a tie, that of the lowest rank stands.
+    /// Blames the ranks that did not make the most common call, or all ranks in a tie.
     #[cold]
-    fn mismatch(&self) -> Error {
-        let own = |rank| rank == self.team.rank();
-        let calls: Vec<u64> = (0..self.team.size())
-            .map(|rank| if own(rank) { self.fingerprint } else { self.fingerprint_of(rank) })
-            .collect();
-        let votes = |call: &&u64| calls.iter().filter(|other| other == call).count();
-        let common = calls.iter().rev().max_by_key(votes);
+    fn mismatch_error(&self) -> Error {
+        let mut fingerprints = vec![self.fingerprint; self.peers.size()];
+        for peer in self.peers.iter() {
+            fingerprints[peer] = self.fingerprint_of(peer);
+        }
+        let winner = strict_plurality(&fingerprints);
+        let at_fault = (0..fingerprints.len()).filter(|&rank| Some(&fingerprints[rank]) != winner);
         let message = "the ranks disagree about the operation, element type, count, root or \
                        reduction; all must make the same calls in the same order";
-        Error::new(ErrorKind::Mismatch, message)
-            .with_ranks((0..calls.len()).filter(|&rank| Some(&calls[rank]) != common))
+        Error::new(ErrorKind::Mismatch, message).with_ranks(at_fault)
     }
 }

@@ -1,112 +1,141 @@
-//! Where everything lies in a segment. All of it starts as zeros.
+//! Where everything lies in the shared segment, all of which starts as zeros.
+//!
+//! ```text
+//! Control
+//! lanes            one for each ordered pair of ranks: a slot
+//! broadcast slots  two for each rank, if there are more than two ranks: a payload with no header
+//! pipes            one for each ordered pair of ranks: a ReceiverState, then PIPE_DEPTH slots
+//! ```
+//!
+//! A *slot* is a [`Header`] followed by a payload. Collectives use the lanes and the broadcast slots
+//! (see `lanes.rs`); sends and receives use the pipes (see `pipes.rs`).
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 pub const MAX_RANKS: usize = 256;
-/// Slots in each pipe.
+/// The number of slots in each pipe.
 pub const PIPE_DEPTH: usize = 4;
-/// Payloads up to this size share the header's cache line.
-pub const INLINE_BYTES: usize = 48;
-/// Two cache lines, because processors fetch them in pairs.
-const PADDED: usize = 128;
+/// A payload of up to this size shares the header's cache line, so that one cache miss delivers both.
+pub const MAX_INLINE_BYTES: usize = 48;
+/// The room before a longer payload. It is two cache lines, because processors fetch them in pairs.
+const PADDED_HEADER_BYTES: usize = 128;
 
-/// The start of the segment: written rarely, read often.
+/// The start of the segment, which is written rarely and read often.
 #[repr(C, align(128))]
 pub struct Control {
-    /// The first failure of any rank, or 0.
+    /// The first failure that any rank has reported, or 0. `peers.rs` has the encoding.
     pub failure: AtomicU64,
-    /// The processors that any rank may run on.
-    pub processors: [AtomicU64; 16],
-    /// Per rank: 1 once it has mapped the segment.
+    /// The union of all ranks' CPU affinity masks.
+    pub cpu_mask: [AtomicU64; 16],
+    /// For each rank, 1 once it has mapped the segment.
     pub joined: [AtomicU32; MAX_RANKS],
-    /// Per rank: 1 once it will launch nothing more.
+    /// For each rank, 1 once it will launch nothing more.
     pub left: [AtomicU32; MAX_RANKS],
-    /// Per rank: a futex that is 1 while it sleeps.
+    /// For each rank, a futex that is 1 while the rank sleeps.
     pub asleep: [AtomicU32; MAX_RANKS],
 }
 
-/// The start of a slot. Storing `stamp` hands the slot over.
+/// The start of a slot.
 #[repr(C)]
 pub struct Header {
-    pub stamp: AtomicU64,
+    /// Counts from 1. A release store here passes the slot to the rank that waits for that number.
+    pub sequence: AtomicU64,
+    /// Identifies the call that filled the slot. The reader compares it with that of its own call.
     pub fingerprint: AtomicU64,
 }
 
 /// What the receiving end of a pipe tells the sending end.
 #[repr(C, align(128))]
-pub struct Receipt {
-    /// Chunks taken out so far.
-    pub consumed: AtomicU64,
-    /// The receives begun last, by the parity of their number.
-    pub expected: [Header; 2],
+pub struct ReceiverState {
+    /// The number of chunks that the receiver has copied out, whose slots are free again.
+    pub chunks_consumed: AtomicU64,
+    /// The number and fingerprint of the last two receives that were posted, indexed by the parity of
+    /// that number.
+    pub posted_receives: [Header; 2],
 }
 
-/// Offsets and sizes for a number of ranks, in bytes.
+/// The offsets and sizes for a number of ranks, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub ranks: usize,
-    /// The most that a lane or a notice takes, as a broadcast fills them.
-    pub capacity: usize,
-    /// How much of that the collectives use in which every rank both reads and writes.
-    pub chunk: usize,
-    /// The payload of a pipe's slot.
-    pub pipe_chunk: usize,
-    pub bytes: usize,
-    notices: usize,
-    pipes: usize,
+    /// The largest payload of a lane or a broadcast slot. Only a broadcast fills them.
+    pub lane_capacity: usize,
+    /// The payload for each swap in the other collectives, where ranks both read and write.
+    pub chunk_bytes: usize,
+    /// The largest payload of a pipe's slot.
+    pub pipe_chunk_bytes: usize,
+    pub segment_bytes: usize,
+    broadcast_slots_offset: usize,
+    pipes_offset: usize,
 }
 
 impl Layout {
     pub fn new(ranks: usize) -> Self {
-        // The lanes that a rank holds should fit its L2 cache together.
-        let capacity = ((512 << 10) / ranks.next_power_of_two()).max(2 << 10);
-        let chunk = capacity.min(64 << 10);
-        let pipe_chunk = chunk / 2;
+        // All the lanes that a rank holds should fit in its L2 cache together.
+        let lane_capacity = ((512 << 10) / ranks.next_power_of_two()).max(2 << 10);
+        let chunk_bytes = lane_capacity.min(64 << 10);
+        let pipe_chunk_bytes = chunk_bytes / 2;
+
         let ordered_pairs = ranks * (ranks - 1);
-        let notices = size_of::<Control>() + ordered_pairs * (PADDED + capacity);
-        let pipes = notices + if ranks > 2 { 2 * ranks * capacity } else { 0 };
-        let bytes = pipes + ordered_pairs * Self::pipe_bytes(pipe_chunk);
-        Self { ranks, capacity, chunk, pipe_chunk, bytes, notices, pipes }
+        let broadcast_slots = if ranks > 2 { 2 * ranks } else { 0 };
+        let broadcast_slots_offset =
+            size_of::<Control>() + ordered_pairs * (PADDED_HEADER_BYTES + lane_capacity);
+        let pipes_offset = broadcast_slots_offset + broadcast_slots * lane_capacity;
+        let segment_bytes = pipes_offset + ordered_pairs * Self::pipe_bytes(pipe_chunk_bytes);
+        Self {
+            ranks,
+            lane_capacity,
+            chunk_bytes,
+            pipe_chunk_bytes,
+            segment_bytes,
+            broadcast_slots_offset,
+            pipes_offset,
+        }
     }
 
-    fn pipe_bytes(pipe_chunk: usize) -> usize {
-        size_of::<Receipt>() + PIPE_DEPTH * (PADDED + pipe_chunk)
+    fn pipe_bytes(pipe_chunk_bytes: usize) -> usize {
+        size_of::<ReceiverState>() + PIPE_DEPTH * (PADDED_HEADER_BYTES + pipe_chunk_bytes)
     }
 
+    /// Numbers the ordered pairs of two different ranks, from 0 and without gaps.
     #[inline]
-    fn pair(&self, from: usize, to: usize) -> usize {
+    fn pair_index(&self, from: usize, to: usize) -> usize {
         debug_assert!(from != to && from < self.ranks && to < self.ranks);
         from * (self.ranks - 1) + to - usize::from(to > from)
     }
 
-    /// The lane that `holder` has at first, of the two that it shares with `peer`.
+    /// The offset of the lane that `holder` has at first, of the two that it shares with `peer`.
     #[inline]
     pub fn lane(&self, holder: usize, peer: usize) -> usize {
-        size_of::<Control>() + self.pair(holder, peer) * (PADDED + self.capacity)
+        let lane_bytes = PADDED_HEADER_BYTES + self.lane_capacity;
+        size_of::<Control>() + self.pair_index(holder, peer) * lane_bytes
     }
 
-    /// One of the two areas that `rank` writes and all others read. Two ranks have none.
+    /// The offset of the broadcast slot of `rank` that its peers read after swap number `swaps`. A
+    /// rank's two slots alternate, so that it can fill one while its peers still read the other.
     #[inline]
-    pub fn notice(&self, rank: usize, turn: u64) -> usize {
-        self.notices + (2 * rank + (turn % 2) as usize) * self.capacity
+    pub fn broadcast_slot(&self, rank: usize, swaps: u64) -> usize {
+        self.broadcast_slots_offset + (2 * rank + (swaps % 2) as usize) * self.lane_capacity
     }
 
+    /// The offset of a pipe, which starts with its [`ReceiverState`].
     #[inline]
-    pub fn receipt(&self, from: usize, to: usize) -> usize {
-        self.pipes + self.pair(from, to) * Self::pipe_bytes(self.pipe_chunk)
+    pub fn pipe(&self, from: usize, to: usize) -> usize {
+        self.pipes_offset + self.pair_index(from, to) * Self::pipe_bytes(self.pipe_chunk_bytes)
     }
 
-    /// The slot for a pipe's chunk number `index`.
+    /// The offset of the slot for a pipe's chunk number `chunk_index`.
     #[inline]
-    pub fn pipe_slot(&self, from: usize, to: usize, index: u64) -> usize {
-        let slot = index as usize % PIPE_DEPTH;
-        self.receipt(from, to) + size_of::<Receipt>() + slot * (PADDED + self.pipe_chunk)
+    pub fn pipe_slot(&self, from: usize, to: usize, chunk_index: u64) -> usize {
+        let slot = chunk_index as usize % PIPE_DEPTH;
+        let slot_bytes = PADDED_HEADER_BYTES + self.pipe_chunk_bytes;
+        self.pipe(from, to) + size_of::<ReceiverState>() + slot * slot_bytes
     }
 
-    /// Where in a slot a payload of `bytes` starts.
+    /// Where a payload of `bytes` starts within its slot.
     #[inline]
-    pub fn payload(bytes: usize) -> usize {
-        if bytes <= INLINE_BYTES { size_of::<Header>() } else { PADDED }
+    pub fn payload_offset(bytes: usize) -> usize {
+        if bytes <= MAX_INLINE_BYTES { size_of::<Header>() } else { PADDED_HEADER_BYTES }
     }
 }
 
@@ -114,29 +143,40 @@ impl Layout {
 mod tests {
     use super::*;
 
+    /// The offset and the size of everything in the segment.
+    fn regions(layout: &Layout) -> Vec<(usize, usize)> {
+        let mut regions = vec![(0, size_of::<Control>())];
+        for from in 0..layout.ranks {
+            if layout.ranks > 2 {
+                for swaps in 0..2 {
+                    regions.push((layout.broadcast_slot(from, swaps), layout.lane_capacity));
+                }
+            }
+            for to in (0..layout.ranks).filter(|&to| to != from) {
+                regions.push((layout.lane(from, to), PADDED_HEADER_BYTES + layout.lane_capacity));
+                regions.push((layout.pipe(from, to), size_of::<ReceiverState>()));
+                for index in 0..PIPE_DEPTH as u64 {
+                    let slot_bytes = PADDED_HEADER_BYTES + layout.pipe_chunk_bytes;
+                    regions.push((layout.pipe_slot(from, to, index), slot_bytes));
+                }
+            }
+        }
+        regions
+    }
+
     #[test]
     fn regions_tile_the_segment_without_overlap() {
         for ranks in [1, 2, 3, 8, 33, MAX_RANKS] {
             let layout = Layout::new(ranks);
-            let mut regions = vec![(0, size_of::<Control>())];
-            for from in 0..ranks {
-                if ranks > 2 {
-                    regions.extend((0..2).map(|turn| (layout.notice(from, turn), layout.capacity)));
-                }
-                for to in (0..ranks).filter(|&to| to != from) {
-                    regions.push((layout.lane(from, to), PADDED + layout.capacity));
-                    regions.push((layout.receipt(from, to), size_of::<Receipt>()));
-                    regions.extend((0..PIPE_DEPTH as u64).map(|index| {
-                        (layout.pipe_slot(from, to, index), PADDED + layout.pipe_chunk)
-                    }));
-                }
-            }
+            let mut regions = regions(&layout);
             regions.sort_unstable();
-            let end = regions.iter().fold(0, |end, &(start, bytes)| {
-                assert_eq!((start, start % PADDED), (end, 0), "{ranks} ranks");
-                start + bytes
-            });
-            assert_eq!(end, layout.bytes);
+            let mut end = 0;
+            for (start, bytes) in regions {
+                assert_eq!(start, end, "{ranks} ranks");
+                assert_eq!(start % PADDED_HEADER_BYTES, 0, "{ranks} ranks");
+                end = start + bytes;
+            }
+            assert_eq!(end, layout.segment_bytes);
         }
     }
 }

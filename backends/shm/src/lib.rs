@@ -1,22 +1,30 @@
 //! The `shm` backend: collectives through shared memory, for ranks that are processes or threads of
 //! one machine.
 //!
-//! - Rank 0 makes one anonymous, sealed, fully allocated memory file and hands it to the others
-//!   over a Unix socket. It has no name, so it goes with the last rank, however that ends.
-//! - Its size depends on the number of ranks alone; long messages pass through in chunks.
+//! - Rank 0 creates one anonymous shared-memory segment and passes it to the other ranks over a Unix
+//!   socket. The segment has no name, so the kernel frees it with the last rank, however that ends.
+//! - The segment's size depends only on the number of ranks. Long messages pass through in chunks.
 //! - Reductions go in rank order, so results repeat bit for bit across ranks, runs and sizes.
 //! - Every chunk carries the operation's fingerprint, so ranks that disagree get an error and never
 //!   wrong data.
 
+// A guide to the modules, from the bottom up:
+//
+// - `layout`, `segment` and `bootstrap`: what the segment holds, its mapping, and how ranks get it.
+// - `peers`: waiting for other ranks, waking them, and telling them of a failure.
+// - `copy` and `copy_tuner`: the choice of a copy loop.
+// - `lanes` and `collective`: the lockstep exchange, and the collectives that are built on it.
+// - `pipes`: sends and receives.
+mod bootstrap;
 mod collective;
 mod copy;
-mod handoff;
+mod copy_tuner;
 mod lanes;
 mod layout;
-mod passage;
+mod peers;
 mod pipes;
 mod segment;
-mod team;
+mod timeouts;
 
 use std::ffi::OsStr;
 
@@ -26,8 +34,8 @@ use rankwise_backend::{
 
 use crate::lanes::Lanes;
 use crate::layout::{Layout, MAX_RANKS};
+use crate::peers::Peers;
 use crate::pipes::Pipes;
-use crate::team::Team;
 
 rankwise_backend::register_backend!("shm", Shm);
 
@@ -36,10 +44,10 @@ rankwise_backend::register_backend!("shm", Shm);
 #[non_exhaustive]
 pub struct Shm;
 
-/// One rank's view of a shared segment.
+/// One rank's communicator: its mapping of the shared segment, and its position in each exchange.
 #[derive(Debug)]
 pub struct ShmComm {
-    team: Team,
+    peers: Peers,
     lanes: Lanes,
     pipes: Pipes,
 }
@@ -78,44 +86,48 @@ impl CommBackend for Shm {
             let message = format!("shm serves 1 to {MAX_RANKS} ranks, not {} of {size}", init.rank);
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let segment = handoff::share(init, Layout::new(size))?;
-        let team = Team::join(segment, init.rank, init.deadline)?;
-        Ok(ShmComm { team, lanes: Lanes::default(), pipes: Pipes::new(size) })
+        let segment = bootstrap::share_segment(init, Layout::new(size))?;
+        let peers = Peers::join(segment, init.rank, init.deadline)?;
+        Ok(ShmComm { peers, lanes: Lanes::default(), pipes: Pipes::new(size) })
     }
 
     fn destroy(&self, comm: &ShmComm) -> Result<()> {
-        comm.team.leave();
+        comm.peers.leave();
         Ok(())
     }
 
     fn abort(&self, comm: &ShmComm) {
-        comm.team.abort();
+        comm.peers.abort();
     }
 
     fn dump(&self, comm: &ShmComm) -> Result<Dump> {
         Ok(Dump::from([
-            ("segment_bytes".into(), comm.team.segment().layout().bytes.to_string()),
+            ("segment_bytes".into(), comm.peers.segment().layout().segment_bytes.to_string()),
             ("swaps".into(), comm.lanes.swaps().to_string()),
-            ("more_ranks_than_cores".into(), comm.team.is_crowded().to_string()),
+            ("more_ranks_than_cores".into(), comm.peers.is_oversubscribed().to_string()),
         ]))
     }
 
     fn health(&self, comm: &ShmComm) -> Result<()> {
-        comm.team.health()
+        comm.peers.health()
     }
 
     unsafe fn launch(&self, comm: &ShmComm, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller's contract, passed on.
-        let result = unsafe {
-            match launch.op {
-                Op::Transfers(transfers) => comm.pipes.run(&comm.team, transfers, launch.deadline),
-                op => collective::run(&comm.lanes.begin(&comm.team, launch), op),
-            }
+        let result = match launch.op {
+            // SAFETY: `launch` requires a valid `Op`, so each transfer's peer is another rank and its
+            // buffer is valid host memory. It also rules out a concurrent launch on `comm`.
+            Op::Transfers(transfers) => unsafe {
+                comm.pipes.run(&comm.peers, transfers, launch.deadline)
+            },
+            // SAFETY: `launch` requires a valid `Op` whose buffers are valid host memory, and rules
+            // out a concurrent launch on `comm`.
+            op => unsafe { collective::run(&comm.lanes.begin(&comm.peers, launch), op) },
         };
-        // Any other failure reaches the peers with the abort that follows, once the group has noted it.
+        // Only a mismatch is reported to the peers here. After any other error, the process group
+        // first records it and then calls `abort`, which tells them.
         result.inspect_err(|error| {
             if error.kind() == ErrorKind::Mismatch {
-                comm.team.report(error);
+                comm.peers.report_failure(error);
             }
         })
     }

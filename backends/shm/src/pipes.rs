@@ -1,7 +1,17 @@
-//! Sends and receives: a ring of slots for each ordered pair of ranks.
+//! Sends and receives. Each ordered pair of ranks has a *pipe*, which is a ring buffer of slots.
 //!
-//! A sender runs ahead by up to a ring, but finishes only when it has seen what the receiver
-//! expects. So both ends of a mismatch hear of it in that same call.
+//! The two ends of one transfer take these steps:
+//!
+//! | Sender | Receiver |
+//! |---|---|
+//! | 1. Copies each chunk into a free slot, with its fingerprint. | 1. Posts its fingerprint. |
+//! | 2. Waits for the receiver's fingerprint, and compares it. | 2. Compares each chunk's fingerprint, copies the chunk out and frees the slot. |
+//!
+//! So a sender can run ahead by a whole ring, but does not finish before the receive is posted. That
+//! way both ends of a mismatch get the error from that same call.
+//!
+//! The transfers of a batch advance together, a step at a time, so their order in the batch cannot
+//! cause a deadlock. Transfers in the same pipe run one after another.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
@@ -11,24 +21,30 @@ use rankwise_backend::{DType, Deadline, Direction, Error, ErrorKind, RawBuffer, 
 use smallvec::SmallVec;
 
 use crate::copy::Copier;
-use crate::layout::{Header, Layout, PIPE_DEPTH, Receipt};
-use crate::team::Team;
+use crate::layout::{Header, Layout, PIPE_DEPTH, ReceiverState};
+use crate::peers::Peers;
 
-/// This rank's position in each of its pipes: per peer, the outgoing and the incoming one.
+/// This rank's position in each of its pipes.
 #[derive(Debug)]
-pub struct Pipes(Box<[[Position; 2]]>);
-
-/// Atomic only because launches come from different threads; they never overlap.
-#[derive(Debug, Default)]
-struct Position {
-    chunks: AtomicU64,
-    /// Transfers that have finished.
-    finished: AtomicU64,
-    /// Transfers that have been launched.
-    launched: AtomicU64,
+pub struct Pipes {
+    /// Indexed by the peer, and then by the [`Direction`].
+    positions: Box<[[Position; 2]]>,
 }
 
-fn advance(counter: &AtomicU64) -> u64 {
+/// How far this rank has come in one pipe.
+///
+/// The fields are atomic only because launches come from different threads; launches never overlap.
+#[derive(Debug, Default)]
+struct Position {
+    /// The chunks that this rank has sent or received.
+    chunks: AtomicU64,
+    transfers_finished: AtomicU64,
+    transfers_launched: AtomicU64,
+}
+
+/// Adds 1 and returns the new value. Only one thread at a time writes a [`Position`], so this avoids
+/// the cost of `fetch_add`.
+fn increment(counter: &AtomicU64) -> u64 {
     let next = counter.load(Relaxed) + 1;
     counter.store(next, Relaxed);
     next
@@ -36,158 +52,191 @@ fn advance(counter: &AtomicU64) -> u64 {
 
 impl Pipes {
     pub fn new(ranks: usize) -> Self {
-        Self((0..ranks).map(|_| Default::default()).collect())
+        Self { positions: (0..ranks).map(|_| Default::default()).collect() }
     }
 
+    /// Runs a batch of transfers to its end.
+    ///
     /// # Safety
-    /// The contract of `CommBackend::launch`.
+    /// Each transfer's peer is another rank of `peers`, and its buffer is valid host memory that is
+    /// left alone until this returns. No other launch runs on this communicator meanwhile.
     pub unsafe fn run(
         &self,
-        team: &Team,
+        peers: &Peers,
         transfers: &[Transfer],
         deadline: &Deadline<'_>,
     ) -> Result<()> {
-        let mut flows = SmallVec::<[Flow<'_>; 16]>::new();
+        let mut batch = SmallVec::<[ActiveTransfer<'_>; 16]>::new();
         for transfer in transfers {
-            let position = &self.0[transfer.peer][transfer.direction as usize];
-            // SAFETY: the caller's contract, passed on.
-            flows.push(unsafe { Flow::new(team, transfer, position) });
+            let position = &self.positions[transfer.peer][transfer.direction as usize];
+            // SAFETY: the peer is another rank, and the buffer stays valid until this function
+            // returns, which drops `batch`.
+            batch.push(unsafe { ActiveTransfer::new(peers, transfer, position) });
         }
-        let open = || flows.iter().filter(|flow| !flow.is_finished());
-        while open().next().is_some() {
-            let missing = || open().map(|flow| flow.transfer.peer);
-            team.wait(deadline, || open().any(Flow::can_step), missing)?;
-            open().filter(|flow| flow.can_step()).try_for_each(Flow::step)?;
+        let unfinished = || batch.iter().filter(|active| !active.is_finished());
+        while unfinished().next().is_some() {
+            let missing = || unfinished().map(|active| active.transfer.peer);
+            peers.wait(deadline, || unfinished().any(ActiveTransfer::can_step), missing)?;
+            unfinished().filter(|active| active.can_step()).try_for_each(ActiveTransfer::step)?;
         }
         Ok(())
     }
 }
 
-/// One transfer under way.
-struct Flow<'a> {
-    team: &'a Team,
+/// One send or receive that is under way.
+struct ActiveTransfer<'a> {
+    peers: &'a Peers,
     transfer: &'a Transfer,
     position: &'a Position,
-    receipt: &'a Receipt,
-    /// The sending and the receiving rank.
-    ends: (usize, usize),
-    /// Which transfer of its pipe this is, from 1.
+    receiver_state: &'a ReceiverState,
+    sender: usize,
+    receiver: usize,
+    /// Which transfer of its pipe this is, counting from 1.
     number: u64,
-    /// The bytes still to move; `None` after the last chunk.
-    rest: Cell<Option<RawBuffer>>,
-    /// Whether a receiver has said what it expects.
-    announced: Cell<bool>,
+    /// The bytes that are still to move, or `None` after the last chunk. An empty transfer moves one
+    /// empty chunk, so that its fingerprint is compared too.
+    remaining: Cell<Option<RawBuffer>>,
+    /// For a receive, whether it has posted its fingerprint.
+    is_posted: Cell<bool>,
 }
 
-impl<'a> Flow<'a> {
+/// The next piece of a transfer.
+struct Chunk {
+    /// Its bytes in the caller's buffer.
+    in_buffer: RawBuffer,
+    /// Its place in the pipe's current slot.
+    in_slot: *mut u8,
+}
+
+impl<'a> ActiveTransfer<'a> {
     /// # Safety
-    /// The peer is another rank of `team`, and the buffer is valid for as long as the flow lives.
-    unsafe fn new(team: &'a Team, transfer: &'a Transfer, position: &'a Position) -> Self {
-        let ends = match transfer.direction {
-            Direction::Send => (team.rank(), transfer.peer),
-            Direction::Recv => (transfer.peer, team.rank()),
+    /// The transfer's peer is another rank of `peers`, and its buffer is valid host memory for as long
+    /// as the result lives.
+    unsafe fn new(peers: &'a Peers, transfer: &'a Transfer, position: &'a Position) -> Self {
+        let (sender, receiver) = match transfer.direction {
+            Direction::Send => (peers.rank(), transfer.peer),
+            Direction::Recv => (transfer.peer, peers.rank()),
         };
         let bytes = RawBuffer::new(transfer.buffer.ptr(), transfer.buffer.byte_len(), DType::U8);
         Self {
-            team,
+            peers,
             transfer,
             position,
-            // SAFETY: the caller vouches for the peer.
-            receipt: unsafe { team.segment().receipt(ends.0, ends.1) },
-            ends,
-            number: advance(&position.launched),
-            rest: Cell::new(Some(bytes)),
-            announced: Cell::new(false),
+            // SAFETY: one end is this rank, and the other is a different rank of the same segment.
+            receiver_state: unsafe { peers.segment().receiver_state(sender, receiver) },
+            sender,
+            receiver,
+            number: increment(&position.transfers_launched),
+            remaining: Cell::new(Some(bytes)),
+            is_posted: Cell::new(false),
         }
     }
 
     fn is_finished(&self) -> bool {
-        self.position.finished.load(Relaxed) >= self.number
+        self.position.transfers_finished.load(Relaxed) >= self.number
     }
 
-    fn slot(&self) -> usize {
-        let next = self.position.chunks.load(Relaxed);
-        self.team.segment().layout().pipe_slot(self.ends.0, self.ends.1, next)
+    /// The offset of the slot for the next chunk.
+    fn slot_offset(&self) -> usize {
+        let next_chunk = self.position.chunks.load(Relaxed);
+        self.peers.segment().layout().pipe_slot(self.sender, self.receiver, next_chunk)
     }
 
-    fn header(&self) -> &Header {
-        // SAFETY: `slot` gives the offset of a pipe slot.
-        unsafe { self.team.segment().header(self.slot()) }
+    fn slot_header(&self) -> &Header {
+        // SAFETY: `Segment::header` needs the offset of a slot, and this is the offset of a pipe slot
+        // in the same segment's layout.
+        unsafe { self.peers.segment().header(self.slot_offset()) }
     }
 
-    /// Two suffice: a receiver is never more than one transfer ahead of its sender.
-    fn expected(&self) -> &Header {
-        &self.receipt.expected[self.number as usize % 2]
+    /// Where the receiver posts its fingerprint for this transfer. Two places are enough, because a
+    /// receiver is never more than one transfer ahead of its sender.
+    fn posted_receive(&self) -> &Header {
+        &self.receiver_state.posted_receives[self.number as usize % 2]
     }
 
+    /// Whether the next [`step`](Self::step) can be taken now.
     fn can_step(&self) -> bool {
-        if self.position.finished.load(Relaxed) + 1 != self.number {
+        let is_first_in_pipe = self.position.transfers_finished.load(Relaxed) + 1 == self.number;
+        if !is_first_in_pipe {
             return false;
         }
         let chunks = self.position.chunks.load(Relaxed);
-        match (self.transfer.direction, self.rest.get()) {
+        match (self.transfer.direction, self.remaining.get()) {
+            // The ring must have a free slot.
             (Direction::Send, Some(_)) => {
-                chunks - self.receipt.consumed.load(Acquire) < PIPE_DEPTH as u64
+                chunks - self.receiver_state.chunks_consumed.load(Acquire) < PIPE_DEPTH as u64
             }
-            (Direction::Send, None) => self.expected().stamp.load(Acquire) == self.number,
+            // The matching receive must have been posted.
+            (Direction::Send, None) => self.posted_receive().sequence.load(Acquire) == self.number,
+            // Posting needs nothing. After that, the next chunk must have arrived.
             (Direction::Recv, _) => {
-                !self.announced.get() || self.header().stamp.load(Acquire) == chunks + 1
+                !self.is_posted.get() || self.slot_header().sequence.load(Acquire) == chunks + 1
             }
         }
     }
 
+    /// Takes the next step. Call it only after [`can_step`](Self::can_step) has returned true.
     fn step(&self) -> Result<()> {
-        match (self.transfer.direction, self.rest.get()) {
-            (Direction::Send, Some(rest)) => {
-                let (piece, payload) = self.take_chunk(rest);
-                // SAFETY: `can_step` saw that the slot is free; the piece is the caller's.
-                unsafe {
-                    Copier::reading(self.transfer.buffer).copy(payload, piece.ptr(), piece.len())
-                };
-                let header = self.header();
-                self.post(header, advance(&self.position.chunks));
+        match (self.transfer.direction, self.remaining.get()) {
+            (Direction::Send, Some(remaining)) => {
+                let Chunk { in_buffer, in_slot } = self.take_chunk(remaining);
+                let copier = Copier::for_input(self.transfer.buffer);
+                // SAFETY: `can_step` saw that the receiver is done with the slot. The chunk fits the
+                // slot and lies within the buffer, which `new` requires to be valid.
+                unsafe { copier.copy(in_slot, in_buffer.ptr(), in_buffer.len()) };
+                // The header is looked up first, since the increment moves on to the next slot.
+                let header = self.slot_header();
+                self.post(header, increment(&self.position.chunks));
             }
-            (Direction::Recv, _) if !self.announced.replace(true) => {
-                self.post(self.expected(), self.number);
+            (Direction::Recv, _) if !self.is_posted.get() => {
+                self.is_posted.set(true);
+                self.post(self.posted_receive(), self.number);
             }
-            (Direction::Recv, Some(rest)) => {
-                self.compare(self.header())?;
-                let (piece, payload) = self.take_chunk(rest);
-                // SAFETY: `can_step` saw that the slot is full; the piece is the caller's.
-                unsafe { Copier::writing(self.transfer.buffer).fill(piece, payload) };
-                self.receipt.consumed.store(advance(&self.position.chunks), Release);
-                self.team.wake(self.transfer.peer);
-                if self.rest.get().is_none() {
-                    advance(&self.position.finished);
+            (Direction::Recv, Some(remaining)) => {
+                self.check_fingerprint(self.slot_header())?;
+                let Chunk { in_buffer, in_slot } = self.take_chunk(remaining);
+                // SAFETY: `can_step` saw that the sender has filled the slot, which it leaves alone
+                // until the store below. The chunk fits the slot and lies within the buffer, which
+                // `new` requires to be valid.
+                unsafe { Copier::for_output(self.transfer.buffer).fill(in_buffer, in_slot) };
+                let chunks = increment(&self.position.chunks);
+                self.receiver_state.chunks_consumed.store(chunks, Release);
+                self.peers.wake(self.transfer.peer);
+                if self.remaining.get().is_none() {
+                    increment(&self.position.transfers_finished);
                 }
             }
+            // Only a send gets here, since a receive finishes with its last chunk.
             (_, None) => {
-                self.compare(self.expected())?;
-                advance(&self.position.finished);
+                self.check_fingerprint(self.posted_receive())?;
+                increment(&self.position.transfers_finished);
             }
         }
         Ok(())
     }
 
-    /// Cuts the next chunk off `rest`, and finds its place in the next slot.
-    fn take_chunk(&self, rest: RawBuffer) -> (RawBuffer, *mut u8) {
-        let piece = rest.slice(0..self.team.segment().layout().pipe_chunk);
-        let after = rest.slice(piece.len()..rest.len());
-        self.rest.set((!after.is_empty()).then_some(after));
-        (piece, self.team.segment().at(self.slot() + Layout::payload(piece.len())))
+    /// Cuts the next chunk off `remaining`, and stores what is left.
+    fn take_chunk(&self, remaining: RawBuffer) -> Chunk {
+        let segment = self.peers.segment();
+        let in_buffer = remaining.slice(0..segment.layout().pipe_chunk_bytes);
+        let rest = remaining.slice(in_buffer.len()..remaining.len());
+        self.remaining.set(if rest.is_empty() { None } else { Some(rest) });
+        let in_slot = segment.ptr_at(self.slot_offset() + Layout::payload_offset(in_buffer.len()));
+        Chunk { in_buffer, in_slot }
     }
 
-    fn post(&self, header: &Header, stamp: u64) {
+    /// Passes `header`, with this transfer's fingerprint, to the peer.
+    fn post(&self, header: &Header, sequence: u64) {
         header.fingerprint.store(self.transfer.fingerprint, Relaxed);
-        header.stamp.store(stamp, Release);
-        self.team.wake(self.transfer.peer);
+        header.sequence.store(sequence, Release);
+        self.peers.wake(self.transfer.peer);
     }
 
-    fn compare(&self, theirs: &Header) -> Result<()> {
-        if theirs.fingerprint.load(Relaxed) == self.transfer.fingerprint {
+    fn check_fingerprint(&self, from_peer: &Header) -> Result<()> {
+        if from_peer.fingerprint.load(Relaxed) == self.transfer.fingerprint {
             return Ok(());
         }
         let message = "a send and its receive disagree about the element type or count";
-        Err(Error::new(ErrorKind::Mismatch, message).with_ranks([self.ends.0, self.ends.1]))
+        Err(Error::new(ErrorKind::Mismatch, message).with_ranks([self.sender, self.receiver]))
     }
 }

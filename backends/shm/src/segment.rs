@@ -1,55 +1,38 @@
-//! The shared mapping.
+//! One rank's mapping of the shared segment, with typed access to its parts.
 
-use std::os::fd::OwnedFd;
-use std::ptr;
+use std::fs::File;
 
 use rankwise_backend::{Error, ErrorKind, Result};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rankwise_util::memfd::{self, MmapRaw};
 
-use crate::layout::{Control, Header, Layout, Receipt};
+use crate::layout::{Control, Header, Layout, ReceiverState};
 
-/// Makes the memory behind a segment.
-///
-/// It is allocated now and cannot shrink, so touching it never raises SIGBUS. It is not in
-/// `/dev/shm`, so the size of that does not matter.
-pub fn allocate(bytes: usize) -> Result<OwnedFd> {
-    let create = || {
-        let file = fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-        rustix::io::retry_on_intr(|| {
-            fs::fallocate(&file, FallocateFlags::empty(), 0, bytes as u64)
-        })?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok::<_, rustix::io::Errno>(file)
-    };
-    create().map_err(|cause| Error::system(format!("allocate {bytes} shared bytes"), cause))
+/// Creates the memfd behind a segment.
+pub fn allocate(bytes: usize) -> Result<File> {
+    memfd::create("rankwise", bytes)
+        .map_err(|cause| Error::system(format!("allocate {bytes} shared bytes"), cause))
 }
 
+/// A mapping of the segment.
+///
+/// Other ranks write to it at any time. So it gives references only to structs of atomics, and raw
+/// pointers to the payloads, which those atomics guard.
 #[derive(Debug)]
 pub struct Segment {
-    base: *mut u8,
+    mapping: MmapRaw,
     layout: Layout,
 }
 
-// SAFETY: the mapping belongs to no thread. Headers are atomics, and they guard the payloads.
-unsafe impl Send for Segment {}
-// SAFETY: as above.
-unsafe impl Sync for Segment {}
-
 impl Segment {
-    pub fn map(file: &OwnedFd, layout: Layout) -> Result<Self> {
+    /// Maps `file`, which rank 0 made with [`allocate`].
+    pub fn map(file: &File, layout: Layout) -> Result<Self> {
         let failed = |cause| Error::system("map the shared segment", cause);
-        let sealed = fs::fcntl_get_seals(file).map_err(failed)?.contains(SealFlags::SHRINK);
-        if !sealed || fs::fstat(file).map_err(failed)?.st_size as u64 != layout.bytes as u64 {
+        if !memfd::has_sealed_len(file, layout.segment_bytes).map_err(failed)? {
             let message = "the shared segment has another layout; run one build on all ranks";
             return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([0]));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, at an address of the kernel's choosing, aliases nothing.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), layout.bytes, access, MapFlags::SHARED, file, 0) };
-        Ok(Self { base: base.map_err(failed)?.cast(), layout })
+        let mapping = memfd::map(file, layout.segment_bytes).map_err(failed)?;
+        Ok(Self { mapping, layout })
     }
 
     #[inline]
@@ -59,37 +42,35 @@ impl Segment {
 
     #[inline]
     pub fn control(&self) -> &Control {
-        // SAFETY: the mapping starts with a `Control`, which is all atomics.
-        unsafe { &*self.base.cast() }
+        // SAFETY: the mapping is page-aligned, starts with a `Control`, and lives as long as `self`.
+        // A `Control` is all atomics, so other ranks may write to it while it is borrowed.
+        unsafe { &*self.mapping.as_mut_ptr().cast() }
     }
 
     /// The header of the slot at `offset`.
     ///
     /// # Safety
-    /// `offset` is a lane or pipe slot of this segment's layout.
+    /// `offset` is that of a lane or a pipe slot in this segment's layout.
     #[inline]
     pub unsafe fn header(&self, offset: usize) -> &Header {
-        // SAFETY: every slot starts with a `Header`, which is all atomics.
-        unsafe { &*self.at(offset).cast() }
+        // SAFETY: `offset` is that of a slot, and every slot is aligned and starts with a `Header`.
+        // A `Header` is all atomics, so other ranks may write to it while it is borrowed.
+        unsafe { &*self.ptr_at(offset).cast() }
     }
 
+    /// The receiver's state in the pipe from rank `from` to rank `to`.
+    ///
     /// # Safety
     /// `from` and `to` are two different ranks of this segment.
     #[inline]
-    pub unsafe fn receipt(&self, from: usize, to: usize) -> &Receipt {
-        // SAFETY: every pipe starts with a `Receipt`, which is all atomics.
-        unsafe { &*self.at(self.layout.receipt(from, to)).cast() }
+    pub unsafe fn receiver_state(&self, from: usize, to: usize) -> &ReceiverState {
+        // SAFETY: two different ranks have a pipe, which is aligned and starts with a
+        // `ReceiverState`. That is all atomics, so the peer may write to it while it is borrowed.
+        unsafe { &*self.ptr_at(self.layout.pipe(from, to)).cast() }
     }
 
     #[inline]
-    pub fn at(&self, offset: usize) -> *mut u8 {
-        self.base.wrapping_add(offset)
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping from `map`, and nothing borrows it any more.
-        let _ = unsafe { mm::munmap(self.base.cast(), self.layout.bytes) };
+    pub fn ptr_at(&self, offset: usize) -> *mut u8 {
+        self.mapping.as_mut_ptr().wrapping_add(offset)
     }
 }

@@ -1,24 +1,25 @@
-//! The collectives, as sequences of swaps.
+//! The collectives, each written as a sequence of swaps (see `lanes.rs`).
 //!
-//! Every rank must make the same number of swaps. It follows from what the fingerprint covers, and
-//! the first swap compares fingerprints before anything is read.
-//!
-//! # Safety
-//! Every unsafe function here and below asks for the contract of `CommBackend::launch`.
+//! Every rank must make the same number of swaps. That number depends only on what the fingerprint
+//! covers, and the first swap compares the fingerprints before any rank reads a peer's data.
 
-#![allow(clippy::missing_safety_doc, reason = "the module states one contract for all")]
-
+mod chunks;
+mod counts;
 mod movement;
 mod reduction;
 
-use std::ops::Range;
-
-use rankwise_backend::{DType, Error, Op, Parts, RawBuffer, Result};
+use rankwise_backend::{Error, Op, Parts, RawBuffer, Result};
 
 use crate::lanes::Exchange;
 
+/// Runs a collective to its end.
+///
+/// # Safety
+/// `op` keeps the rules of [`Op`], and its buffers are valid host memory that is left alone until this
+/// returns. No other launch runs on this communicator meanwhile.
 pub unsafe fn run(exchange: &Exchange<'_>, op: &Op<'_>) -> Result<()> {
-    // SAFETY: the caller's contract, passed on.
+    // SAFETY: each function below needs valid buffers with the lengths and the overlap that `Op`
+    // prescribes for its collective, and gets the fields of that very variant.
     unsafe {
         match *op {
             Op::AllReduce { input, output, op } => {
@@ -35,16 +36,24 @@ pub unsafe fn run(exchange: &Exchange<'_>, op: &Op<'_>) -> Result<()> {
                 movement::all_gather(exchange, input, output, parts)
             }
             Op::AllToAll { input, input_parts, output, output_parts } => {
-                let (sent, received) = (divide(input, input_parts), divide(output, output_parts));
-                movement::route(exchange, sent, received, [input, output], even(input_parts))
+                let sent_to = part_per_rank(input, input_parts);
+                let received_from = part_per_rank(output, output_parts);
+                let count = even_count(input_parts);
+                movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
+            // A gather is an all-to-all in which only the root receives.
             Op::Gather { input, output, parts, root } => {
-                let (sent, received) = (only(root, input), divide(output, parts));
-                movement::route(exchange, sent, received, [input, output], even(parts))
+                let sent_to = whole_for_root(input, root);
+                let received_from = part_per_rank(output, parts);
+                let count = even_count(parts);
+                movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
+            // A scatter is an all-to-all in which only the root sends.
             Op::Scatter { input, output, parts, root } => {
-                let (sent, received) = (divide(input, parts), only(root, output));
-                movement::route(exchange, sent, received, [input, output], even(parts))
+                let sent_to = part_per_rank(input, parts);
+                let received_from = whole_for_root(output, root);
+                let count = even_count(parts);
+                movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
             Op::Barrier => exchange.swap(),
             _ => Err(Error::unsupported(op.kind())),
@@ -52,32 +61,20 @@ pub unsafe fn run(exchange: &Exchange<'_>, op: &Op<'_>) -> Result<()> {
     }
 }
 
-fn divide(buffer: RawBuffer, parts: Parts<'_>) -> impl Fn(usize) -> RawBuffer {
+/// Maps each rank to its part of `buffer`.
+fn part_per_rank(buffer: RawBuffer, parts: Parts<'_>) -> impl Fn(usize) -> RawBuffer {
     move |rank| parts.of(buffer, rank)
 }
 
-fn only(root: usize, buffer: RawBuffer) -> impl Fn(usize) -> RawBuffer {
+/// Maps `root` to all of `buffer`, and every other rank to an empty buffer.
+fn whole_for_root(buffer: RawBuffer, root: usize) -> impl Fn(usize) -> RawBuffer {
     move |rank| if rank == root { buffer } else { RawBuffer::empty(buffer.dtype()) }
 }
 
-fn even(parts: Parts<'_>) -> Option<usize> {
+/// The count of every part, if the parts are even.
+fn even_count(parts: Parts<'_>) -> Option<usize> {
     match parts {
         Parts::Even(count) => Some(count),
         _ => None,
     }
-}
-
-/// Consecutive ranges of `step` elements that cover `len`; at least one, so that an empty operation
-/// is checked too.
-#[inline]
-fn chunks(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    std::iter::successors(Some(0..step), move |last| {
-        (last.end < len).then(|| last.end..last.end + step)
-    })
-}
-
-/// How many elements fit `bytes`. Sizes are powers of two, which spares a division.
-#[inline]
-fn elements(bytes: usize, dtype: DType) -> usize {
-    bytes >> dtype.size().trailing_zeros()
 }

@@ -1,144 +1,129 @@
-//! Collectives that only move data.
+//! The collectives that only move data.
 
 use std::time::Instant;
 
-use rankwise_backend::{Error, ErrorKind, Parts, RawBuffer, Result};
+use rankwise_backend::{Parts, RawBuffer, Result};
 
-use super::{chunks, elements};
+use super::chunks::{chunk_ranges, elements_in};
+use super::counts::agree_on_counts;
 use crate::copy::Copier;
+use crate::copy_tuner::CopyTuner;
 use crate::lanes::Exchange;
-use crate::passage::Passage;
 
+/// A broadcast is not cut into smaller chunks than this, since each swap costs a round trip.
+const MIN_BROADCAST_CHUNK_BYTES: usize = 16 << 10;
+
+/// # Safety
+/// `buffer` is valid host memory, which is writable on every rank but `root`.
 pub unsafe fn broadcast(exchange: &Exchange<'_>, buffer: RawBuffer, root: usize) -> Result<()> {
-    // The root fills one chunk while the others drain the one before. But each swap costs a round
-    // trip, and with more ranks than cores a turn of the scheduler, so two chunks are enough.
-    let half = if exchange.team.is_crowded() {
+    // The root fills one chunk while its peers read the one before, and two chunks are enough for
+    // that overlap. With more ranks than cores nothing overlaps and each swap waits for the
+    // scheduler, so the chunks are then as large as possible.
+    let preferred_bytes = if exchange.peers.is_oversubscribed() {
         usize::MAX
     } else {
         (buffer.byte_len() / 2).next_multiple_of(64)
     };
-    let chunk = half.max(16 << 10).min(exchange.capacity());
-    let is_root = exchange.team.rank() == root;
-    let passage = exchange.passage(buffer.byte_len()).filter(|_| is_root);
-    let bypasses = passage.is_some_and(Passage::bypasses);
-    let reader = if bypasses { Copier::Streaming } else { Copier::reading(buffer) };
-    let (writer, mut all_arrived) = (Copier::writing(buffer), None);
-    for range in chunks(buffer.len(), elements(chunk, buffer.dtype())) {
+    let chunk_bytes = preferred_bytes.max(MIN_BROADCAST_CHUNK_BYTES).min(exchange.lane_capacity());
+
+    let is_root = exchange.peers.rank() == root;
+    let tuner = exchange.copy_tuner(buffer.byte_len()).filter(|_| is_root);
+    let uses_streaming = tuner.is_some_and(CopyTuner::next_uses_streaming);
+    let copy_in = if uses_streaming { Copier::Streaming } else { Copier::for_input(buffer) };
+    let copy_out = Copier::for_output(buffer);
+
+    // The timing starts after the first swap, so that it leaves out the wait for late ranks.
+    let mut timing_start = None;
+    for range in chunk_ranges(buffer.len(), elements_in(chunk_bytes, buffer.dtype())) {
         let piece = buffer.slice(range);
-        // SAFETY: the piece is within the buffer and fits a lane.
-        unsafe {
-            if is_root {
-                exchange.publish(piece, reader);
-            }
-            exchange.swap()?;
-            if !is_root {
-                writer.fill(piece, exchange.published(root, piece.byte_len()));
-            }
+        if is_root {
+            // SAFETY: the piece lies within `buffer`, and `chunk_bytes` fits a lane.
+            unsafe { exchange.publish(piece, copy_in) };
         }
-        all_arrived = all_arrived.or_else(|| passage.map(|_| Instant::now()));
+        exchange.swap()?;
+        if !is_root {
+            // SAFETY: the piece lies within `buffer`. The root published a piece of the same length,
+            // which stays readable until the next swap.
+            unsafe { copy_out.fill(piece, exchange.published(root, piece.byte_len())) };
+        }
+        if timing_start.is_none() && tuner.is_some() {
+            timing_start = Some(Instant::now());
+        }
     }
-    if let Some((passage, start)) = passage.zip(all_arrived) {
-        passage.note(bypasses, buffer.byte_len() - chunk, start.elapsed());
+    if let (Some(tuner), Some(start)) = (tuner, timing_start) {
+        tuner.record(uses_streaming, buffer.byte_len() - chunk_bytes, start.elapsed());
     }
     Ok(())
 }
 
+/// # Safety
+/// Both buffers are valid host memory. `input` is as long as this rank's part of `output`, and either
+/// is that part or is disjoint from `output`.
 pub unsafe fn all_gather(
     exchange: &Exchange<'_>,
     input: RawBuffer,
     output: RawBuffer,
     parts: Parts<'_>,
 ) -> Result<()> {
-    let writer = Copier::writing(output);
-    let own = parts.of(output, exchange.team.rank());
-    for range in chunks(parts.longest(), elements(exchange.chunk(), input.dtype())) {
-        let piece = input.slice(range.clone());
-        // SAFETY: all pieces are within their buffers and fit a lane.
-        unsafe {
-            exchange.publish(piece, Copier::reading(input));
-            exchange.swap_during(|| writer.fill(own.slice(range.clone()), piece.ptr()))?;
-            for peer in exchange.team.peers() {
-                let piece = parts.of(output, peer).slice(range.clone());
-                writer.fill(piece, exchange.published(peer, piece.byte_len()));
-            }
+    let copy_out = Copier::for_output(output);
+    let own_part = parts.of(output, exchange.peers.rank());
+    for range in chunk_ranges(parts.longest(), elements_in(exchange.chunk_bytes(), input.dtype())) {
+        let own_piece = input.slice(range.clone());
+        // SAFETY: the piece lies within `input`, and a chunk fits a lane.
+        unsafe { exchange.publish(own_piece, Copier::for_input(input)) };
+        exchange.swap_overlapping(|| {
+            // SAFETY: `input` and `own_part` are equally long, and are equal or disjoint.
+            unsafe { copy_out.fill(own_part.slice(range.clone()), own_piece.ptr()) }
+        })?;
+        for peer in exchange.peers.iter() {
+            let piece = parts.of(output, peer).slice(range.clone());
+            // SAFETY: the piece lies within `output`. The peer published a piece of the same length,
+            // which stays readable until the next swap.
+            unsafe { copy_out.fill(piece, exchange.published(peer, piece.byte_len())) };
         }
     }
     Ok(())
 }
 
-/// Sends the part `sent(r)` of `input` to each rank `r`, and fills the part `received(r)` of `output`
-/// from it.
+/// Sends `sent_to(rank)` to each rank, and fills `received_from(rank)` with what that rank sends.
 ///
-/// `longest` is the most elements that any pair exchanges, if all ranks know that.
-pub unsafe fn route(
+/// `even_count` is the number of elements in every part that is not empty. Without one, the ranks
+/// first compare their counts.
+///
+/// # Safety
+/// `sent_to` gives parts of `input` and `received_from` gives parts of `output`, which are valid host
+/// memory. This rank's own two parts are equally long, and are equal or disjoint.
+pub unsafe fn all_to_all(
     exchange: &Exchange<'_>,
-    sent: impl Fn(usize) -> RawBuffer,
-    received: impl Fn(usize) -> RawBuffer,
-    [input, output]: [RawBuffer; 2],
-    longest: Option<usize>,
+    sent_to: impl Fn(usize) -> RawBuffer,
+    received_from: impl Fn(usize) -> RawBuffer,
+    input: RawBuffer,
+    output: RawBuffer,
+    even_count: Option<usize>,
 ) -> Result<()> {
-    let longest = match longest {
-        Some(longest) => longest,
-        None => compare_counts(exchange, &|to| sent(to).len(), &|from| received(from).len())?,
+    let largest_count = match even_count {
+        Some(count) => count,
+        None => {
+            agree_on_counts(exchange, &|to| sent_to(to).len(), &|from| received_from(from).len())?
+        }
     };
-    let (rank, reader, writer) =
-        (exchange.team.rank(), Copier::reading(input), Copier::writing(output));
-    for range in chunks(longest, elements(exchange.chunk(), output.dtype())) {
-        // SAFETY: all pieces are within their buffers and fit a lane, and both ends of each agree
-        // on its length.
-        unsafe {
-            exchange.deal(|peer| sent(peer).slice(range.clone()), reader);
-            exchange.swap_during(|| {
-                let own = sent(rank).slice(range.clone());
-                writer.fill(received(rank).slice(range.clone()), own.ptr());
-            })?;
-            for peer in exchange.team.peers() {
-                let piece = received(peer).slice(range.clone());
-                writer.fill(piece, exchange.lane(peer, piece.byte_len()));
-            }
+    let rank = exchange.peers.rank();
+    let copy_in = Copier::for_input(input);
+    let copy_out = Copier::for_output(output);
+    for range in chunk_ranges(largest_count, elements_in(exchange.chunk_bytes(), output.dtype())) {
+        // SAFETY: the pieces lie within `input`, and a chunk fits a lane.
+        unsafe { exchange.scatter_to_lanes(|peer| sent_to(peer).slice(range.clone()), copy_in) };
+        exchange.swap_overlapping(|| {
+            let own_piece = sent_to(rank).slice(range.clone());
+            // SAFETY: this rank's own two parts are equally long, and are equal or disjoint.
+            unsafe { copy_out.fill(received_from(rank).slice(range.clone()), own_piece.ptr()) };
+        })?;
+        for peer in exchange.peers.iter() {
+            let piece = received_from(peer).slice(range.clone());
+            // SAFETY: the piece lies within `output`, and this rank holds the lane. The peer put a
+            // piece of the same length there, as the fingerprint or `agree_on_counts` has shown.
+            unsafe { copy_out.fill(piece, exchange.lane(peer, piece.byte_len())) };
         }
     }
     Ok(())
-}
-
-/// Checks counts that only the two ends know, tells all ranks the verdict, and returns the largest.
-fn compare_counts(
-    exchange: &Exchange<'_>,
-    sent: &dyn Fn(usize) -> usize,
-    received: &dyn Fn(usize) -> usize,
-) -> Result<usize> {
-    const AGREED: usize = usize::MAX;
-    let team = exchange.team;
-    let words = |peer| exchange.lane(peer, size_of::<[usize; 3]>()).cast::<[usize; 3]>();
-    // SAFETY: a held lane is ours, aligned, and has room for three words.
-    let write = |peer, message| unsafe { words(peer).write(message) };
-    // SAFETY: as above.
-    let read = |peer| unsafe { words(peer).read() };
-
-    let mut longest = (0..team.size()).map(sent).max().unwrap_or(0);
-    team.peers().for_each(|peer| write(peer, [sent(peer), longest, 0]));
-    exchange.swap()?;
-
-    let mut verdict = [AGREED, 0, 0];
-    for peer in team.peers() {
-        let [count, peers_longest, _] = read(peer);
-        longest = longest.max(peers_longest);
-        if count != received(peer) {
-            verdict = [peer, count, received(peer)];
-        }
-    }
-    team.peers().for_each(|peer| write(peer, verdict));
-    exchange.swap()?;
-
-    for rank in 0..team.size() {
-        let [sender, count, room] = if rank == team.rank() { verdict } else { read(rank) };
-        if sender != AGREED {
-            let message = format!(
-                "the ranks disagree about a count: one sends {count} elements where the other \
-                 expects {room}"
-            );
-            return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([sender, rank]));
-        }
-    }
-    Ok(longest)
 }

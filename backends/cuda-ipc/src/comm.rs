@@ -1,4 +1,4 @@
-//! The life of a communicator.
+//! The communicator: creating it, launching on it, and ending it.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -10,23 +10,39 @@ use rankwise_backend::{
     DeviceRuntime, Dump, Error, ErrorKind, Init, Launch, Op, RankList, Result, Stream,
 };
 
-use crate::collectives::Rounds;
+use crate::collectives;
 use crate::driver::Gpu;
 use crate::layout::Layout;
+use crate::poll::poll_until;
 use crate::staging::Staging;
-use crate::traffic::wait_until;
-use crate::transfers::Pipes;
+use crate::transfers::Transfers;
 
-/// `CU_STREAM_LEGACY`, the other name of the default stream.
+/// `CU_STREAM_LEGACY`. This handle and 0 both name the default stream.
 const LEGACY_STREAM: usize = 1;
 
 /// One rank's end of a communicator.
+//
+// Its life has these steps:
+//
+// 1. `create` sets the staging memory up, together with the other ranks.
+// 2. `launch` queues work, which waits for the peers on the GPU and not on the host.
+// 3. `destroy` ends it cleanly, or `abort` releases its streams and makes all ranks fail.
+// 4. Dropping it aborts, unless it was destroyed, and frees the staging memory in the background.
 pub struct CudaIpcComm {
+    /// `drop` moves this to another thread, or leaks it.
     staging: ManuallyDrop<Staging>,
-    /// The turn of the next collective's slot, and those of the transfers.
-    turns: Mutex<(usize, Pipes)>,
+    /// Only `launch` locks this, and it does so before it takes the GPU's `FreeGuard`.
+    launch_state: Mutex<LaunchState>,
     is_destroyed: AtomicBool,
-    is_in_a_graph: AtomicBool,
+    /// Whether a launch has been captured in a CUDA graph.
+    was_captured: AtomicBool,
+}
+
+/// What one launch leaves for the next.
+struct LaunchState {
+    /// The parity of the slot for the next round of a collective.
+    collective_parity: usize,
+    transfers: Transfers,
 }
 
 impl fmt::Debug for CudaIpcComm {
@@ -40,99 +56,127 @@ impl CudaIpcComm {
         let layout = Layout::new(init)?;
         let device = init.device.ok_or_else(|| Error::unsupported("cuda-ipc on host memory"))?;
         let gpu = Gpu::open(device.id().ordinal())?;
+        let transfers = Transfers::new(gpu, layout.ranks)?;
+        let staging = Staging::connect(init, gpu, layout)?;
         Ok(Self {
-            turns: Mutex::new((0, Pipes::new(gpu, layout.ranks)?)),
-            staging: ManuallyDrop::new(Staging::connect(init, gpu, layout)?),
-            is_destroyed: false.into(),
-            is_in_a_graph: false.into(),
+            staging: ManuallyDrop::new(staging),
+            launch_state: Mutex::new(LaunchState { collective_parity: 0, transfers }),
+            is_destroyed: AtomicBool::new(false),
+            was_captured: AtomicBool::new(false),
         })
     }
 
-    /// Waits until the others have read what this rank has staged, since its process may now exit.
+    /// Waits until the peers have read what this rank has staged, since its process may exit next.
     pub(crate) fn destroy(&self) -> Result<()> {
-        let Staging { board, rank, .. } = &*self.staging;
-        let is_read = || board.readers_due(*rank).into_iter().all(|peer| board.has_detached(peer));
-        wait_until(|| is_read() || board.aborted_by().is_some());
-        self.health().inspect(|()| self.is_destroyed.store(true, SeqCst))
+        let Staging { flags, rank, .. } = &*self.staging;
+        // A peer that has detached will never read, so it is not waited for.
+        let is_all_read =
+            || flags.pending_readers(*rank).into_iter().all(|peer| flags.has_detached(peer));
+        poll_until(|| is_all_read() || flags.aborted_by().is_some());
+        self.health()?;
+        self.is_destroyed.store(true, SeqCst);
+        Ok(())
     }
 
     pub(crate) fn abort(&self) {
-        // The others may still be finishing work that needs no more of this rank.
+        // After a clean destroy, the peers may still be finishing work that needs nothing more from
+        // this rank. An abort would make that work fail.
         if !self.is_destroyed.load(SeqCst) {
-            self.staging.board.abort(self.staging.rank);
+            self.staging.flags.abort(self.staging.rank);
         }
     }
 
     pub(crate) fn health(&self) -> Result<()> {
-        match self.staging.board.aborted_by() {
+        match self.staging.flags.aborted_by() {
             Some(rank) if !self.is_destroyed.load(SeqCst) => {
-                Err(Error::new(ErrorKind::Aborted, "the communicator was aborted")
-                    .with_ranks([rank]))
+                let error = Error::new(ErrorKind::Aborted, "the communicator was aborted");
+                Err(error.with_ranks([rank]))
             }
             _ => Ok(()),
         }
     }
 
     pub(crate) fn dump(&self) -> Dump {
-        let Staging { board, rank, layout, .. } = &*self.staging;
-        let list = |ranks: Vec<usize>| match ranks.is_empty() {
-            true => "nobody".into(),
-            false => RankList(&ranks).to_string(),
-        };
+        let Staging { flags, rank, layout, .. } = &*self.staging;
         Dump::from([
             ("staging_bytes".into(), layout.bytes.to_string()),
-            ("unread_by".into(), list(board.readers_due(*rank))),
-            ("aborted_by".into(), list(Vec::from_iter(board.aborted_by()))),
+            ("unread_by".into(), describe_ranks(&flags.pending_readers(*rank))),
+            ("aborted_by".into(), describe_ranks(flags.aborted_by().as_slice())),
         ])
     }
 
     /// # Safety
-    /// The contract of `CommBackend::launch`.
+    /// The operation keeps the rules of [`Op`], and its buffers are on this GPU and last until the work
+    /// is done. The stream is live, and is ordered after the previous launch's work.
     pub(crate) unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let (staging, stream) = (&*self.staging, launch.stream);
-        self.health().and_then(|()| self.check_stream(stream))?;
-        let (turn, pipes) = &mut *self.turns.lock();
-        let _launch = staging.gpu.traffic.launch();
-        // SAFETY: the caller's contract. The staging memory is kept until `last_use`, or for good.
-        unsafe {
-            let is_captured = staging.gpu.runtime.is_capturing(stream);
-            let queued = match *launch.op {
-                Op::Transfers(transfers) => pipes.run(staging, stream, transfers, is_captured),
-                op => Rounds { staging, stream, turn }.run(op),
-            };
-            let queued = queued.and(staging.board.guard_exit(stream, staging.rank));
-            if is_captured {
-                self.is_in_a_graph.store(true, SeqCst);
-                return queued;
+        let staging = &*self.staging;
+        let stream = launch.stream;
+        self.health()?;
+        self.check_stream_is_not_shared(stream)?;
+        let mut state = self.launch_state.lock();
+        let _no_frees = staging.gpu.free_guard.begin_launch();
+
+        // SAFETY: the stream is live.
+        let is_capturing = unsafe { staging.gpu.runtime.is_capturing(stream) };
+        // SAFETY: this function requires the same of the operation and the stream as these two do.
+        // The staging memory is freed only after `last_use`, which is recorded below, or never.
+        let enqueued = unsafe {
+            match *launch.op {
+                Op::Transfers(batch) => {
+                    state.transfers.enqueue(staging, stream, batch, is_capturing)
+                }
+                op => collectives::enqueue(staging, stream, &mut state.collective_parity, op),
             }
-            queued.and(staging.gpu.runtime.record(staging.last_use, stream))
-        }
+        };
+
+        // The next two steps run even after an error, since part of the work may be queued already.
+        // SAFETY: the stream is live, and the flags are freed only after `last_use`, or never.
+        let gated = unsafe { staging.flags.stream_wait_at_exit(stream, staging.rank) };
+        let recorded = if is_capturing {
+            self.was_captured.store(true, SeqCst);
+            Ok(())
+        } else {
+            // SAFETY: the stream is live, and `staging` owns the event.
+            unsafe { staging.gpu.runtime.record(staging.last_use, stream) }
+        };
+        enqueued?;
+        gated?;
+        recorded
     }
 
-    /// Threads on one stream would each wait for work that is queued behind their wait.
-    fn check_stream(&self, stream: Stream) -> Result<()> {
-        if stream.0.addr() > LEGACY_STREAM {
+    /// Fails if this rank and another thread's rank both use the process's default stream. One of
+    /// them would wait there for work that is queued behind its own wait.
+    fn check_stream_is_not_shared(&self, stream: Stream) -> Result<()> {
+        let is_default_stream = stream.0.addr() <= LEGACY_STREAM;
+        if !is_default_stream {
             return Ok(());
         }
-        let (staging, rank) = (&self.staging, self.staging.rank);
-        let uses_it = staging.board.use_default_stream(rank);
-        let mut peers = (0..staging.layout.ranks).filter(|&peer| peer != rank);
-        let Some(peer) = peers.find(|&peer| staging.is_local(peer) && uses_it(peer)) else {
-            return Ok(());
-        };
-        let message = "ranks that are threads cannot share the default stream; give each a device \
-                       from `Device::with_new_stream`, and make its buffers there";
-        Err(Error::new(ErrorKind::InvalidConfig, message).with_ranks([rank, peer]))
+        let staging = &*self.staging;
+        let rank = staging.rank;
+        let users = staging.flags.add_default_stream_user(rank);
+        for peer in 0..staging.layout.ranks {
+            if peer != rank && staging.is_in_this_process(peer) && users.contains(peer) {
+                let message = "ranks that are threads cannot share the default stream; give each a \
+                               device from `Device::with_new_stream`, and make its buffers there";
+                return Err(Error::new(ErrorKind::InvalidConfig, message).with_ranks([rank, peer]));
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for CudaIpcComm {
     fn drop(&mut self) {
         self.abort();
-        // A graph may be replayed at any later time.
-        if !*self.is_in_a_graph.get_mut() {
-            // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::take(&mut self.staging) }.give_back();
+        // A graph may be replayed at any later time, so the memory that it uses is leaked.
+        if !*self.was_captured.get_mut() {
+            // SAFETY: the field is not used again, and has no destructor of its own.
+            let staging = unsafe { ManuallyDrop::take(&mut self.staging) };
+            staging.free_in_background();
         }
     }
+}
+
+fn describe_ranks(ranks: &[usize]) -> String {
+    if ranks.is_empty() { "nobody".into() } else { RankList(ranks).to_string() }
 }

@@ -1,188 +1,180 @@
-//! The driver calls that a [`DeviceRuntime`] lacks.
-//!
-//! # Safety
-//! Every unsafe method asks for valid handles, and for memory that lasts until the stream is done with it.
+//! The driver calls that a [`DeviceRuntime`] lacks: CUDA IPC, stream memory operations, and the
+//! reduction kernels of `reduce.cu`.
 
-#![allow(clippy::missing_safety_doc, reason = "the module states one contract for all")]
+use std::collections::HashMap;
+use std::ffi::CString;
 
-use std::collections::{BTreeMap, HashMap};
-use std::ffi::{CString, c_void};
-
-use cudarc::driver::result::module;
 use cudarc::driver::sys;
-use parking_lot::Mutex;
 use rankwise_backend::{
     DType, DeviceRuntime, Error, ErrorKind, RawBuffer, ReduceOp, Result, Stream,
 };
+use rankwise_cuda::kernel::{Arg, Kernel, Module, PerGpu};
 use rankwise_cuda::{Cuda, failed};
 
-use crate::layout::MOST_RANKS;
-use crate::traffic::Traffic;
+use crate::free_guard::FreeGuard;
+use crate::layout::MAX_RANKS;
 
-/// These three are as in `reduce.cu`.
-const THREADS: usize = 256;
+/// The block size that `reduce.cu` assumes.
+const THREADS_PER_BLOCK: usize = 256;
+/// The size of `Vector` in `reduce.cu`: what a thread reduces at a time.
 const VECTOR_BYTES: usize = 16;
-const TYPES: [DType; 10] = {
+/// The element types for which `reduce.cu` has a kernel.
+const KERNEL_TYPES: [DType; 10] = {
     use DType::*;
     [I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64]
 };
-const MOST_BLOCKS: usize = 2048;
-/// The first with stream memory operations that need no option of the kernel module.
-const OLDEST_DRIVER: i32 = 12_000;
+/// The largest grid. For a longer buffer, each thread reduces several vectors.
+const MAX_BLOCKS: usize = 2048;
+/// CUDA 12, the first whose stream memory operations need no option of the kernel module.
+const MIN_DRIVER_VERSION: i32 = 12_000;
+/// Volta.
+const MIN_COMPUTE_CAPABILITY: i32 = 7;
 
+/// The bytes of a `CUipcMemHandle`.
 pub type IpcHandle = [u8; 64];
 
-/// A GPU with the kernels loaded. Loading waits for all its streams, so it is done once.
+/// A GPU with the kernels loaded, which all of this process's communicators on it share.
 pub struct Gpu {
     pub runtime: Cuda,
-    pub traffic: Traffic,
-    kernels: HashMap<DType, sys::CUfunction>,
-}
-
-// SAFETY: any thread may launch a function.
-unsafe impl Sync for Gpu {}
-
-/// For what a driver, a container or a GPU may not have.
-fn lacking(error: Error) -> Error {
-    let message = format!("{}; cuda-ipc cannot work here, so use nccl", error.message());
-    let lack = Error::new(ErrorKind::Unavailable, message);
-    error.vendor_code().into_iter().fold(lack, Error::with_vendor_code)
+    pub free_guard: FreeGuard,
+    reduce_kernels: HashMap<DType, Kernel>,
 }
 
 impl Gpu {
     pub fn open(ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<BTreeMap<usize, &Gpu>> = Mutex::new(BTreeMap::new());
-        let mut open = OPEN.lock();
-        if let Some(gpu) = open.get(&ordinal) {
-            return Ok(gpu);
-        }
-        let (traffic, kernels) = Default::default();
-        let mut gpu = Self { runtime: Cuda::open(ordinal)?, traffic, kernels };
-        gpu.check_fit().and_then(|()| gpu.load_kernels()).map_err(lacking)?;
-        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
-    }
-
-    fn check_fit(&self) -> Result<()> {
-        let mut version = 0;
-        // SAFETY: it writes one int.
-        self.call("tell its version", || unsafe { sys::cuDriverGetVersion(&mut version) })?;
-        let context = self.runtime.context();
-        let message = if version < OLDEST_DRIVER {
-            "the driver is older than CUDA 12"
-        } else if context.compute_capability().is_ok_and(|(major, _)| major < 7) {
-            "the GPU is older than Volta"
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorKind::Unavailable, message))
-    }
-
-    fn load_kernels(&mut self) -> Result<()> {
-        let code = concat!(include_str!("reduce.ptx"), "\0");
-        // SAFETY: the code is a C string, the GPU is current, and the module is never unloaded.
-        unsafe {
-            let loaded = module::load_data(code.as_ptr().cast()).map_err(failed("load kernels"))?;
-            for dtype in TYPES {
-                let name = CString::new(format!("reduce_{dtype}")).unwrap_or_default();
-                let kernel = module::get_function(loaded, name).map_err(failed("find a kernel"))?;
-                self.kernels.insert(dtype, kernel);
-            }
-        }
-        Ok(())
+        static OPENED: PerGpu<Gpu> = PerGpu::new();
+        OPENED.get_or_load(ordinal, |runtime| {
+            check_supported(&runtime).map_err(as_unavailable)?;
+            let reduce_kernels = load_kernels(&runtime).map_err(as_unavailable)?;
+            Ok(Self { runtime, free_guard: FreeGuard::default(), reduce_kernels })
+        })
     }
 
     fn call(&self, action: &str, call: impl FnOnce() -> sys::CUresult) -> Result<()> {
         self.runtime.call(action, call)
     }
 
-    /// For what waits for all streams.
+    /// Makes a driver call that waits for all streams, once the [`FreeGuard`] allows that.
     fn call_when_idle(&self, action: &str, call: impl FnOnce() -> sys::CUresult) -> Result<()> {
-        self.traffic.when_idle(&self.runtime, || self.call(action, call))
+        let _no_launches = self.free_guard.wait_until_idle(&self.runtime);
+        self.call(action, call)
     }
 
-    /// Lets this thread free memory while another captures a graph.
-    pub fn ignore_captures(&self) {
+    /// Lets this thread free memory while another thread captures a graph.
+    pub fn relax_capture_mode(&self) {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: it swaps one value.
+        // SAFETY: the driver only exchanges the thread's mode with the local variable.
         let _ = self.call("relax", || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) });
     }
 
-    /// Not from a pool, whose memory cannot be exported like this.
+    /// Allocates with `cuMemAlloc`, since `cuIpcGetMemHandle` cannot export memory from a pool.
     pub fn allocate(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
         let action = format!("allocate {} MiB (the hint staging_mib)", bytes >> 20);
-        // SAFETY: it writes one address.
+        // SAFETY: the driver writes one address, to a local variable.
         self.call(&action, || unsafe { sys::cuMemAlloc_v2(&mut address, bytes) })?;
         Ok(address)
     }
 
+    /// # Safety
+    /// `address` is from [`allocate`](Self::allocate), and no rank uses it or has it mapped any more.
     pub unsafe fn free(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `address` is a live allocation that nothing uses any more.
         self.call_when_idle("free memory", || unsafe { sys::cuMemFree_v2(address) })
     }
 
-    pub unsafe fn export(&self, address: u64) -> Result<IpcHandle> {
+    /// The handle with which another process can map an allocation.
+    ///
+    /// # Safety
+    /// `address` is from [`allocate`](Self::allocate), and has not been freed.
+    pub unsafe fn get_ipc_handle(&self, address: u64) -> Result<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-        // SAFETY: the caller's contract.
+        // SAFETY: `address` is a live allocation, and the driver writes to a local variable.
         self.call("share memory", || unsafe { sys::cuIpcGetMemHandle(&mut handle, address) })
-            .map_err(lacking)?;
+            .map_err(as_unavailable)?;
         Ok(handle.reserved.map(|byte| byte as u8))
     }
 
-    pub fn import(&self, handle: IpcHandle) -> Result<u64> {
-        let (mut address, reserved) = (0, handle.map(|byte| byte as _));
+    /// Maps another process's allocation, and returns its address in this process.
+    pub fn open_ipc_handle(&self, handle: IpcHandle) -> Result<u64> {
+        let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        // SAFETY: the driver checks the handle, and writes one address.
+        let mut address = 0;
+        // SAFETY: the driver checks the handle, and writes one address to a local variable.
         self.call("map another rank's memory", || unsafe {
-            sys::cuIpcOpenMemHandle_v2(&mut address, sys::CUipcMemHandle { reserved }, flags)
+            sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags)
         })
-        .map_err(lacking)?;
+        .map_err(as_unavailable)?;
         Ok(address)
     }
 
-    pub unsafe fn close(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller's contract.
+    /// # Safety
+    /// `address` is from [`open_ipc_handle`](Self::open_ipc_handle), and no stream uses it any more.
+    pub unsafe fn close_ipc_handle(&self, address: u64) -> Result<()> {
+        // SAFETY: `address` is a live IPC mapping that nothing uses any more.
         self.call_when_idle("unmap memory", || unsafe { sys::cuIpcCloseMemHandle(address) })
     }
 
-    /// Gives the address that host memory has for streams.
-    pub unsafe fn pin(&self, host: *mut c_void, bytes: usize) -> Result<u64> {
-        let (mut address, flags) = (0, sys::CU_MEMHOSTREGISTER_DEVICEMAP);
-        // SAFETY: the caller's contract.
-        self.call("map host memory", || unsafe {
-            match sys::cuMemHostRegister_v2(host, bytes, flags) {
-                sys::CUresult::CUDA_SUCCESS => {
-                    sys::cuMemHostGetDevicePointer_v2(&mut address, host, 0)
-                }
-                failure => failure,
-            }
+    /// Pins host memory and maps it for the GPU. Returns the address that it has there.
+    ///
+    /// # Safety
+    /// `host` is valid for `bytes`. After a success, it stays mapped until it is unregistered.
+    pub unsafe fn register_host_memory(&self, host: *mut u8, bytes: usize) -> Result<u64> {
+        let action = "map host memory";
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: `host` is valid for `bytes`, and stays mapped while it is registered.
+        self.call(action, || unsafe { sys::cuMemHostRegister_v2(host.cast(), bytes, flags) })
+            .map_err(as_unavailable)?;
+        let mut address = 0;
+        // SAFETY: `host` was just registered, and the driver writes one address to a local variable.
+        self.call(action, || unsafe {
+            sys::cuMemHostGetDevicePointer_v2(&mut address, host.cast(), 0)
         })
-        .map_err(lacking)?;
+        .map_err(as_unavailable)?;
         Ok(address)
     }
 
-    pub unsafe fn unpin(&self, host: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's contract.
-        self.call_when_idle("unmap host memory", || unsafe { sys::cuMemHostUnregister(host) })
-    }
-
-    /// Holds `stream` until the word at `address` has one of `bits`.
-    pub unsafe fn wait_for_any(&self, stream: Stream, address: u64, bits: u64) -> Result<()> {
-        let any = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as u32;
-        // SAFETY: the caller's contract.
-        self.call("make a stream wait for a rank", || unsafe {
-            sys::cuStreamWaitValue64_v2(stream.0.cast(), address, bits, any)
+    /// # Safety
+    /// `host` is [registered](Self::register_host_memory), and no stream uses it any more.
+    pub unsafe fn unregister_host_memory(&self, host: *mut u8) -> Result<()> {
+        // SAFETY: `host` is the start of a registered range that nothing uses any more.
+        self.call_when_idle("unmap host memory", || unsafe {
+            sys::cuMemHostUnregister(host.cast())
         })
     }
 
-    /// The stream's earlier writes are visible before this one.
-    pub unsafe fn write(&self, stream: Stream, address: u64, value: u32) -> Result<()> {
-        // SAFETY: the caller's contract.
+    /// Makes later work in `stream` wait until the 64-bit word at `address` has any of `bits`.
+    ///
+    /// # Safety
+    /// `stream` is live. `address` is an aligned device address that lasts until the wait is over.
+    pub unsafe fn stream_wait_any_bit(
+        &self,
+        stream: Stream,
+        address: u64,
+        bits: u64,
+    ) -> Result<()> {
+        let any_bit = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as u32;
+        // SAFETY: the stream is live, and the word is aligned and lasts until the wait is over.
+        self.call("make a stream wait for a rank", || unsafe {
+            sys::cuStreamWaitValue64_v2(stream.0.cast(), address, bits, any_bit)
+        })
+    }
+
+    /// Queues a write of `value`. The stream's earlier writes become visible before this one.
+    ///
+    /// # Safety
+    /// `stream` is live. `address` is an aligned device address that lasts until the write is done.
+    pub unsafe fn stream_write(&self, stream: Stream, address: u64, value: u32) -> Result<()> {
+        // SAFETY: the stream is live, and the word is aligned and lasts until the write is done.
         self.call("signal a rank", || unsafe {
             sys::cuStreamWriteValue32_v2(stream.0.cast(), address, value, 0)
         })
     }
 
+    /// Queues a copy within the GPU, unless it is empty.
+    ///
+    /// # Safety
+    /// `stream` is live. Both sides are disjoint device memory that lasts until the copy is done.
     pub unsafe fn copy(
         &self,
         stream: Stream,
@@ -190,11 +182,18 @@ impl Gpu {
         from: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's contract.
-        if bytes == 0 { Ok(()) } else { unsafe { self.runtime.copy(to, from, bytes, stream) } }
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the stream is live, and both sides are disjoint and last until the copy is done.
+        unsafe { self.runtime.copy(to, from, bytes, stream) }
     }
 
-    /// Combines `sources` in their order. They are aligned and padded for whole vectors.
+    /// Queues a reduction of `sources`, in their order, into `to`.
+    ///
+    /// # Safety
+    /// `stream` is live, and all the memory lasts until the kernel has run. Unless `to` is empty, there
+    /// is at least one source. Each is as long as `to`, and is aligned and padded to [`VECTOR_BYTES`].
     pub unsafe fn reduce(
         &self,
         stream: Stream,
@@ -202,35 +201,79 @@ impl Gpu {
         sources: impl Iterator<Item = *mut u8>,
         op: ReduceOp,
     ) -> Result<()> {
-        fn at<T>(value: &T) -> *mut c_void {
-            std::ptr::from_ref(value).cast_mut().cast()
-        }
-        use ReduceOp::*;
-        let code = [Sum, Prod, Min, Max, Avg].iter().position(|&known| known == op);
-        let code = code.ok_or_else(|| Error::unsupported(op))? as i32;
-        let kernel =
-            *self.kernels.get(&to.dtype()).ok_or_else(|| Error::unsupported(to.dtype()))?;
+        let op_code = kernel_op_code(op)?;
+        let Some(kernel) = self.reduce_kernels.get(&to.dtype()) else {
+            return Err(Error::unsupported(to.dtype()));
+        };
         if to.is_empty() {
             return Ok(());
         }
-        let mut from = [std::ptr::null_mut(); MOST_RANKS];
-        let count = from.iter_mut().zip(sources).map(|(place, one)| *place = one).count() as i32;
-        let (target, len) = (to.ptr(), to.len());
-        let mut arguments = [at(&target), at(&len), at(&from), at(&count), at(&code)];
-        let blocks = to.byte_len().div_ceil(THREADS * VECTOR_BYTES).min(MOST_BLOCKS) as u32;
-        let (grid, block) = ((blocks, 1, 1), (THREADS as u32, 1, 1));
-        self.runtime.bind()?;
-        // SAFETY: the caller's contract; the arguments are the kernel's.
-        unsafe {
-            cudarc::driver::result::launch_kernel(
-                kernel,
-                grid,
-                block,
-                0,
-                stream.0.cast(),
-                &mut arguments,
-            )
+
+        let mut source_array = [std::ptr::null_mut(); MAX_RANKS];
+        let mut source_count = 0_i32;
+        for (entry, source) in source_array.iter_mut().zip(sources) {
+            *entry = source;
+            source_count += 1;
         }
-        .map_err(failed("run a reduction"))
+        let target = to.ptr();
+        let len = to.len();
+        let mut args = [
+            Arg::new(&target),
+            Arg::new(&len),
+            Arg::new(&source_array),
+            Arg::new(&source_count),
+            Arg::new(&op_code),
+        ];
+        let blocks = to.byte_len().div_ceil(THREADS_PER_BLOCK * VECTOR_BYTES).min(MAX_BLOCKS);
+
+        self.runtime.bind()?;
+        // SAFETY: the context was just bound, and `args` are the parameters of `REDUCE` in
+        // `reduce.cu`. This function requires a live stream and memory that lasts.
+        unsafe { kernel.launch(stream, blocks as u32, THREADS_PER_BLOCK as u32, &mut args) }
+            .map_err(failed("run a reduction"))
+    }
+}
+
+/// The value of `enum Op` in `reduce.cu`.
+fn kernel_op_code(op: ReduceOp) -> Result<i32> {
+    match op {
+        ReduceOp::Sum => Ok(0),
+        ReduceOp::Prod => Ok(1),
+        ReduceOp::Min => Ok(2),
+        ReduceOp::Max => Ok(3),
+        ReduceOp::Avg => Ok(4),
+        _ => Err(Error::unsupported(op)),
+    }
+}
+
+fn check_supported(runtime: &Cuda) -> Result<()> {
+    if Cuda::driver_version_code()? < MIN_DRIVER_VERSION {
+        return Err(Error::new(ErrorKind::Unavailable, "the driver is older than CUDA 12"));
+    }
+    let capability = runtime.context().compute_capability();
+    if capability.is_ok_and(|(major, _)| major < MIN_COMPUTE_CAPABILITY) {
+        return Err(Error::new(ErrorKind::Unavailable, "the GPU is older than Volta"));
+    }
+    Ok(())
+}
+
+fn load_kernels(runtime: &Cuda) -> Result<HashMap<DType, Kernel>> {
+    let ptx = concat!(include_str!("reduce.ptx"), "\0");
+    let module = Module::load(runtime, ptx).map_err(failed("load kernels"))?;
+    let mut kernels = HashMap::new();
+    for dtype in KERNEL_TYPES {
+        let name = CString::new(format!("reduce_{dtype}")).unwrap_or_default();
+        kernels.insert(dtype, module.kernel(&name).map_err(failed("find a kernel"))?);
+    }
+    Ok(kernels)
+}
+
+/// Restates the failure of a feature that a driver, a container or a GPU may lack, with advice.
+fn as_unavailable(error: Error) -> Error {
+    let message = format!("{}; cuda-ipc cannot work here, so use nccl", error.message());
+    let unavailable = Error::new(ErrorKind::Unavailable, message);
+    match error.vendor_code() {
+        Some(code) => unavailable.with_vendor_code(code),
+        None => unavailable,
     }
 }

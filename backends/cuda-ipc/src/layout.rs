@@ -1,101 +1,129 @@
 //! How a rank's staging memory is divided into slots.
 //!
-//! Half is for collectives, and half for transfers, with a share for each peer. Each has two slots,
-//! which take turns, so that a rank can fill one while the other is still being read.
+//! ```text
+//! | collectives: slot 0 | collectives: slot 1 | first peer: 0, 1 | second peer: 0, 1 | ... |
+//! |<------------- first half --------------->|<------- second half, for sends ---------->|
+//! ```
+//!
+//! Slots come in pairs that are used alternately (double buffering), so that a rank can fill one
+//! while the other is still being read.
 
 use std::ops::RangeInclusive;
 
 use rankwise_backend::{Error, ErrorKind, Init, Result};
 
-pub const HINT: &str = "staging_mib";
-pub const MOST_RANKS: usize = 8;
+/// The hint that sets the size of each rank's staging memory.
+pub const STAGING_HINT: &str = "staging_mib";
+pub const MAX_RANKS: usize = 8;
 
 const DEFAULT_MIB: usize = 256;
-const MIB_RANGE: RangeInclusive<usize> = 1..=1 << 20;
-/// A rank that is alone waits for nobody, so short pieces cost it little.
-const MIB_ALONE: usize = 16;
-/// Of each slot and part; the kernel reads whole vectors.
+/// The default for a group of one rank, which waits for nobody, so that short pieces cost it little.
+const SINGLE_RANK_MIB: usize = 16;
+const VALID_MIB: RangeInclusive<usize> = 1..=1 << 20;
+/// The alignment of each slot and each part of one. The reduction kernel reads whole vectors.
 const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Collectives,
-    Transfers,
+pub enum SlotKind {
+    Collective,
+    Transfer,
 }
 
-/// A slot in the memory of rank `from`, as one reader sees it.
+/// A slot in the staging memory of rank `from`, as rank `to` reads it.
+///
+/// All readers of a collective's slot share its memory, but each has a flag of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
     pub from: usize,
     pub to: usize,
-    pub purpose: Purpose,
-    /// 0 or 1.
-    pub turn: usize,
+    pub kind: SlotKind,
+    /// Which slot of the pair this is: 0 or 1.
+    pub parity: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
+    /// The size of each rank's staging memory.
     pub bytes: usize,
     pub ranks: usize,
 }
 
 impl Layout {
     pub fn new(init: &Init<'_>) -> Result<Self> {
-        let (ranks, invalid) = (init.size(), |text| Error::new(ErrorKind::InvalidConfig, text));
-        if ranks > MOST_RANKS {
-            return Err(invalid(format!(
-                "cuda-ipc serves up to {MOST_RANKS} ranks, not {ranks}; use nccl, with a GPU for each"
-            )));
+        let ranks = init.size();
+        if ranks > MAX_RANKS {
+            let message = format!(
+                "cuda-ipc serves up to {MAX_RANKS} ranks, not {ranks}; use nccl, with a GPU for each"
+            );
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
         }
-        let mib = match init.hints.iter().rfind(|(key, _)| key == HINT) {
-            None if ranks == 1 => MIB_ALONE,
+        let mib = match init.hints.iter().rfind(|(key, _)| key == STAGING_HINT) {
+            Some((_, text)) => parse_mib(text)?,
+            None if ranks == 1 => SINGLE_RANK_MIB,
             None => DEFAULT_MIB,
-            Some((_, text)) => {
-                text.trim().parse().ok().filter(|mib| MIB_RANGE.contains(mib)).ok_or_else(|| {
-                    invalid(format!(
-                        "the hint {HINT} is {text:?}; give a number of MiB, such as 64"
-                    ))
-                })?
-            }
         };
         Ok(Self { bytes: mib << 20, ranks })
     }
 
-    /// The bytes in each of so many equal parts of a collective's slot.
-    pub fn part(self, parts: usize) -> usize {
+    /// The size of each part when a collective's slot is divided into `parts` equal ones.
+    pub fn part_bytes(self, parts: usize) -> usize {
         self.bytes / 4 / parts / ALIGNMENT * ALIGNMENT
     }
 
-    /// The bytes in a transfer's slot.
-    pub fn pipe(self) -> usize {
-        self.part(self.ranks - 1)
+    pub fn transfer_slot_bytes(self) -> usize {
+        self.part_bytes(self.ranks - 1)
     }
 
-    pub fn offset(self, Slot { from, to, purpose, turn }: Slot) -> usize {
-        match purpose {
-            Purpose::Collectives => turn * self.part(1),
-            Purpose::Transfers => {
-                self.bytes / 2 + (2 * (to - usize::from(to > from)) + turn) * self.pipe()
+    /// Where `slot` starts in the staging memory of its writer.
+    pub fn offset(self, slot: Slot) -> usize {
+        match slot.kind {
+            SlotKind::Collective => slot.parity * self.part_bytes(1),
+            SlotKind::Transfer => {
+                // The writer has no slots for itself.
+                let peer_index = slot.to - usize::from(slot.to > slot.from);
+                self.bytes / 2 + (2 * peer_index + slot.parity) * self.transfer_slot_bytes()
             }
         }
     }
 }
 
-#[test]
-fn slots_are_aligned_and_apart() {
-    for (ranks, from) in (2..=MOST_RANKS).flat_map(|ranks| (0..ranks).map(move |at| (ranks, at))) {
-        let (layout, mut end) = (Layout { bytes: 1 << 20, ranks }, 0);
-        let pipes = (0..ranks).filter(|&to| to != from);
-        let pipes = pipes.map(|to| (to, Purpose::Transfers, layout.pipe()));
-        for (to, purpose, len) in
-            [(0, Purpose::Collectives, layout.part(1))].into_iter().chain(pipes)
-        {
-            for turn in 0..2 {
-                let start = layout.offset(Slot { from, to, purpose, turn });
-                assert!(start >= end && start.is_multiple_of(ALIGNMENT) && len > 0);
-                end = start + len;
+fn parse_mib(text: &str) -> Result<usize> {
+    match text.trim().parse() {
+        Ok(mib) if VALID_MIB.contains(&mib) => Ok(mib),
+        _ => {
+            let message =
+                format!("the hint {STAGING_HINT} is {text:?}; give a number of MiB, such as 64");
+            Err(Error::new(ErrorKind::InvalidConfig, message))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_slots_of(layout: Layout, from: usize) {
+        let mut end = 0;
+        let mut check_pair = |to, kind, bytes: usize| {
+            for parity in 0..2 {
+                let start = layout.offset(Slot { from, to, kind, parity });
+                assert!(start >= end && start.is_multiple_of(ALIGNMENT) && bytes > 0);
+                end = start + bytes;
             }
+        };
+        check_pair(0, SlotKind::Collective, layout.part_bytes(1));
+        for to in (0..layout.ranks).filter(|&to| to != from) {
+            check_pair(to, SlotKind::Transfer, layout.transfer_slot_bytes());
         }
         assert!(end <= layout.bytes);
+    }
+
+    #[test]
+    fn slots_are_aligned_and_do_not_overlap() {
+        for ranks in 2..=MAX_RANKS {
+            for from in 0..ranks {
+                check_slots_of(Layout { bytes: 1 << 20, ranks }, from);
+            }
+        }
     }
 }

@@ -1,24 +1,35 @@
 //! The `cuda-ipc` backend, for up to 8 processes or threads that share one GPU.
 //!
-//! Each rank copies what it sends into staging memory of its own, which the others have mapped. They
-//! meet at flags that their streams write and wait for. No kernel spins, since that would cost a
-//! whole time slice.
+//! Each rank copies what it sends into staging memory of its own, which the other ranks have mapped
+//! through CUDA IPC. The ranks synchronise through flags that their streams write and wait for, with
+//! CUDA's stream memory operations. No kernel spins on a flag: processes take turns on a GPU, so a
+//! spinning kernel would waste its whole time slice.
 //!
-//! It is a plugin. To link it instead, depend on this crate without its default features, and name it:
+//! This crate is a plugin. To link it instead, depend on it without its default features, and name it:
 //!
 //! ```
 //! use rankwise_cuda_ipc as _;
 //! # assert!(rankwise_backend::__private::linked_backends().contains(&"cuda-ipc"));
 //! ```
 
-mod board;
+// A guide to the modules, from the bottom up:
+//
+// - `layout`: the slots of a rank's staging memory.
+// - `driver` and `free_guard`: the driver calls, and when it is safe to make those that free memory.
+// - `sync_flags`: the flags that say whether a slot is full or empty.
+// - `rendezvous` and `staging`: setting the shared memory up, and releasing it.
+// - `collectives` and `transfers`: the operations.
+// - `comm`: the communicator, which ties these together.
 mod collectives;
 mod comm;
 mod driver;
+mod free_guard;
 mod layout;
+mod poll;
 mod rendezvous;
 mod staging;
-mod traffic;
+mod sync_flags;
+mod timeouts;
 mod transfers;
 
 use std::ffi::OsStr;
@@ -37,7 +48,7 @@ rankwise_backend::register_backend!(NAME, CudaIpc);
 #[cfg(feature = "plugin")]
 rankwise_backend::export_backend!(CudaIpc);
 
-/// The backend.
+/// The backend for ranks that share one GPU.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CudaIpc;
@@ -46,20 +57,23 @@ impl CommBackend for CudaIpc {
     type Comm = CudaIpcComm;
 
     fn open(library: Option<&OsStr>) -> Result<Self> {
-        let message = "cuda-ipc needs only the driver, and takes no library after a colon";
-        library.map_or(Ok(Self), |_| Err(Error::new(ErrorKind::InvalidConfig, message)))
+        if library.is_some() {
+            let message = "cuda-ipc needs only the driver, and takes no library after a colon";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        Ok(Self)
     }
 
     fn info(&self) -> BackendInfo {
         BackendInfo::new(NAME, env!("CARGO_PKG_VERSION"))
             .with_device_kind(rankwise_cuda::KIND)
-            .with_hints([layout::HINT])
+            .with_hints([layout::STAGING_HINT])
             .with_ops([OpKind::AllReduce, OpKind::Reduce, OpKind::Broadcast, OpKind::AllToAll])
             .with_ops([OpKind::AllGather, OpKind::AllGatherUneven])
             .with_ops([OpKind::ReduceScatter, OpKind::ReduceScatterUneven])
     }
 
-    // Callers pass their local rank, but all have to be on one GPU.
+    // Callers pass their local rank as the ordinal, but all ranks have to be on one GPU.
     fn device(&self, _ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>> {
         Ok(Some(Arc::new(Cuda::open(0)?)))
     }
@@ -86,7 +100,8 @@ impl CommBackend for CudaIpc {
     }
 
     unsafe fn launch(&self, comm: &CudaIpcComm, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller's contract, passed on.
+        // SAFETY: `CommBackend::launch` requires a valid `Op` with buffers on this GPU, and a live
+        // stream that is ordered after the previous launch. `CudaIpcComm::launch` needs no more.
         unsafe { comm.launch(launch) }
     }
 }

@@ -1,5 +1,6 @@
-// Reductions in rank order, with the same bits as rankwise_backend::reduce. `just kernels` compiles this
-// to reduce.ptx, so that users need no CUDA toolkit. The tests' stand-in driver compiles it for the host.
+// The reduction kernels. They reduce in rank order, and give the same bits as rankwise_backend::reduce.
+// `just kernels` compiles this file to reduce.ptx, so that users need no CUDA toolkit. The tests' stand-in
+// driver compiles it for the host. The block size, Vector, Sources and Op must match driver.rs.
 
 #ifdef __CUDA__
 #define KERNEL extern "C" __attribute__((global)) void
@@ -26,7 +27,8 @@ template <class To, class From> DEVICE To cast(From from) {
   return to;
 }
 
-// What a stored type is computed in, and back. Every NaN becomes the same one.
+// widen converts a stored value to the type that it is accumulated in, and narrow converts it back.
+// narrow turns every NaN into one canonical NaN.
 template <class T> DEVICE T widen(T value) { return value; }
 DEVICE float widen(f16 value) { return from_half(value); }
 DEVICE float widen(bf16 value) { return cast<float>(u32(value) << 16); }
@@ -40,12 +42,13 @@ DEVICE void narrow(bf16& to, float value) {
   to = bf16(value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0);
 }
 
-// Integers wrap.
+// Integer sums and products wrap around.
 template <class T> DEVICE T combine(Op op, T a, T b) {
   return op == SUM ? T(u64(a) + u64(b)) : op == PROD ? T(u64(a) * u64(b)) : (a < b) == (op == MIN) ? a : b;
 }
 
-// The two picks differ only for zeros and NaNs, where merging their bits gives -0 or NaN.
+// A minimum that propagates NaN and puts -0 below +0. The two comparisons pick different operands only
+// for zeros and NaNs, and OR-ing the bits of those gives -0 or a NaN.
 template <class Bits, class T> DEVICE T least(T a, T b) {
   return cast<T>(cast<Bits>(a < b ? a : b) | cast<Bits>(b < a ? b : a));
 }
@@ -70,7 +73,7 @@ template <class T> DEVICE void reduce(T* to, u64 len, Sources sources, int count
     decltype(widen(*to)) totals[LANES];
     EACH_LANE(lane, LANES) totals[lane] = widen(lanes.at[lane]);
     for (int rank = 1; rank < count; rank++) {
-      // Shifted, since an array that is indexed at run time would leave the registers.
+      // The pointers are shifted down, because indexing by rank would move the array out of registers.
       EACH_LANE(place, 7) from.at[place] = from.at[place + 1];
       lanes = cast<Lanes>(from.at[0][index]);
 #define FOLD(OP) EACH_LANE(lane, LANES) totals[lane] = combine(OP, totals[lane], widen(lanes.at[lane]))

@@ -1,117 +1,201 @@
-//! Sends and receives that progress together.
+//! Batches of sends and receives.
 //!
-//! A *lane* is the transfers with one peer in one direction. A stream waits in order, so each lane of
-//! a batch gets its own.
+//! A *channel* is the transfers with one peer in one direction. Each is cut into pieces, which pass
+//! through the channel's two slots in the sender's staging memory.
+//!
+//! A stream runs its work in order, so a wait for one peer would hold up the transfers with all others.
+//! Each channel of a batch therefore gets a stream of its own, which forks from the launch's stream and
+//! joins it again.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use rankwise_backend::{DeviceRuntime, Direction, Event, RawBuffer, Result, Stream, Transfer};
 
-use crate::board::State;
 use crate::driver::Gpu;
-use crate::layout::{MOST_RANKS, Purpose, Slot};
+use crate::layout::{Layout, MAX_RANKS, Slot, SlotKind};
 use crate::staging::Staging;
+use crate::sync_flags::SlotState;
 
-/// Whether it receives, and its peer; so sends sort first.
-type Lane = (bool, usize);
-
-pub struct Pipes {
-    gpu: &'static Gpu,
-    /// The turn of each lane's next slot.
-    turns: [[usize; MOST_RANKS]; 2],
-    /// For all lanes of a batch but the first.
-    side_streams: Vec<Stream>,
-    baton: Event,
+/// Sends sort before receives, so that a batch on a single stream sends before it waits for data.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Channel {
+    is_receive: bool,
+    peer: usize,
 }
 
-impl Pipes {
-    /// Makes the streams now, since doing so later might wait for one that is waiting.
+/// The pieces of each channel of a batch, in the order in which they move.
+type Pieces = BTreeMap<Channel, Vec<RawBuffer>>;
+
+/// One rank's state for sends and receives.
+pub struct Transfers {
+    gpu: &'static Gpu,
+    /// For each peer, the parity of the slot that the last piece sent there has used.
+    send_parities: [usize; MAX_RANKS],
+    /// For each peer, the parity of the slot that the last piece received from there has used.
+    receive_parities: [usize; MAX_RANKS],
+    /// The streams for all channels of a batch but the first, which uses the launch's stream.
+    extra_streams: Vec<Stream>,
+    /// Makes one stream wait for another. One event is enough, since a wait refers to the record that
+    /// came last before it.
+    fork_join_event: Event,
+}
+
+impl Transfers {
+    /// Creates all the streams now, because creating one later might wait for a blocked stream.
     pub fn new(gpu: &'static Gpu, ranks: usize) -> Result<Self> {
-        let (turns, side_streams) = Default::default();
-        let mut pipes = Self { gpu, turns, side_streams, baton: gpu.runtime.create_event()? };
-        for _ in 1..2 * (ranks - 1) {
-            pipes.side_streams.push(gpu.runtime.create_stream()?);
+        let mut transfers = Self {
+            gpu,
+            send_parities: [0; MAX_RANKS],
+            receive_parities: [0; MAX_RANKS],
+            extra_streams: Vec::new(),
+            fork_join_event: gpu.runtime.create_event()?,
+        };
+        let max_channels = 2 * (ranks - 1);
+        for _ in 1..max_channels {
+            transfers.extra_streams.push(gpu.runtime.create_stream()?);
         }
-        Ok(pipes)
+        Ok(transfers)
     }
 
+    /// Queues a batch. Later work in `stream` waits for all of it.
+    ///
     /// # Safety
-    /// The contract of `CommBackend::launch`.
-    pub unsafe fn run(
+    /// `stream` is live, and is ordered after the communicator's previous launch. Each peer is another
+    /// rank. The buffers are on this GPU, and they and `staging` last until the queued work is done.
+    pub unsafe fn enqueue(
         &mut self,
         staging: &Staging,
         stream: Stream,
         batch: &[Transfer],
-        is_captured: bool,
+        is_capturing: bool,
     ) -> Result<()> {
-        let mut lanes = BTreeMap::<Lane, VecDeque<RawBuffer>>::new();
-        for &Transfer { direction, peer, buffer, .. } in
-            batch.iter().filter(|one| !one.buffer.is_empty())
-        {
-            let step = staging.layout.pipe() / buffer.dtype().size();
-            let pieces = (0..buffer.len()).step_by(step).map(|at| buffer.slice(at..at + step));
-            lanes.entry((direction == Direction::Recv, peer)).or_default().extend(pieces);
+        let pieces = cut_into_pieces(batch, staging.layout);
+        // A graph may run its branches one after another and in any order, which could deadlock. So a
+        // captured batch stays on one stream.
+        let extra_count = if is_capturing { 0 } else { pieces.len().saturating_sub(1) };
+        let extra_streams = self.extra_streams[..extra_count].to_vec();
+
+        for &extra in &extra_streams {
+            // SAFETY: `stream` is live, and `self` owns the extra stream.
+            unsafe { self.order_streams(stream, extra) }?;
         }
-        // A graph may run its branches one after another, in any order.
-        let extra = if is_captured { 0 } else { lanes.len().saturating_sub(1) };
-        let sides = self.side_streams[..extra].to_vec();
-        // SAFETY: the caller's contract. Even after a failure, `stream` is ordered after all the work.
+        // SAFETY: all the streams are live, and the pieces lie within the batch's buffers, which last
+        // until the work is done. Each piece fits a slot.
+        let mut result = unsafe { self.enqueue_pieces(staging, stream, &extra_streams, &pieces) };
+        // The streams are joined even after an error, so that `stream` follows all that was queued.
+        for &extra in &extra_streams {
+            // SAFETY: `self` owns the extra stream, and `stream` is live.
+            let joined = unsafe { self.order_streams(extra, stream) };
+            if result.is_ok() {
+                result = joined;
+            }
+        }
+        result
+    }
+
+    /// Makes later work in `second` wait for the work that is now in `first`.
+    ///
+    /// # Safety
+    /// Both streams are live.
+    unsafe fn order_streams(&self, first: Stream, second: Stream) -> Result<()> {
+        // SAFETY: both streams are live, and `self` owns the event.
         unsafe {
-            sides.iter().try_for_each(|&side| self.order(stream, side))?;
-            // A piece of each lane in turn, in case the driver gives several streams one queue.
-            let queued =
-                (0..lanes.values().map(VecDeque::len).max().unwrap_or(0)).try_for_each(|_| {
-                    let streams = [stream].into_iter().chain(sides.iter().copied()).cycle();
-                    lanes.iter_mut().zip(streams).try_for_each(|((&lane, pieces), stream)| {
-                        pieces
-                            .pop_front()
-                            .map_or(Ok(()), |piece| self.pass(staging, stream, lane, piece))
-                    })
-                });
-            sides.iter().map(|&side| self.order(side, stream)).fold(queued, Result::and)
+            self.gpu.runtime.record(self.fork_join_event, first)?;
+            self.gpu.runtime.wait(second, self.fork_join_event)
         }
     }
 
+    /// Queues one piece of each channel in turn. The driver may put several streams in one hardware
+    /// queue, where a channel that was queued whole could block another.
+    ///
     /// # Safety
-    /// Both streams are valid.
-    unsafe fn order(&self, first: Stream, second: Stream) -> Result<()> {
-        let runtime = &self.gpu.runtime;
-        // SAFETY: the caller's contract.
-        unsafe { runtime.record(self.baton, first).and_then(|()| runtime.wait(second, self.baton)) }
-    }
-
-    /// # Safety
-    /// `stream` is valid, and `piece` lasts until the stream is done with it.
-    unsafe fn pass(
+    /// The streams are live. Each piece fits a slot, and it and `staging` last until the work is done.
+    unsafe fn enqueue_pieces(
         &mut self,
         staging: &Staging,
-        stream: Stream,
-        (receives, peer): Lane,
-        piece: RawBuffer,
+        launch_stream: Stream,
+        extra_streams: &[Stream],
+        pieces: &Pieces,
     ) -> Result<()> {
-        let turn = &mut self.turns[usize::from(receives)][peer];
-        *turn ^= 1;
-        let (from, to) = if receives { (peer, staging.rank) } else { (staging.rank, peer) };
-        let slot = Slot { from, to, purpose: Purpose::Transfers, turn: *turn };
-        let (before, target, source, after) = match receives {
-            true => (State::Full, piece.ptr(), staging.address(slot), State::Empty),
-            false => (State::Empty, staging.address(slot), piece.ptr(), State::Full),
-        };
-        // SAFETY: the caller's contract; the piece fits the slot, which is this rank's in between.
-        unsafe {
-            staging.board.wait(stream, slot, before)?;
-            self.gpu.copy(stream, target, source, piece.byte_len())?;
-            staging.board.mark(stream, slot, after)
+        let rounds = pieces.values().map(Vec::len).max().unwrap_or(0);
+        for round in 0..rounds {
+            for (index, (&channel, channel_pieces)) in pieces.iter().enumerate() {
+                let Some(&piece) = channel_pieces.get(round) else { continue };
+                let uses_launch_stream = index == 0 || extra_streams.is_empty();
+                let stream =
+                    if uses_launch_stream { launch_stream } else { extra_streams[index - 1] };
+                let slot = self.next_slot(staging.rank, channel);
+                // SAFETY: the stream is live, the piece fits the slot, and both last until the work is
+                // done.
+                unsafe { enqueue_piece(staging, stream, slot, piece) }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The slot for the channel's next piece. Both ends flip their parity once for each piece.
+    fn next_slot(&mut self, rank: usize, channel: Channel) -> Slot {
+        let peer = channel.peer;
+        let kind = SlotKind::Transfer;
+        if channel.is_receive {
+            self.receive_parities[peer] ^= 1;
+            Slot { from: peer, to: rank, kind, parity: self.receive_parities[peer] }
+        } else {
+            self.send_parities[peer] ^= 1;
+            Slot { from: rank, to: peer, kind, parity: self.send_parities[peer] }
         }
     }
 }
 
-impl Drop for Pipes {
+impl Drop for Transfers {
     fn drop(&mut self) {
-        // SAFETY: they are ours, and work that is queued still finishes.
-        unsafe {
-            self.side_streams.iter().for_each(|&stream| self.gpu.runtime.destroy_stream(stream));
-            self.gpu.runtime.destroy_event(self.baton);
+        for &stream in &self.extra_streams {
+            // SAFETY: `self` owns the stream, and the driver lets its queued work finish.
+            unsafe { self.gpu.runtime.destroy_stream(stream) };
+        }
+        // SAFETY: `self` owns the event, and the driver lets the waits that are queued for it finish.
+        unsafe { self.gpu.runtime.destroy_event(self.fork_join_event) };
+    }
+}
+
+/// Sorts the batch into channels, and cuts each transfer into pieces that fit a slot.
+fn cut_into_pieces(batch: &[Transfer], layout: Layout) -> Pieces {
+    let mut pieces = Pieces::new();
+    for &Transfer { direction, peer, buffer, .. } in batch {
+        if buffer.is_empty() {
+            continue;
+        }
+        let channel = Channel { is_receive: direction == Direction::Recv, peer };
+        let piece_len = layout.transfer_slot_bytes() / buffer.dtype().size();
+        let starts = (0..buffer.len()).step_by(piece_len);
+        let channel_pieces = pieces.entry(channel).or_default();
+        channel_pieces.extend(starts.map(|start| buffer.slice(start..start + piece_len)));
+    }
+    pieces
+}
+
+/// Queues the copy of `piece` into `slot` if this rank is its writer, and out of it otherwise.
+///
+/// # Safety
+/// `stream` is live. `piece` fits the slot, and it and `staging` last until the work is done.
+unsafe fn enqueue_piece(
+    staging: &Staging,
+    stream: Stream,
+    slot: Slot,
+    piece: RawBuffer,
+) -> Result<()> {
+    let Staging { gpu, flags, .. } = staging;
+    // SAFETY: the stream is live, the piece fits the slot, and the piece, the slot and the flags last
+    // until the work is done. The peer leaves the slot alone between the wait and the write of its flag.
+    unsafe {
+        if slot.from == staging.rank {
+            flags.stream_wait(stream, slot, SlotState::Empty)?;
+            gpu.copy(stream, staging.address(slot), piece.ptr(), piece.byte_len())?;
+            flags.stream_set(stream, slot, SlotState::Full)
+        } else {
+            flags.stream_wait(stream, slot, SlotState::Full)?;
+            gpu.copy(stream, piece.ptr(), staging.address(slot), piece.byte_len())?;
+            flags.stream_set(stream, slot, SlotState::Empty)
         }
     }
 }

@@ -3,6 +3,8 @@
 //! The driver is loaded at run time: building needs no CUDA toolkit, and a machine without a driver
 //! gets an error.
 
+#[doc(hidden)]
+pub mod kernel;
 mod runtime;
 
 use std::path::Path;
@@ -28,7 +30,8 @@ impl Cuda {
         // cudarc panics if the driver is missing, so look for it first.
         static DRIVER: OnceLock<Result<()>> = OnceLock::new();
         let probe = || {
-            // SAFETY: NVIDIA's driver is sound to load.
+            // SAFETY: loading a library runs its initialisers, and those of NVIDIA's driver are safe
+            // to run at any time and on any thread.
             let driver = unsafe { rankwise_backend::open_library(Path::new("libcuda.so.1")) };
             driver.map(drop).map_err(|error| {
                 error.context("no NVIDIA driver; install one, or use a host backend such as shm")
@@ -45,36 +48,45 @@ impl Cuda {
         }
     }
 
-    /// Opens GPU number `ordinal`.
+    /// Opens GPU number `ordinal`, and makes its primary context current on this thread.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let message = match Self::count()? {
-            0 => "no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi".into(),
-            count if ordinal >= count => format!(
+        let count = Self::count()?;
+        if count == 0 {
+            let message = "no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        if ordinal >= count {
+            let message = format!(
                 "there is no GPU {ordinal}: this machine shows {count}, so there are more ranks \
                  than GPUs; start fewer, or put them all on GPU 0 with --share-gpu on `rankwise run`, \
                  `bench` or `check`; the cuda-ipc backend is the fast one for that"
-            ),
-            _ => {
-                let context = CudaContext::new(ordinal).map_err(failed("open the GPU"))?;
-                return Ok(Self { context });
-            }
-        };
-        Err(Error::new(ErrorKind::Unavailable, message))
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let context = CudaContext::new(ordinal).map_err(failed("open the GPU"))?;
+        Ok(Self { context })
     }
 
     /// The newest CUDA that the driver supports, such as `13.0`.
     #[doc(hidden)]
     pub fn driver_version() -> Result<String> {
-        Self::count()?;
-        let mut code = 0;
-        // SAFETY: it writes one int.
-        unsafe { sys::cuDriverGetVersion(&mut code) }
-            .result()
-            .map_err(failed("tell its version"))?;
+        let code = Self::driver_version_code()?;
         Ok(format!("{}.{}", code / 1000, code % 1000 / 10))
     }
 
-    /// The model of each GPU that this process can see. No context is made.
+    /// The newest CUDA that the driver supports, as `1000 * major + 10 * minor`.
+    #[doc(hidden)]
+    pub fn driver_version_code() -> Result<i32> {
+        // This fails if there is no driver, where cudarc's call below would panic.
+        Self::count()?;
+        let mut code = 0;
+        // SAFETY: the driver writes one int, to a local variable.
+        let status = unsafe { sys::cuDriverGetVersion(&mut code) };
+        status.result().map_err(failed("tell its version"))?;
+        Ok(code)
+    }
+
+    /// The model of each GPU that this process can see. This creates no context.
     #[doc(hidden)]
     pub fn models() -> Result<Vec<String>> {
         use cudarc::driver::result::device;
@@ -87,7 +99,8 @@ impl Cuda {
     #[doc(hidden)]
     pub fn new_stream(ordinal: usize) -> Result<Arc<CudaStream>> {
         let Self { context } = Self::open(ordinal)?;
-        // SAFETY: nothing has been allocated through this handle, and tracking is on again at once.
+        // SAFETY: cudarc requires that memory which is allocated while tracking is off be synchronised
+        // by hand. Nothing is allocated through this new handle before tracking is on again.
         let stream = unsafe {
             context.disable_event_tracking();
             let stream = context.new_stream();
@@ -103,7 +116,7 @@ impl Cuda {
     }
 }
 
-/// Turns the driver's error into rankwise's, which reads "CUDA cannot `action`".
+/// A function for `map_err` that turns the driver's error into one that reads "CUDA cannot `action`".
 pub fn failed(action: &str) -> impl FnOnce(DriverError) -> Error {
     move |DriverError(code)| {
         Error::new(ErrorKind::Device, format!("CUDA cannot {action}: {code:?}"))

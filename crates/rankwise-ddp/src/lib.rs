@@ -23,18 +23,12 @@
 //! Gradients are `f32`, on the host or on a CUDA GPU.
 
 mod bucket;
-mod builder;
+mod error;
 pub mod hooks;
 mod math;
 mod parallel;
-
-use rankwise::{Error, ErrorKind};
+mod reducer;
 
 pub use crate::bucket::Bucket;
-pub use crate::builder::Builder;
 pub use crate::hooks::CommHook;
-pub use crate::parallel::DataParallel;
-
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
+pub use crate::parallel::{Builder, DataParallel};

@@ -1,79 +1,61 @@
-//! One step after another: fill the buckets, start them in order, and wait.
+//! [`DataParallel`] and its [`Builder`], which tie a [`Reducer`] to a process group and a hook.
 
 use std::fmt;
-use std::ops::Range;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
-use rankwise::{AnyBackend, Buffer, BufferMut, Chain, CommBackend, Error, ProcessGroup, Result};
+use rankwise::{
+    AnyBackend, Buffer, BufferMut, CommBackend, Error, ErrorKind, ProcessGroup, Result,
+};
 
-use crate::math::{self, Blend};
-use crate::{Bucket, CommHook, invalid};
+use crate::bucket::allocate_buckets;
+use crate::hooks::{self, CommHook};
+use crate::math;
+use crate::reducer::Reducer;
+
+/// The same as PyTorch's default.
+const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
 
 /// Averages the gradients of a model's parameters over the ranks, step after step.
 ///
-/// In each step, report gradients with [`ready`](Self::ready), in any order; then
-/// [`finish`](Self::finish), and [`read`](Self::read) the averages. On a GPU none of those blocks the
-/// host. After a failure of the group or the hook, make a new one.
+/// In each step:
+///
+/// 1. Pass each parameter's gradient to [`ready`](Self::ready), in any order.
+/// 2. Call [`finish`](Self::finish).
+/// 3. Get the averages with [`read`](Self::read).
+///
+/// On a GPU none of those calls blocks the host. After a failure of the group or the hook, build a new
+/// `DataParallel`.
+#[doc(alias = "DistributedDataParallel", alias = "DDP")]
 pub struct DataParallel<B: CommBackend = AnyBackend> {
     group: ProcessGroup<B>,
     hook: Box<dyn CommHook<B>>,
-    parameters: Vec<Parameter>,
-    /// `None` while its hook has it.
-    buckets: Vec<Option<Bucket>>,
-    /// The work of the first few buckets.
-    started: Vec<Chain<Bucket>>,
-    /// For each bucket, the parameters that are not ready.
-    awaited: Vec<usize>,
-    has_averages: bool,
+    reducer: Reducer,
+    /// The first error from starting or awaiting a bucket, which every later step returns too.
     failure: Option<Error>,
 }
 
-struct Parameter {
-    bucket: usize,
-    range: Range<usize>,
-    has_gradient: bool,
-    is_ready: bool,
-}
-
 impl<B: CommBackend> DataParallel<B> {
-    pub(crate) fn new(
-        group: ProcessGroup<B>,
-        hook: Box<dyn CommHook<B>>,
-        buckets: Vec<Bucket>,
-    ) -> Self {
-        let places = buckets
-            .iter()
-            .flat_map(|bucket| bucket.parts.iter().map(|part| (bucket.index, part.range.clone())));
-        let parameter =
-            |(bucket, range)| Parameter { bucket, range, has_gradient: false, is_ready: false };
-        Self {
-            parameters: places.rev().map(parameter).collect(),
-            awaited: buckets.iter().map(|bucket| bucket.parts.len()).collect(),
-            buckets: buckets.into_iter().map(Some).collect(),
-            started: Vec::new(),
-            has_averages: false,
-            failure: None,
-            group,
-            hook,
+    /// Starts configuring data-parallel training over `group`. Its work runs on that handle's stream.
+    pub fn builder(group: &ProcessGroup<B>) -> Builder<B> {
+        Builder {
+            group: group.clone(),
+            bucket_bytes: DEFAULT_BUCKET_BYTES,
+            hook: Box::new(hooks::AllReduce),
         }
     }
 
-    /// Gives every rank the values of rank 0, as training must begin with.
+    /// Gives every rank the parameter values of rank 0. Call it before the first step.
     #[track_caller]
     pub fn broadcast_parameters(
         &self,
         parameters: impl IntoIterator<Item: BufferMut>,
     ) -> Result<()> {
         let parameters = Vec::from_iter(parameters);
-        let lens = parameters
-            .iter()
-            .map(|parameter| self.group.device().reading(parameter, |raw| Ok(raw.len())));
-        let given = lens.collect::<Result<Vec<_>>>()?;
-        let built = Vec::from_iter(self.parameters.iter().map(|parameter| parameter.range.len()));
-        if given != built {
-            return Err(invalid(format!(
-                "the parameters have {given:?} elements, but their shapes had {built:?}"
-            )));
+        let mut lens = Vec::new();
+        for parameter in &parameters {
+            lens.push(self.group.device().reading(parameter, |raw| Ok(raw.len()))?);
         }
+        self.reducer.check_parameter_lens(&lens)?;
         for mut parameter in parameters {
             self.group.broadcast(&mut parameter, 0)?;
         }
@@ -81,116 +63,57 @@ impl<B: CommBackend> DataParallel<B> {
     }
 
     /// Adds to a parameter's gradient for this step, and communicates nothing.
+    #[doc(alias = "no_sync")]
     pub fn accumulate(
         &mut self,
         parameter: usize,
         gradient: &(impl Buffer + ?Sized),
     ) -> Result<()> {
-        let (index, range) = self.place(parameter)?;
-        let (own, bucket) = (&mut self.parameters[parameter], self.buckets[index].as_mut());
-        let Some(bucket) = bucket.filter(|_| !own.is_ready) else {
-            return Err(invalid(format!(
-                "parameter {parameter} is ready already; call finish, or use accumulate for all but its last gradient"
-            )));
-        };
-        let stored = math::import(
-            self.group.device(),
-            (&mut bucket.values, range),
-            gradient,
-            own.has_gradient,
-        );
-        stored.map_err(|error| {
-            error.context(format_args!("the gradient of parameter {parameter}"))
-        })?;
-        (own.has_gradient, self.has_averages) = (true, false);
-        Ok(())
+        self.check_not_failed()?;
+        self.reducer.accumulate(self.group.device(), parameter, gradient)
     }
 
     /// Adds a parameter's last gradient for this step. A bucket starts once all its parameters are
-    /// ready, and all buckets before it have started.
+    /// ready and all buckets before it have started.
     #[track_caller]
     pub fn ready(&mut self, parameter: usize, gradient: &(impl Buffer + ?Sized)) -> Result<()> {
         self.accumulate(parameter, gradient)?;
-        self.parameters[parameter].is_ready = true;
-        self.awaited[self.parameters[parameter].bucket] -= 1;
-        let group = &self.group.with_caller_location();
-        self.communicate(|this| this.start_buckets(group))
+        self.reducer.mark_ready(parameter);
+        // This handle attributes the hook's collectives to the application's line.
+        let group = self.group.with_caller_location();
+        let result = self.reducer.start_ready_buckets(&mut |bucket| self.hook.run(&group, bucket));
+        self.abort_on_error(result)
     }
 
-    /// Starts the remaining buckets, and has the handle's stream, or the host, wait for all. A
-    /// parameter that got no gradient on this rank counts as zeros.
+    /// Starts the remaining buckets, and makes the handle's stream, or the host, wait for all buckets.
+    /// A parameter that got no gradient on this rank counts as zeros.
     #[track_caller]
     pub fn finish(&mut self) -> Result<()> {
-        let group = &self.group.with_caller_location();
-        self.communicate(|this| {
-            for parameter in &mut this.parameters {
-                if let Some(bucket) =
-                    this.buckets[parameter.bucket].as_mut().filter(|_| !parameter.has_gradient)
-                {
-                    math::blend(
-                        this.group.device(),
-                        (&mut bucket.values, parameter.range.clone()),
-                        Blend::Zero,
-                    )?;
-                }
-                (parameter.has_gradient, parameter.is_ready) = (false, false);
-            }
-            this.awaited.fill(0);
-            this.start_buckets(group)?;
-            for (index, work) in this.started.drain(..).enumerate() {
-                let bucket = work.stream_wait(this.group.device())?;
-                let len = bucket.parts.last().map_or(0, |last| last.range.end);
-                if (bucket.index, bucket.values.len()) != (index, len) {
-                    return Err(invalid(format!(
-                        "the hook did not give bucket {index} back at its own size"
-                    )));
-                }
-                this.awaited[index] = bucket.parts.len();
-                this.buckets[index] = Some(Bucket { step: bucket.step + 1, ..bucket });
-            }
-            this.has_averages = true;
-            Ok(())
-        })
+        // This handle attributes the hook's collectives to the application's line.
+        let group = self.group.with_caller_location();
+        let result = self.check_not_failed().and_then(|()| {
+            self.reducer.finish(self.group.device(), &mut |bucket| self.hook.run(&group, bucket))
+        });
+        self.abort_on_error(result)
     }
 
-    /// Copies a parameter's average gradient, between [`finish`](Self::finish) and the next step.
+    /// Copies a parameter's average gradient to `gradient`. Call it after [`finish`](Self::finish),
+    /// and before the next step's first gradient.
     pub fn read(&self, parameter: usize, gradient: &mut (impl BufferMut + ?Sized)) -> Result<()> {
-        let (index, range) = self.place(parameter)?;
-        let bucket = self.buckets[index].as_ref().filter(|_| self.has_averages);
-        let bucket =
-            bucket.ok_or_else(|| invalid("the averages are not there yet; call finish first"))?;
-        let copied = math::export(self.group.device(), gradient, (&bucket.values, range));
-        copied.map_err(|error| error.context(format_args!("the gradient of parameter {parameter}")))
+        self.check_not_failed()?;
+        self.reducer.read(self.group.device(), parameter, gradient)
     }
 
-    fn place(&self, parameter: usize) -> Result<(usize, Range<usize>)> {
-        self.failure.clone().map_or(Ok(()), Err)?;
-        let missing = || {
-            invalid(format!(
-                "there is no parameter {parameter}; there are {}",
-                self.parameters.len()
-            ))
-        };
-        self.parameters
-            .get(parameter)
-            .map(|own| (own.bucket, own.range.clone()))
-            .ok_or_else(missing)
-    }
-
-    fn start_buckets(&mut self, group: &ProcessGroup<B>) -> Result<()> {
-        while self.awaited.get(self.started.len()) == Some(&0) {
-            let bucket = self.buckets[self.started.len()].take();
-            let bucket =
-                bucket.ok_or_else(|| invalid("the hook has panicked; make a new DataParallel"))?;
-            self.started.push(self.hook.run(group, bucket)?);
+    fn check_not_failed(&self) -> Result<()> {
+        match &self.failure {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
         }
-        Ok(())
     }
 
-    /// The other ranks count on this one's buckets, so an error here is the group's.
+    /// Aborts the group after an error, since the other ranks would wait for this rank's buckets.
     #[track_caller]
-    fn communicate(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let result = self.failure.clone().map_or_else(|| steps(self), Err);
+    fn abort_on_error(&mut self, result: Result<()>) -> Result<()> {
         if let Err(error) = &result {
             self.group.abort(format_args!("averaging the gradients failed: {error}"));
             self.failure = Some(error.clone());
@@ -202,8 +125,75 @@ impl<B: CommBackend> DataParallel<B> {
 impl<B: CommBackend> fmt::Debug for DataParallel<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DataParallel")
-            .field("parameters", &self.parameters.len())
-            .field("buckets", &self.buckets.len())
+            .field("parameters", &self.reducer.parameter_count())
+            .field("buckets", &self.reducer.bucket_count())
             .finish_non_exhaustive()
     }
+}
+
+/// Makes a [`DataParallel`]. Get one from [`DataParallel::builder`].
+#[must_use]
+pub struct Builder<B: CommBackend = AnyBackend> {
+    group: ProcessGroup<B>,
+    bucket_bytes: usize,
+    hook: Box<dyn CommHook<B>>,
+}
+
+impl<B: CommBackend> Builder<B> {
+    /// Sets the size at which a bucket takes no more parameters. The default is 25 MiB.
+    #[doc(alias = "bucket_cap_mb")]
+    pub fn bucket_bytes(self, bucket_bytes: usize) -> Self {
+        Self { bucket_bytes, ..self }
+    }
+
+    /// Sets the hook that averages each bucket. The default is [`hooks::AllReduce`].
+    #[doc(alias = "register_comm_hook")]
+    pub fn hook(self, hook: impl CommHook<B> + 'static) -> Self {
+        Self { hook: Box::new(hook), ..self }
+    }
+
+    /// Allocates the buckets. Every rank calls this, with the shapes of the parameters in the order of
+    /// the forward pass. Buckets are filled from the last parameter, whose gradient is ready first.
+    #[track_caller]
+    pub fn build(self, shapes: impl IntoIterator<Item: AsRef<[usize]>>) -> Result<DataParallel<B>> {
+        let shapes: Vec<_> = shapes.into_iter().map(|shape| shape.as_ref().to_vec()).collect();
+        math::load_kernels(self.group.device())?;
+
+        // Buckets of the same size can hold different parameters, which no collective would notice.
+        let hashes = self.group.all_gather_bytes(&hash_layout(&shapes, self.bucket_bytes))?;
+        check_same_layout(&hashes, self.group.members())?;
+
+        let buckets = allocate_buckets(self.group.device(), shapes, self.bucket_bytes)?;
+        let reducer = Reducer::new(buckets);
+        Ok(DataParallel { group: self.group, hook: self.hook, reducer, failure: None })
+    }
+}
+
+impl<B: CommBackend> fmt::Debug for Builder<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("bucket_bytes", &self.bucket_bytes).finish_non_exhaustive()
+    }
+}
+
+/// A hash of all that decides which parameter goes where.
+fn hash_layout(shapes: &[Vec<usize>], bucket_bytes: usize) -> [u8; 8] {
+    let mut hasher = DefaultHasher::new();
+    shapes.hash(&mut hasher);
+    bucket_bytes.hash(&mut hasher);
+    hasher.finish().to_le_bytes()
+}
+
+/// Blames the members whose hash differs from the first rank's.
+fn check_same_layout(hashes: &[Vec<u8>], members: &[usize]) -> Result<()> {
+    let mut differing = Vec::new();
+    for (hash, &member) in hashes.iter().zip(members) {
+        if *hash != hashes[0] {
+            differing.push(member);
+        }
+    }
+    if differing.is_empty() {
+        return Ok(());
+    }
+    let message = "the parameters' shapes or the bucket size differ from the first rank's";
+    Err(Error::new(ErrorKind::Mismatch, message).with_ranks(differing))
 }

@@ -1,19 +1,32 @@
 //! PowerSGD (Vogels, Karimireddy and Jaggi, 2019).
+//!
+//! Each gradient matrix `M` is approximated by two factors, as `M ≈ PᵀQ`. Both are stored with `rank`
+//! rows, so they are the transposes of the paper's. One step is:
+//!
+//! 1. Add the residual of the last step to the gradient, which gives `M` (error feedback).
+//! 2. Compute `P = QMᵀ` with the last step's `Q` (a warm start), and all-reduce `P`.
+//! 3. Make the rows of `P` orthonormal, compute `Q = PM`, and all-reduce `Q`.
+//! 4. Return `PᵀQ` as the gradient, and keep `M - PᵀQ` as the residual.
+//!
+//! The parameters that are not compressed travel in the buffer of the `P`s, and so are averaged exactly
+//! by the first all-reduce.
 
 use std::ops::Range;
 
 use rankwise::ReduceOp::Avg;
 use rankwise::{Chain, CommBackend, DType, Device, DeviceBuffer, ProcessGroup, Result};
 
-use super::{AllReduce, CommHook};
-use crate::math::{self, Blend, Product};
-use crate::{Bucket, invalid};
+use super::all_reduce::AllReduce;
+use super::comm_hook::CommHook;
+use crate::bucket::Bucket;
+use crate::error::invalid_argument;
+use crate::math::{self, MatmulShape, Slice, SliceMut};
 
-/// Sends each matrix as two thin factors, found by one step of power iteration from the last step's.
-/// What they miss is added to the next step's gradient.
+/// Sends each matrix as two low-rank factors, which one step of power iteration finds from those of
+/// the last training step. What the factors miss is added to the next step's gradient.
 ///
-/// A parameter is a matrix of its first dimension by the rest. Vectors, and matrices that would not
-/// shrink by half, are sent whole.
+/// A parameter counts as a matrix of its first dimension by all the others. Vectors, and matrices that
+/// would not shrink by half, are sent uncompressed.
 #[derive(Clone, Copy, Debug)]
 pub struct PowerSgd {
     rank: usize,
@@ -21,141 +34,20 @@ pub struct PowerSgd {
 }
 
 impl PowerSgd {
-    /// With factors of that many columns; 1 to 4 are usual.
+    /// A hook that approximates each matrix by one of this matrix rank. Values of 1 to 4 are usual.
+    #[doc(alias = "matrix_approximation_rank")]
     pub fn new(rank: usize) -> Result<Self> {
         if rank == 0 {
-            return Err(invalid("PowerSGD's factors need a rank of at least 1"));
+            return Err(invalid_argument("PowerSGD's factors need a rank of at least 1"));
         }
         Ok(Self { rank, exact_steps: 0 })
     }
 
-    /// Averages exactly for the first `steps`, in which training is most easily thrown.
+    /// Averages exactly for the first `steps`, in which training is most sensitive to errors.
     #[must_use]
+    #[doc(alias = "start_powerSGD_iter")]
     pub fn after(self, steps: u64) -> Self {
         Self { exact_steps: steps, ..self }
-    }
-}
-
-/// A matrix `M` of the bucket, and its factors in `M ≈ PᵀQ`, which have `rank` rows each.
-struct Matrix {
-    rows: usize,
-    columns: usize,
-    at: Range<usize>,
-    p: Range<usize>,
-    q: Range<usize>,
-}
-
-struct Plan {
-    rank: usize,
-    matrices: Vec<Matrix>,
-    /// Where each other parameter is in the bucket, and among the `P`s.
-    whole: Vec<(Range<usize>, Range<usize>)>,
-    /// `M` during a step, and what the factors missed between steps.
-    residue: DeviceBuffer,
-}
-
-struct Scratch {
-    plan: Plan,
-    p: DeviceBuffer,
-    q: DeviceBuffer,
-}
-
-impl Scratch {
-    fn new(bucket: &Bucket, rank: usize, device: &Device) -> Result<Self> {
-        let (mut matrices, mut whole, mut p_len, mut q_len) = (Vec::new(), Vec::new(), 0, 0);
-        let claim = |used: &mut usize, len| std::mem::replace(used, *used + len)..*used;
-        for (_, shape, at) in bucket.parameters() {
-            let rows = shape.first().map_or(1, |&rows| rows.max(1));
-            let columns = at.len() / rows;
-            if (rows + columns).saturating_mul(rank) <= at.len() / 2 {
-                let (p, q) = (claim(&mut p_len, rows * rank), claim(&mut q_len, columns * rank));
-                matrices.push(Matrix { rows, columns, at, p, q });
-            } else {
-                whole.push((at.clone(), claim(&mut p_len, at.len())));
-            }
-        }
-        // Starting a collective on these holds up their stream, which must not be the backward pass's.
-        let device = &device.with_new_stream()?;
-        let residue = DeviceBuffer::zeroed(device, DType::F32, bucket.values.len())?;
-        Ok(Self {
-            plan: Plan { rank, matrices, whole, residue },
-            p: DeviceBuffer::zeroed(device, DType::F32, p_len)?,
-            q: DeviceBuffer::from_slice(device, &Vec::from_iter((0..q_len).map(math::noise)))?,
-        })
-    }
-}
-
-impl Plan {
-    /// `P = QMᵀ`.
-    fn find_p(
-        &mut self,
-        device: &Device,
-        p: &mut DeviceBuffer,
-        q: &DeviceBuffer,
-        gradients: &DeviceBuffer,
-    ) -> Result<()> {
-        for Matrix { rows, columns, at, p: to, q: from } in &self.matrices {
-            math::blend(
-                device,
-                (&mut self.residue, at.clone()),
-                Blend::Add(1.0, (gradients, at.clone())),
-            )?;
-            let product = Product::new(self.rank, *columns, *rows).of_transposed_right();
-            math::multiply(
-                device,
-                (p, to.clone()),
-                (q, from.clone()),
-                (&self.residue, at.clone()),
-                product,
-            )?;
-        }
-        self.whole
-            .iter()
-            .cloned()
-            .try_for_each(|(from, to)| math::blend(device, (p, to), Blend::Copy((gradients, from))))
-    }
-
-    /// Makes the rows of `P` orthonormal, and then `Q = PM`.
-    fn find_q(&self, device: &Device, q: &mut DeviceBuffer, p: &mut DeviceBuffer) -> Result<()> {
-        self.matrices.iter().try_for_each(|Matrix { rows, columns, at, p: from, q: to }| {
-            math::orthonormalize(device, (p, from.clone()), *rows)?;
-            let product = Product::new(self.rank, *rows, *columns);
-            math::multiply(
-                device,
-                (q, to.clone()),
-                (p, from.clone()),
-                (&self.residue, at.clone()),
-                product,
-            )
-        })
-    }
-
-    fn expand(
-        &mut self,
-        device: &Device,
-        gradients: &mut DeviceBuffer,
-        p: &DeviceBuffer,
-        q: &DeviceBuffer,
-    ) -> Result<()> {
-        for Matrix { rows, columns, at, p: left, q: right } in &self.matrices {
-            let product = Product::new(*rows, self.rank, *columns).of_transposed_left();
-            math::multiply(
-                device,
-                (gradients, at.clone()),
-                (p, left.clone()),
-                (q, right.clone()),
-                product,
-            )?;
-            math::blend(
-                device,
-                (&mut self.residue, at.clone()),
-                Blend::Add(-1.0, (gradients, at.clone())),
-            )?;
-        }
-        self.whole
-            .iter()
-            .cloned()
-            .try_for_each(|(to, from)| math::blend(device, (gradients, to), Blend::Copy((p, from))))
     }
 }
 
@@ -164,24 +56,160 @@ impl<B: CommBackend> CommHook<B> for PowerSgd {
         if bucket.step < self.exact_steps {
             return AllReduce.run(group, bucket);
         }
-        let Scratch { mut plan, mut p, mut q } =
-            bucket.take_scratch(|bucket| Scratch::new(bucket, self.rank, group.device()))?;
-        if plan.matrices.is_empty() {
-            return AllReduce.run(group, bucket.with_scratch(Scratch { plan, p, q }));
+        let state = match bucket.take_hook_state::<State>() {
+            Some(state) => state,
+            None => State::new(&bucket, self.rank, group.device())?,
+        };
+        if state.compressor.matrices.is_empty() {
+            return AllReduce.run(group, bucket.with_hook_state(state));
         }
-        plan.find_p(group.device(), &mut p, &q, &bucket.values)?;
-        let (first, group) = (group.start().all_reduce(p, Avg)?, group.clone());
-        Ok(first.and_then(move |mut p, device| {
-            plan.find_q(device, &mut q, &mut p)?;
-            Ok(group.with_stream(device)?.start().all_reduce(q, Avg)?.then(|mut q, device| {
-                plan.expand(device, &mut bucket.values, &p, &q)?;
-                // A step that overflowed shows that in its result, and must not spoil the next.
-                for kept in [&mut plan.residue, &mut q] {
-                    let all = 0..kept.len();
-                    math::blend(device, (kept, all), Blend::Finite)?;
-                }
-                Ok(bucket.with_scratch(Scratch { plan, p, q }))
+
+        let State { mut compressor, mut p, mut q } = state;
+        compressor.compute_p(group.device(), &mut p, &q, &bucket.values)?;
+        let p_work = group.start().all_reduce(p, Avg)?;
+        let group = group.clone();
+        Ok(p_work.and_then(move |mut p, device| {
+            compressor.compute_q(device, &mut q, &mut p)?;
+            let q_work = group.with_stream(device)?.start().all_reduce(q, Avg)?;
+            Ok(q_work.then(|mut q, device| {
+                compressor.decompress(device, &mut bucket.values, &p, &q)?;
+                // If this step overflowed, its result shows that. What is kept for the next step must
+                // be finite, or every later step would overflow too.
+                math::zero_non_finite(device, SliceMut::whole(&mut compressor.residual))?;
+                math::zero_non_finite(device, SliceMut::whole(&mut q))?;
+                Ok(bucket.with_hook_state(State { compressor, p, q }))
             }))
         }))
+    }
+}
+
+/// What one bucket keeps between steps. The factors are apart from the rest, since each all-reduce
+/// takes ownership of its buffer.
+struct State {
+    compressor: Compressor,
+    /// The `P` of every matrix, and the gradients that are not compressed.
+    p: DeviceBuffer,
+    /// The `Q` of every matrix.
+    q: DeviceBuffer,
+}
+
+/// The arithmetic of a step, for all the parameters of one bucket.
+struct Compressor {
+    /// The number of rows of each factor.
+    rank: usize,
+    matrices: Vec<Matrix>,
+    uncompressed: Vec<Uncompressed>,
+    /// Laid out like the bucket. It holds `M` during a step, and the residual between steps.
+    residual: DeviceBuffer,
+}
+
+/// A parameter that is compressed, and where it is in each buffer.
+struct Matrix {
+    rows: usize,
+    columns: usize,
+    in_bucket: Range<usize>,
+    in_p: Range<usize>,
+    in_q: Range<usize>,
+}
+
+/// A parameter that is sent as it is, and where it is in each buffer.
+struct Uncompressed {
+    in_bucket: Range<usize>,
+    in_p: Range<usize>,
+}
+
+impl State {
+    fn new(bucket: &Bucket, rank: usize, device: &Device) -> Result<Self> {
+        let mut matrices = Vec::new();
+        let mut uncompressed = Vec::new();
+        let mut p_len = 0;
+        let mut q_len = 0;
+        for (_, shape, in_bucket) in bucket.parameters() {
+            let rows = shape.first().map_or(1, |&rows| rows.max(1));
+            let columns = in_bucket.len() / rows;
+            let shrinks_by_half = (rows + columns).saturating_mul(rank) <= in_bucket.len() / 2;
+            if shrinks_by_half {
+                let in_p = append(&mut p_len, rows * rank);
+                let in_q = append(&mut q_len, columns * rank);
+                matrices.push(Matrix { rows, columns, in_bucket, in_p, in_q });
+            } else {
+                let in_p = append(&mut p_len, in_bucket.len());
+                uncompressed.push(Uncompressed { in_bucket, in_p });
+            }
+        }
+
+        // Starting a collective on a buffer makes the buffer's owner stream wait. These buffers get a
+        // stream of their own, so that the backward pass is not held up.
+        let device = &device.with_new_stream()?;
+        let residual = DeviceBuffer::zeroed(device, DType::F32, bucket.values.len())?;
+        let p = DeviceBuffer::zeroed(device, DType::F32, p_len)?;
+        let initial_q: Vec<_> = (0..q_len).map(math::noise).collect();
+        let q = DeviceBuffer::from_slice(device, &initial_q)?;
+        Ok(Self { compressor: Compressor { rank, matrices, uncompressed, residual }, p, q })
+    }
+}
+
+/// Adds `count` elements to a buffer of length `len`, and returns their range.
+fn append(len: &mut usize, count: usize) -> Range<usize> {
+    let start = *len;
+    *len += count;
+    start..*len
+}
+
+impl Compressor {
+    /// Adds the gradients to the residual, which gives `M`, and computes `P = QMᵀ`.
+    fn compute_p(
+        &mut self,
+        device: &Device,
+        p: &mut DeviceBuffer,
+        q: &DeviceBuffer,
+        gradients: &DeviceBuffer,
+    ) -> Result<()> {
+        for Matrix { rows, columns, in_bucket, in_p, in_q } in &self.matrices {
+            let residual = SliceMut::new(&mut self.residual, in_bucket);
+            math::add_scaled(device, residual, 1.0, Slice::new(gradients, in_bucket))?;
+
+            let m = Slice::new(&self.residual, in_bucket);
+            let shape = MatmulShape::new(self.rank, *columns, *rows).with_right_transposed();
+            math::matmul(device, SliceMut::new(p, in_p), Slice::new(q, in_q), m, shape)?;
+        }
+        for Uncompressed { in_bucket, in_p } in &self.uncompressed {
+            math::copy(device, SliceMut::new(p, in_p), Slice::new(gradients, in_bucket))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the rows of `P` orthonormal, and computes `Q = PM`.
+    fn compute_q(&self, device: &Device, q: &mut DeviceBuffer, p: &mut DeviceBuffer) -> Result<()> {
+        for Matrix { rows, columns, in_bucket, in_p, in_q } in &self.matrices {
+            math::orthonormalize(device, SliceMut::new(p, in_p), *rows)?;
+
+            let m = Slice::new(&self.residual, in_bucket);
+            let shape = MatmulShape::new(self.rank, *rows, *columns);
+            math::matmul(device, SliceMut::new(q, in_q), Slice::new(p, in_p), m, shape)?;
+        }
+        Ok(())
+    }
+
+    /// Writes `PᵀQ` to the gradients, and subtracts it from `M`, which leaves the residual.
+    fn decompress(
+        &mut self,
+        device: &Device,
+        gradients: &mut DeviceBuffer,
+        p: &DeviceBuffer,
+        q: &DeviceBuffer,
+    ) -> Result<()> {
+        for Matrix { rows, columns, in_bucket, in_p, in_q } in &self.matrices {
+            let gradient = SliceMut::new(gradients, in_bucket);
+            let shape = MatmulShape::new(*rows, self.rank, *columns).with_left_transposed();
+            math::matmul(device, gradient, Slice::new(p, in_p), Slice::new(q, in_q), shape)?;
+
+            let m = SliceMut::new(&mut self.residual, in_bucket);
+            math::add_scaled(device, m, -1.0, Slice::new(gradients, in_bucket))?;
+        }
+        for Uncompressed { in_bucket, in_p } in &self.uncompressed {
+            math::copy(device, SliceMut::new(gradients, in_bucket), Slice::new(p, in_p))?;
+        }
+        Ok(())
     }
 }

@@ -1,102 +1,92 @@
-//! The kernels on a GPU, from `kernels.cu`.
+//! Loads and launches the kernels of `kernels.cu`.
 
-use std::collections::BTreeMap;
-use std::ffi::{CStr, c_void};
-use std::sync::{Mutex, PoisonError};
-
-use rankwise::cudarc::driver::{DriverError, result, sys};
+use rankwise::cudarc::driver::DriverError;
 use rankwise::{DType, Device, Error, RawBuffer, Result};
 use rankwise_cuda::Cuda;
+use rankwise_cuda::kernel::{Arg, Kernel, Module, PerGpu};
 
-use super::Kernel;
+use super::kernel::KernelCall;
 
-const THREADS: usize = 256;
-const MOST_BLOCKS: usize = 4096;
+/// The block size that `kernels.cu` assumes.
+const THREADS_PER_BLOCK: usize = 256;
+/// The largest grid. For a longer buffer, each thread handles several elements.
+const MAX_BLOCKS: usize = 4096;
 
-/// Loaded once for each GPU, and kept for good.
+/// The kernels on one GPU, under their names in `kernels.cu`.
 pub(super) struct Kernels {
     gpu: Cuda,
-    blend: sys::CUfunction,
-    finite: sys::CUfunction,
-    narrow: sys::CUfunction,
-    widen: sys::CUfunction,
-    multiply: sys::CUfunction,
-    orthonormalize: sys::CUfunction,
-}
-
-// SAFETY: any thread may launch a function.
-unsafe impl Sync for Kernels {}
-
-fn failed(cause: DriverError) -> Error {
-    rankwise_cuda::failed("run a kernel of rankwise-ddp")(cause)
+    blend: Kernel,
+    finite: Kernel,
+    narrow: Kernel,
+    widen: Kernel,
+    multiply: Kernel,
+    orthonormalize: Kernel,
 }
 
 impl Kernels {
-    pub fn of(device: &Device) -> Result<&'static Self> {
-        static LOADED: Mutex<BTreeMap<usize, &Kernels>> = Mutex::new(BTreeMap::new());
-        let (mut loaded, ordinal) =
-            (LOADED.lock().unwrap_or_else(PoisonError::into_inner), device.id().ordinal());
-        if let Some(kernels) = loaded.get(&ordinal) {
-            return Ok(kernels);
-        }
-        let (gpu, code) = (Cuda::open(ordinal)?, concat!(include_str!("kernels.ptx"), "\0"));
-        // SAFETY: the code is a C string, and opening the GPU has made it current.
-        let module = unsafe { result::module::load_data(code.as_ptr().cast()) }.map_err(failed)?;
-        let find = |name: &CStr| {
-            // SAFETY: the module is never unloaded.
-            unsafe { result::module::get_function(module, name.into()) }.map_err(failed)
-        };
-        let kernels = Self {
-            blend: find(c"blend")?,
-            finite: find(c"finite")?,
-            narrow: find(c"narrow")?,
-            widen: find(c"widen")?,
-            multiply: find(c"multiply")?,
-            orthonormalize: find(c"orthonormalize")?,
-            gpu,
-        };
-        Ok(loaded.entry(ordinal).or_insert(Box::leak(Box::new(kernels))))
+    /// The kernels for the GPU of `device`, which the first call loads.
+    pub fn for_device(device: &Device) -> Result<&'static Self> {
+        static LOADED: PerGpu<Kernels> = PerGpu::new();
+        LOADED.get_or_load(device.id().ordinal(), |gpu| Self::load(gpu).map_err(kernel_error))
     }
 
+    fn load(gpu: Cuda) -> Result<Self, DriverError> {
+        let module = Module::load(&gpu, concat!(include_str!("kernels.ptx"), "\0"))?;
+        Ok(Self {
+            blend: module.kernel(c"blend")?,
+            finite: module.kernel(c"finite")?,
+            narrow: module.kernel(c"narrow")?,
+            widen: module.kernel(c"widen")?,
+            multiply: module.kernel(c"multiply")?,
+            orthonormalize: module.kernel(c"orthonormalize")?,
+            gpu,
+        })
+    }
+
+    /// Queues a kernel in the stream of `device`.
+    ///
     /// # Safety
-    /// The buffers are on `device`, lent for its stream, and of the types and sizes that `kernel` needs.
-    pub unsafe fn launch(&self, device: &Device, to: RawBuffer, kernel: Kernel) -> Result<()> {
-        fn at<T>(value: &T) -> *mut c_void {
-            std::ptr::from_ref(value).cast_mut().cast()
-        }
-        self.gpu.context().bind_to_thread().map_err(failed)?;
-        let (target, len) = (to.ptr(), to.len());
-        let run = |function, blocks: usize, rest: &[*mut c_void]| {
-            let (arguments, blocks) =
-                (&mut [&[at(&target), at(&len)], rest].concat(), blocks.min(MOST_BLOCKS) as u32);
-            // SAFETY: the caller's contract; the arguments below are those of each kernel.
+    /// `device` is on the GPU of these kernels. All the buffers are lent for work in its stream, and
+    /// `to` may be written. They have the types and the lengths that [`KernelCall`] describes.
+    pub unsafe fn launch(&self, device: &Device, to: RawBuffer, call: KernelCall) -> Result<()> {
+        self.gpu.context().bind_to_thread().map_err(kernel_error)?;
+        let target = to.ptr();
+        let len = to.len();
+        let run = |kernel: Kernel, blocks: usize, more_args: &[Arg<'_>]| {
+            // Every kernel's first two parameters are the buffer that it writes and its length.
+            let mut args = [&[Arg::new(&target), Arg::new(&len)], more_args].concat();
+            // SAFETY: the context was just bound, and `device` keeps its stream alive. Each call below
+            // passes the parameters that its kernel has in `kernels.cu`, and the buffers are lent.
             unsafe {
-                result::launch_kernel(
-                    function,
-                    (blocks, 1, 1),
-                    (THREADS as u32, 1, 1),
-                    0,
-                    device.stream().0.cast(),
-                    arguments,
-                )
+                kernel.launch(device.stream(), blocks as u32, THREADS_PER_BLOCK as u32, &mut args)
             }
-            .map_err(failed)
+            .map_err(kernel_error)
         };
-        let blocks = len.div_ceil(THREADS);
-        match kernel {
-            Kernel::Blend { keep, add, from } => {
-                run(self.blend, blocks, &[at(&keep), at(&add), at(&from.ptr())])
+
+        let blocks = len.div_ceil(THREADS_PER_BLOCK).min(MAX_BLOCKS);
+        match call {
+            KernelCall::Blend { keep, add, from } => {
+                run(self.blend, blocks, &[Arg::new(&keep), Arg::new(&add), Arg::new(&from.ptr())])
             }
-            Kernel::Finite => run(self.finite, blocks, &[]),
-            Kernel::Convert { from } => {
-                let function = if to.dtype() == DType::F32 { self.widen } else { self.narrow };
-                let is_bf16 = u32::from([to.dtype(), from.dtype()].contains(&DType::BF16));
-                run(function, blocks, &[at(&from.ptr()), at(&is_bf16)])
+            KernelCall::ZeroNonFinite => run(self.finite, blocks, &[]),
+            KernelCall::Convert { from } => {
+                let kernel = if to.dtype() == DType::F32 { self.widen } else { self.narrow };
+                let is_bf16 = u32::from(to.dtype() == DType::BF16 || from.dtype() == DType::BF16);
+                run(kernel, blocks, &[Arg::new(&from.ptr()), Arg::new(&is_bf16)])
             }
-            Kernel::Multiply { left, right, product } => {
-                run(self.multiply, blocks, &[at(&left.ptr()), at(&right.ptr()), at(&product)])
+            KernelCall::Matmul { left, right, shape } => run(
+                self.multiply,
+                blocks,
+                &[Arg::new(&left.ptr()), Arg::new(&right.ptr()), Arg::new(&shape)],
+            ),
+            // This kernel synchronises all of its threads, so it must be a single block.
+            KernelCall::Orthonormalize { row_len } => {
+                run(self.orthonormalize, 1, &[Arg::new(&row_len)])
             }
-            Kernel::Orthonormalize { row_len } => run(self.orthonormalize, 1, &[at(&row_len)]),
         }
     }
+}
+
+fn kernel_error(cause: DriverError) -> Error {
+    rankwise_cuda::failed("run a kernel of rankwise-ddp")(cause)
 }

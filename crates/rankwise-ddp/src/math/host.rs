@@ -1,104 +1,129 @@
 //! The kernels on the host.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use rankwise::{DType, RawBuffer, bf16, f16};
 
-use super::{Kernel, Product, noise};
+use super::kernel::{KernelCall, MatmulShape, Strides, noise};
+
+/// A row with a smaller norm than this counts as zero. `kernels.cu` has the same value.
+const MIN_NORM: f32 = 1e-18;
 
 /// # Safety
-/// The buffers are host memory of the types and sizes that `kernel` needs.
-pub(super) unsafe fn run(to: RawBuffer, kernel: Kernel) {
-    /// # Safety
-    /// `buffer` is host memory that nobody writes during `'a`.
-    unsafe fn read<'a, T: Pod>(buffer: RawBuffer) -> &'a [T] {
-        // SAFETY: the contract of `run`.
-        cast_slice(unsafe { buffer.as_bytes() })
+/// All the buffers are host memory that nothing else touches meanwhile, except to read a source. They
+/// have the types, the lengths and the lack of overlap that [`KernelCall`] describes.
+pub(super) unsafe fn run(to: RawBuffer, call: KernelCall) {
+    // SAFETY: `to` is host memory that nothing else touches, and no source that is read overlaps it.
+    let target = unsafe { to.as_bytes_mut() };
+    // SAFETY: a source is host memory that nothing writes meanwhile. The only one that may overlap `to`
+    // is that of a blend with `add` at 0, which the arms below never read.
+    let read = |source: RawBuffer| unsafe { source.as_bytes() };
+    match call {
+        KernelCall::Blend { keep: 0.0, add: 0.0, .. } => target.fill(0),
+        KernelCall::Blend { keep, add: 0.0, .. } => scale(cast_slice_mut(target), keep),
+        KernelCall::Blend { keep, add, from } => {
+            blend(cast_slice_mut(target), keep, add, cast_slice(read(from)))
+        }
+        KernelCall::ZeroNonFinite => zero_non_finite(cast_slice_mut(target)),
+        KernelCall::Convert { from } => convert(target, to.dtype(), read(from), from.dtype()),
+        KernelCall::Matmul { left, right, shape } => {
+            matmul(cast_slice_mut(target), cast_slice(read(left)), cast_slice(read(right)), shape)
+        }
+        KernelCall::Orthonormalize { row_len } => orthonormalize(cast_slice_mut(target), row_len),
     }
-    // SAFETY: the caller's contract; a source is read only where it is not `to`.
-    unsafe {
-        let bytes = to.as_bytes_mut();
-        match kernel {
-            Kernel::Blend { keep: 0.0, add: 0.0, .. } => bytes.fill(0),
-            Kernel::Blend { keep, add: 0.0, .. } => {
-                cast_slice_mut(bytes).iter_mut().for_each(|to: &mut f32| *to *= keep)
-            }
-            Kernel::Blend { keep, add, from } => {
-                blend(cast_slice_mut(bytes), keep, add, read(from))
-            }
-            Kernel::Finite => cast_slice_mut(bytes)
-                .iter_mut()
-                .for_each(|to: &mut f32| *to = if to.is_finite() { *to } else { 0.0 }),
-            Kernel::Convert { from } => match (to.dtype(), from.dtype()) {
-                (DType::F16, _) => {
-                    cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(read(from))
-                }
-                (DType::BF16, _) => {
-                    cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(read(from))
-                }
-                (_, DType::F16) => read::<f16>(from).convert_to_f32_slice(cast_slice_mut(bytes)),
-                _ => read::<bf16>(from).convert_to_f32_slice(cast_slice_mut(bytes)),
-            },
-            Kernel::Multiply { left, right, product } => {
-                multiply(cast_slice_mut(bytes), read(left), read(right), product)
-            }
-            Kernel::Orthonormalize { row_len } => orthonormalize(cast_slice_mut(bytes), row_len),
+}
+
+fn scale(values: &mut [f32], factor: f32) {
+    for value in values {
+        *value *= factor;
+    }
+}
+
+/// `to = keep * to + add * from`.
+fn blend(to: &mut [f32], keep: f32, add: f32, from: &[f32]) {
+    if keep == 0.0 {
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = add * from;
+        }
+    } else {
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = keep * *to + add * from;
         }
     }
 }
 
-fn blend(to: &mut [f32], keep: f32, add: f32, from: &[f32]) {
-    let pairs = to.iter_mut().zip(from);
-    if keep == 0.0 {
-        pairs.for_each(|(to, from)| *to = add * from);
-    } else {
-        pairs.for_each(|(to, from)| *to = keep * *to + add * from);
+fn zero_non_finite(values: &mut [f32]) {
+    for value in values {
+        // The store is unconditional, so that the loop can be vectorised.
+        *value = if value.is_finite() { *value } else { 0.0 };
     }
 }
 
-/// With several partial sums, which the compiler can keep in vector registers.
+/// One of the two types is `f32`, and the other is `f16` or `bf16`.
+fn convert(to: &mut [u8], to_dtype: DType, from: &[u8], from_dtype: DType) {
+    match (to_dtype, from_dtype) {
+        (DType::F16, _) => cast_slice_mut::<_, f16>(to).convert_from_f32_slice(cast_slice(from)),
+        (DType::BF16, _) => cast_slice_mut::<_, bf16>(to).convert_from_f32_slice(cast_slice(from)),
+        (_, DType::F16) => cast_slice::<_, f16>(from).convert_to_f32_slice(cast_slice_mut(to)),
+        _ => cast_slice::<_, bf16>(from).convert_to_f32_slice(cast_slice_mut(to)),
+    }
+}
+
+/// The dot product. It keeps several partial sums, which the compiler can hold in vector registers.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest), mut sums) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
-    for (a, b) in a.iter().zip(b) {
-        (0..8).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    const LANES: usize = 8;
+    let (a_chunks, a_rest) = a.as_chunks::<LANES>();
+    let (b_chunks, b_rest) = b.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        for lane in 0..LANES {
+            sums[lane] += a[lane] * b[lane];
+        }
     }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+    let rest_products = a_rest.iter().zip(b_rest).map(|(a, b)| a * b);
+    sums.into_iter().chain(rest_products).sum()
 }
 
-fn multiply(to: &mut [f32], left: &[f32], right: &[f32], product: Product) {
-    let Product { inner, columns, left: [down, across], .. } = product;
-    let mut own = vec![0.0; inner];
-    for (row, to) in to.chunks_exact_mut(columns).enumerate() {
-        own.iter_mut().enumerate().for_each(|(at, value)| *value = left[row * down + at * across]);
-        if product.right == [columns, 1] {
-            to.fill(0.0);
-            own.iter()
-                .zip(right.chunks_exact(columns))
-                .for_each(|(&weight, row)| blend(to, 1.0, weight, row));
+/// Computes one row of the result at a time, and always reads `right` in the order of its memory.
+fn matmul(to: &mut [f32], left: &[f32], right: &[f32], shape: MatmulShape) {
+    let mut left_row = vec![0.0; shape.inner];
+    for (row, to_row) in to.chunks_exact_mut(shape.columns).enumerate() {
+        for (column, value) in left_row.iter_mut().enumerate() {
+            *value = left[row * shape.left.row + column * shape.left.column];
+        }
+        if shape.right == Strides::row_major(shape.columns) {
+            to_row.fill(0.0);
+            for (&weight, right_row) in left_row.iter().zip(right.chunks_exact(shape.columns)) {
+                blend(to_row, 1.0, weight, right_row);
+            }
         } else {
-            to.iter_mut()
-                .zip(right.chunks_exact(inner))
-                .for_each(|(to, column)| *to = dot(&own, column));
+            for (value, right_column) in to_row.iter_mut().zip(right.chunks_exact(shape.inner)) {
+                *value = dot(&left_row, right_column);
+            }
         }
     }
 }
 
 fn orthonormalize(matrix: &mut [f32], row_len: usize) {
-    for start in (0..matrix.len() / row_len).map(|row| row * row_len) {
-        let (earlier, rest) = matrix.split_at_mut(start);
+    for row_index in 0..matrix.len() / row_len {
+        let start = row_index * row_len;
+        let (earlier_rows, rest) = matrix.split_at_mut(start);
         let row = &mut rest[..row_len];
-        for is_last in [false, true] {
-            for other in earlier.chunks_exact(row_len) {
-                let overlap = dot(row, other);
-                blend(row, 1.0, -overlap, other);
+        // The second pass removes the rounding errors of the first, or orthonormalises its noise.
+        for is_last_pass in [false, true] {
+            for earlier_row in earlier_rows.chunks_exact(row_len) {
+                let projection = dot(row, earlier_row);
+                blend(row, 1.0, -projection, earlier_row);
             }
             let norm = dot(row, row).sqrt();
-            for (at, value) in row.iter_mut().enumerate() {
-                *value = match norm < 1e-18 {
-                    false => *value / norm,
-                    true if is_last => 0.0,
-                    true => noise(start + at),
-                };
+            if norm < MIN_NORM {
+                for (column, value) in row.iter_mut().enumerate() {
+                    *value = if is_last_pass { 0.0 } else { noise(start + column) };
+                }
+            } else {
+                for value in row.iter_mut() {
+                    *value /= norm;
+                }
             }
         }
     }

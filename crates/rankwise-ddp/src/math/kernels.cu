@@ -1,4 +1,4 @@
-// The kernels of mod.rs on a GPU. `just kernels` compiles this to kernels.ptx, so that users need no
+// The kernels of kernel.rs on a GPU. `just kernels` compiles this to kernels.ptx, so that users need no
 // CUDA toolkit. It uses clang's built-ins in place of CUDA's headers.
 
 #define KERNEL extern "C" __attribute__((global)) void
@@ -28,7 +28,7 @@ KERNEL narrow(unsigned short* to, size len, const float* from, unsigned is_bf16)
     const float value = from[at];
     const unsigned bits = __builtin_bit_cast(unsigned, value);
     unsigned short half;
-    // To the nearest, and ties to even. Older GPUs have no instruction for bf16.
+    // This rounds to nearest, with ties to even. Older GPUs have no instruction for bf16.
     if (is_bf16) half = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
     to[at] = half;
@@ -58,7 +58,7 @@ KERNEL multiply(float* to, size len, const float* left, const float* right, Prod
   }
 }
 
-// In a fixed order, so that all ranks get the same bits.
+// The sum is taken in a fixed order, so that all ranks get the same bits.
 DEVICE __attribute__((noinline)) float dot(const float* a, const float* b, size len) {
   __attribute__((shared)) float sums[THREADS];
   float sum = 0;
@@ -80,7 +80,7 @@ DEVICE float noise(unsigned index) {
   return float((mixed ^ mixed >> 15) * 0x85ebca6bu >> 8) / (1 << 23) - 1;
 }
 
-// One block. Each thread keeps to the same columns of every row.
+// This runs as one block. Each thread handles the same columns of every row, so only dot synchronises.
 KERNEL orthonormalize(float* to, size len, size row_len) {
   for (size start = 0; start + row_len <= len; start += row_len) {
     float* row = to + start;

@@ -1,8 +1,10 @@
-//! The little arithmetic that buckets and hooks need, in the stream of a device.
+//! The arithmetic that buckets and hooks need. Each function queues its work in the stream of `device`,
+//! or runs it at once on the host.
 
 #[cfg(feature = "cuda")]
 mod cuda;
 mod host;
+mod kernel;
 
 use std::ops::Range;
 
@@ -10,214 +12,234 @@ use rankwise::{
     Buffer, BufferMut, DType, Device, DeviceBuffer, Error, ErrorKind, RawBuffer, Result,
 };
 
-use crate::invalid;
+use self::kernel::KernelCall;
+pub(crate) use self::kernel::{MatmulShape, noise};
+use crate::error::invalid_argument;
 
-type Source<'a> = (&'a DeviceBuffer, Range<usize>);
-type Target<'a> = (&'a mut DeviceBuffer, Range<usize>);
-
-pub(crate) enum Blend<'a> {
-    Zero,
-    /// Zeroes the infinities and NaNs.
-    Finite,
-    Scale(f32),
-    Copy(Source<'a>),
-    Add(f32, Source<'a>),
+/// A range of an `f32` buffer, for reading.
+pub(crate) struct Slice<'a> {
+    buffer: &'a DeviceBuffer,
+    range: Range<usize>,
 }
 
-/// The product of a `rows` by `inner` matrix and an `inner` by `columns` one.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Product {
-    rows: usize,
-    inner: usize,
-    columns: usize,
-    /// The steps from one row to the next, and from one column to the next.
-    left: [usize; 2],
-    right: [usize; 2],
-}
-
-impl Product {
-    pub fn new(rows: usize, inner: usize, columns: usize) -> Self {
-        Self { rows, inner, columns, left: [inner, 1], right: [columns, 1] }
+impl<'a> Slice<'a> {
+    pub fn new(buffer: &'a DeviceBuffer, range: &Range<usize>) -> Self {
+        Self { buffer, range: range.clone() }
     }
 
-    pub fn of_transposed_left(self) -> Self {
-        Self { left: [1, self.rows], ..self }
-    }
-
-    pub fn of_transposed_right(self) -> Self {
-        Self { right: [1, self.inner], ..self }
+    /// Passes the range to `enqueue`, for work in the stream of `device`. It fails unless the buffer
+    /// holds `f32` and contains the whole range.
+    fn use_on(self, device: &Device, enqueue: impl FnOnce(RawBuffer) -> Result<()>) -> Result<()> {
+        let Self { buffer, range } = self;
+        buffer.use_on(device, |raw| {
+            let slice = raw.slice(range.clone());
+            check_f32(slice, range.len())?;
+            enqueue(slice)
+        })
     }
 }
 
-/// Each writes `to`, which overlaps nothing else, and is `f32` unless it says otherwise.
-#[derive(Clone, Copy)]
-enum Kernel {
-    /// `keep * to + add * from`. A term whose factor is 0 is not read.
-    Blend {
-        keep: f32,
-        add: f32,
-        from: RawBuffer,
-    },
-    Finite,
-    /// Between `f32` and a type of 16 bits, either way.
-    Convert {
-        from: RawBuffer,
-    },
-    Multiply {
-        left: RawBuffer,
-        right: RawBuffer,
-        product: Product,
-    },
-    /// By Gram and Schmidt, twice over. A row of zeros becomes noise, or it would stay zero for good.
-    Orthonormalize {
-        row_len: usize,
-    },
+/// A range of an `f32` buffer, for writing. The borrow keeps it from overlapping any [`Slice`].
+pub(crate) struct SliceMut<'a> {
+    buffer: &'a mut DeviceBuffer,
+    range: Range<usize>,
 }
 
-/// The same on all ranks and devices, between -1 and 1.
-pub(crate) fn noise(index: usize) -> f32 {
-    let mixed = (index as u32).wrapping_add(1).wrapping_mul(0x9e37_79b9);
-    ((mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b) >> 8) as f32 / (1 << 23) as f32 - 1.0
+impl<'a> SliceMut<'a> {
+    pub fn new(buffer: &'a mut DeviceBuffer, range: &Range<usize>) -> Self {
+        Self { buffer, range: range.clone() }
+    }
+
+    pub fn whole(buffer: &'a mut DeviceBuffer) -> Self {
+        Self { range: 0..buffer.len(), buffer }
+    }
+
+    /// Like [`Slice::use_on`], but the work may write.
+    fn use_on(self, device: &Device, enqueue: impl FnOnce(RawBuffer) -> Result<()>) -> Result<()> {
+        Slice { buffer: self.buffer, range: self.range }.use_on(device, enqueue)
+    }
 }
 
-/// Loads the kernels now: later, that could wait for a collective that is under way.
-pub(crate) fn prepare(device: &Device) -> Result<()> {
+/// Loads the kernels for `device`. Call it before the first collective, because CUDA's loading waits
+/// for all streams, and so could wait for a collective that is under way.
+pub(crate) fn load_kernels(device: &Device) -> Result<()> {
     match device.id().kind() {
         "host" => Ok(()),
         #[cfg(feature = "cuda")]
-        rankwise_cuda::KIND => cuda::Kernels::of(device).map(drop),
-        kind => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!(
-                "rankwise-ddp has no kernels for {kind} devices; it runs on the host, and with its cuda feature on CUDA"
-            ),
-        )),
+        rankwise_cuda::KIND => cuda::Kernels::for_device(device).map(drop),
+        kind => Err(unsupported_device(kind)),
     }
 }
 
-/// # Safety
-/// The buffers are on `device`, lent for its stream, and of the types and sizes that `kernel` needs.
-unsafe fn launch(device: &Device, to: RawBuffer, kernel: Kernel) -> Result<()> {
-    // SAFETY: the caller's contract, passed on.
-    unsafe {
-        match device.id().kind() {
-            _ if to.is_empty() => {}
-            "host" => host::run(to, kernel),
-            #[cfg(feature = "cuda")]
-            rankwise_cuda::KIND => cuda::Kernels::of(device)?.launch(device, to, kernel)?,
-            _ => prepare(device)?,
-        }
-    }
-    Ok(())
+/// `to = 0`.
+pub(crate) fn zero(device: &Device, to: SliceMut<'_>) -> Result<()> {
+    scale(device, to, 0.0)
 }
 
-fn floats(buffer: RawBuffer, len: usize) -> Result<RawBuffer> {
-    if (buffer.dtype(), buffer.len()) == (DType::F32, len) {
-        return Ok(buffer);
-    }
-    Err(invalid(format!("it is {}[{}], but must be f32[{len}]", buffer.dtype(), buffer.len())))
+/// `to = factor * to`.
+pub(crate) fn scale(device: &Device, to: SliceMut<'_>, factor: f32) -> Result<()> {
+    // SAFETY: `use_on` lends `to` for writing. With `add` at 0, `from` is not read.
+    to.use_on(device, |to| unsafe { blend(device, to, factor, 0.0, to) })
 }
 
-fn lend<R>(
-    device: &Device,
-    (buffer, range): Source<'_>,
-    then: impl FnOnce(RawBuffer) -> Result<R>,
-) -> Result<R> {
-    buffer.use_on(device, |raw| then(floats(raw.slice(range.clone()), range.len())?))
-}
-
-fn blend_raw(
-    device: &Device,
-    to: RawBuffer,
-    (keep, add): (f32, f32),
-    from: RawBuffer,
-) -> Result<()> {
-    // SAFETY: this module passes buffers that are lent, `to` for writing; the rest is checked here.
-    unsafe {
-        launch(
-            device,
-            floats(to, to.len())?,
-            Kernel::Blend { keep, add, from: floats(from, to.len())? },
-        )
-    }
-}
-
-pub(crate) fn blend(device: &Device, (to, range): Target<'_>, blend: Blend<'_>) -> Result<()> {
-    lend(device, (to, range), |to| match blend {
-        Blend::Zero => blend_raw(device, to, (0.0, 0.0), to),
-        // SAFETY: it is lent, and `f32`.
-        Blend::Finite => unsafe { launch(device, to, Kernel::Finite) },
-        Blend::Scale(factor) => blend_raw(device, to, (factor, 0.0), to),
-        Blend::Copy(from) => lend(device, from, |from| blend_raw(device, to, (0.0, 1.0), from)),
-        Blend::Add(factor, from) => {
-            lend(device, from, |from| blend_raw(device, to, (1.0, factor), from))
-        }
+/// `to = from`.
+pub(crate) fn copy(device: &Device, to: SliceMut<'_>, from: Slice<'_>) -> Result<()> {
+    to.use_on(device, |to| {
+        // SAFETY: `use_on` lends both, and a `SliceMut` overlaps no `Slice`.
+        from.use_on(device, |from| unsafe { blend(device, to, 0.0, 1.0, from) })
     })
 }
 
-/// Copies a buffer of the user's in, or adds it.
+/// `to += factor * from`.
+pub(crate) fn add_scaled(
+    device: &Device,
+    to: SliceMut<'_>,
+    factor: f32,
+    from: Slice<'_>,
+) -> Result<()> {
+    to.use_on(device, |to| {
+        // SAFETY: `use_on` lends both, and a `SliceMut` overlaps no `Slice`.
+        from.use_on(device, |from| unsafe { blend(device, to, 1.0, factor, from) })
+    })
+}
+
+/// Replaces infinities and NaNs with 0.
+pub(crate) fn zero_non_finite(device: &Device, to: SliceMut<'_>) -> Result<()> {
+    // SAFETY: `use_on` lends `to` for writing, and has checked that it holds `f32`.
+    to.use_on(device, |to| unsafe { launch(device, to, KernelCall::ZeroNonFinite) })
+}
+
+/// Copies one of the application's buffers to `to`, or adds it if `adds` is set.
 pub(crate) fn import(
     device: &Device,
-    (to, range): Target<'_>,
+    to: SliceMut<'_>,
     from: &(impl Buffer + ?Sized),
     adds: bool,
 ) -> Result<()> {
+    let keep = if adds { 1.0 } else { 0.0 };
     device.reading(from, |from| {
-        lend(device, (to, range), |to| blend_raw(device, to, (f32::from(adds), 1.0), from))
+        // SAFETY: `reading` lends `from`, and `use_on` lends `to`, whose exclusive borrow keeps the two
+        // from overlapping.
+        to.use_on(device, |to| unsafe { blend(device, to, keep, 1.0, from) })
     })
 }
 
+/// Copies `from` to one of the application's buffers.
 pub(crate) fn export(
     device: &Device,
     to: &mut (impl BufferMut + ?Sized),
-    from: Source<'_>,
+    from: Slice<'_>,
 ) -> Result<()> {
     device.writing(to, |to| {
-        lend(device, from, |from| blend_raw(device, floats(to, from.len())?, (0.0, 1.0), from))
+        from.use_on(device, |from| {
+            // This check comes first, so that an error describes the application's buffer.
+            check_f32(to, from.len())?;
+            // SAFETY: `use_on` lends `from`, and `writing` lends `to`, whose exclusive borrow keeps
+            // the two from overlapping.
+            unsafe { blend(device, to, 0.0, 1.0, from) }
+        })
     })
 }
 
+/// Converts from `f32` to `f16` or `bf16`, or back.
 pub(crate) fn convert(device: &Device, to: &mut DeviceBuffer, from: &DeviceBuffer) -> Result<()> {
     use DType::{BF16, F16, F32};
-    if to.len() != from.len()
-        || !matches!((to.dtype(), from.dtype()), (F32, F16 | BF16) | (F16 | BF16, F32))
-    {
-        return Err(invalid("the hook's buffers do not fit the bucket"));
+    let has_kernel = matches!((to.dtype(), from.dtype()), (F32, F16 | BF16) | (F16 | BF16, F32));
+    if to.len() != from.len() || !has_kernel {
+        return Err(invalid_argument("the hook's buffers do not fit the bucket"));
     }
     to.use_on(device, |to| {
-        // SAFETY: both are lent, and were just checked.
-        from.use_on(device, |from| unsafe { launch(device, to, Kernel::Convert { from }) })
+        // SAFETY: `use_on` lends both, and `to` is borrowed exclusively. Their types and lengths were
+        // checked above.
+        from.use_on(device, |from| unsafe { launch(device, to, KernelCall::Convert { from }) })
     })
 }
 
-pub(crate) fn multiply(
+/// `to = left × right`.
+pub(crate) fn matmul(
     device: &Device,
-    (to, range): Target<'_>,
-    left: Source<'_>,
-    right: Source<'_>,
-    product: Product,
+    to: SliceMut<'_>,
+    left: Slice<'_>,
+    right: Slice<'_>,
+    shape: MatmulShape,
 ) -> Result<()> {
-    let Product { rows, inner, columns, .. } = product;
-    let multiply = |to, left, right| {
-        let (left, right) = (floats(left, rows * inner)?, floats(right, inner * columns)?);
-        // SAFETY: all are lent, and have the product's sizes.
-        unsafe {
-            launch(device, floats(to, rows * columns)?, Kernel::Multiply { left, right, product })
-        }
+    let enqueue = |to, left, right| {
+        check_f32(left, shape.rows * shape.inner)?;
+        check_f32(right, shape.inner * shape.columns)?;
+        check_f32(to, shape.rows * shape.columns)?;
+        // SAFETY: `use_on` lends all three, and a `SliceMut` overlaps no `Slice`. Their types and
+        // lengths were just checked against `shape`.
+        unsafe { launch(device, to, KernelCall::Matmul { left, right, shape }) }
     };
-    lend(device, (to, range), |to| {
-        lend(device, left, |left| lend(device, right, |right| multiply(to, left, right)))
+    to.use_on(device, |to| {
+        left.use_on(device, |left| right.use_on(device, |right| enqueue(to, left, right)))
     })
 }
 
-pub(crate) fn orthonormalize(
+/// Makes the rows of a row-major matrix orthonormal.
+pub(crate) fn orthonormalize(device: &Device, matrix: SliceMut<'_>, row_len: usize) -> Result<()> {
+    let call = KernelCall::Orthonormalize { row_len: row_len.max(1) };
+    // SAFETY: `use_on` lends the matrix for writing, and has checked that it holds `f32`. The kernel
+    // touches only whole rows, so any length will do.
+    matrix.use_on(device, |matrix| unsafe { launch(device, matrix, call) })
+}
+
+/// `to = keep * to + add * from`. It fails unless both hold `f32` and are equally long.
+///
+/// # Safety
+/// Both buffers are lent for work in the stream of `device`, and `to` may be written. They do not
+/// overlap, unless `add` is 0.
+unsafe fn blend(
     device: &Device,
-    (to, range): Target<'_>,
-    row_len: usize,
+    to: RawBuffer,
+    keep: f32,
+    add: f32,
+    from: RawBuffer,
 ) -> Result<()> {
-    // SAFETY: it is lent, and only its whole rows are touched.
-    lend(device, (to, range), |to| unsafe {
-        launch(device, to, Kernel::Orthonormalize { row_len: row_len.max(1) })
-    })
+    check_f32(to, to.len())?;
+    check_f32(from, to.len())?;
+    // SAFETY: the buffers are lent as `launch` requires, and their types and lengths were just checked.
+    unsafe { launch(device, to, KernelCall::Blend { keep, add, from }) }
+}
+
+/// Runs a kernel with the implementation for `device`.
+///
+/// # Safety
+/// All the buffers are on `device` and are lent for work in its stream, and `to` may be written. They
+/// have the types, the lengths and the lack of overlap that [`KernelCall`] describes.
+unsafe fn launch(device: &Device, to: RawBuffer, call: KernelCall) -> Result<()> {
+    if to.is_empty() {
+        return Ok(());
+    }
+    match device.id().kind() {
+        "host" => {
+            // SAFETY: the buffers are on `device`, so they are host memory, and they fit `call`.
+            unsafe { host::run(to, call) };
+            Ok(())
+        }
+        #[cfg(feature = "cuda")]
+        rankwise_cuda::KIND => {
+            let kernels = cuda::Kernels::for_device(device)?;
+            // SAFETY: the kernels are those of `device`. The buffers are lent for its stream, and they
+            // fit `call`.
+            unsafe { kernels.launch(device, to, call) }
+        }
+        kind => Err(unsupported_device(kind)),
+    }
+}
+
+fn check_f32(buffer: RawBuffer, len: usize) -> Result<()> {
+    if buffer.dtype() == DType::F32 && buffer.len() == len {
+        return Ok(());
+    }
+    let message = format!("it is {}[{}], but must be f32[{len}]", buffer.dtype(), buffer.len());
+    Err(invalid_argument(message))
+}
+
+fn unsupported_device(kind: &str) -> Error {
+    let message = format!(
+        "rankwise-ddp has no kernels for {kind} devices; it runs on the host, and with its cuda \
+         feature on CUDA"
+    );
+    Error::new(ErrorKind::Unsupported, message)
 }

@@ -1,5 +1,5 @@
-//! A pipeline over links: each rank is a stage, and alternates one forward and one backward pass. It
-//! checks its gradients against those of the whole model on one rank.
+//! Pipeline parallelism over links. Each rank is a stage, and alternates one forward and one backward
+//! pass (the 1F1B schedule). The gradients are checked against those of the whole model on one rank.
 //!
 //! ```text
 //! cargo build --release --example pipeline
@@ -40,21 +40,27 @@ fn run(args: &Args) -> Result<()> {
         Device::Cpu
     };
     let group = TensorGroup::from_env(&device)?;
-    let (stage, stages) = (group.rank(), group.size());
+    let stage = group.rank();
+    let stages = group.size();
     if !LAYERS.is_multiple_of(stages) {
         bail!("{LAYERS} layers do not divide among {stages} ranks; use 1, 2 or 4");
     }
-    let (rows, count) =
-        ((usize::from(args.mebibytes) << 20) / (WIDTH * 4), usize::from(args.microbatches));
-    let mut own =
-        Stage::new(LAYERS * stage / stages..LAYERS * (stage + 1) / stages, rows, &device)?;
-    own.previous = (stage > 0).then(|| group.link(stage - 1)).transpose()?;
-    own.next = (stage + 1 < stages).then(|| group.link(stage + 1)).transpose()?;
-    let gradients = group.all_gather(&own.step(count, stages - 1 - stage)?, 0)?;
+    let rows = (usize::from(args.mebibytes) << 20) / (WIDTH * size_of::<f32>());
+    let microbatches = usize::from(args.microbatches);
+    let layers = LAYERS * stage / stages..LAYERS * (stage + 1) / stages;
+    let mut own = Stage::new(layers, rows, &device)?;
+    if stage > 0 {
+        own.previous = Some(group.link(stage - 1)?);
+    }
+    if stage + 1 < stages {
+        own.next = Some(group.link(stage + 1)?);
+    }
+    let later_stages = stages - 1 - stage;
+    let gradients = group.all_gather(&own.step(microbatches, later_stages)?, 0)?;
 
     let mut error = Tensor::new(0_f32, &device)?;
     if stage == 0 {
-        let expected = Stage::new(0..LAYERS, rows, &device)?.step(count, 0)?;
+        let expected = Stage::new(0..LAYERS, rows, &device)?.step(microbatches, 0)?;
         error = ((gradients - &expected)?.abs()?.max_all()? / expected.abs()?.max_all()?)?;
     }
     let error = group.all_reduce(&error, ReduceOp::Sum)?.to_scalar::<f32>()?;
@@ -68,6 +74,7 @@ fn run(args: &Args) -> Result<()> {
     if error < 1e-5 { Ok(()) } else { bail!("the gradients differ") }
 }
 
+/// The layers of one rank, and its links to the neighbouring stages.
 struct Stage {
     weights: Vec<Var>,
     rows: usize,
@@ -76,7 +83,14 @@ struct Stage {
     next: Option<TensorLink>,
 }
 
-fn waves(rows: usize, phase: usize, device: &Device) -> Result<Tensor> {
+/// A microbatch between its forward and its backward pass.
+struct Activations {
+    input: Tensor,
+    output: Tensor,
+}
+
+/// Deterministic data for weights and inputs, which differs for each `phase`.
+fn synthetic_data(rows: usize, phase: usize, device: &Device) -> Result<Tensor> {
     let column =
         Tensor::arange(0.0, rows as f32, device)?.affine(0.7, phase as f64)?.sin()?.unsqueeze(1)?;
     column.broadcast_mul(&Tensor::arange(1.0, WIDTH as f32 + 1.0, device)?)?.sin()
@@ -85,55 +99,69 @@ fn waves(rows: usize, phase: usize, device: &Device) -> Result<Tensor> {
 impl Stage {
     fn new(layers: std::ops::Range<usize>, rows: usize, device: &Device) -> Result<Self> {
         let weights = layers
-            .map(|layer| Var::from_tensor(&(waves(WIDTH, layer, device)? * 0.3)?))
+            .map(|layer| Var::from_tensor(&(synthetic_data(WIDTH, layer, device)? * 0.3)?))
             .collect::<Result<_>>()?;
         Ok(Self { weights, rows, device: device.clone(), previous: None, next: None })
     }
 
-    /// The gradients of this stage's layers. It runs `lead` forward passes ahead, one for each later
-    /// stage, so that none of them idles.
-    fn step(&self, microbatches: usize, lead: usize) -> Result<Tensor> {
+    /// Returns the gradients of this stage's layers. The stage first runs `warmup` forward passes, one
+    /// for each later stage, so that none of those is idle.
+    fn step(&self, microbatches: usize, warmup: usize) -> Result<Tensor> {
         let mut total =
             Tensor::zeros((self.weights.len(), WIDTH, WIDTH), DType::F32, &self.device)?;
         let mut in_flight = VecDeque::new();
-        for turn in 0..microbatches + lead {
-            if turn < microbatches {
-                in_flight.push_back(self.forward(turn)?);
+        for tick in 0..microbatches + warmup {
+            if tick < microbatches {
+                in_flight.push_back(self.forward(tick)?);
             }
-            if let Some((input, output)) = (turn >= lead).then(|| in_flight.pop_front()).flatten() {
-                total = (total + self.backward(&input, &output)?)?;
+            if tick < warmup {
+                continue;
+            }
+            if let Some(oldest) = in_flight.pop_front() {
+                total = (total + self.backward(&oldest)?)?;
             }
         }
         Ok(total)
     }
 
-    fn forward(&self, microbatch: usize) -> Result<(Tensor, Tensor)> {
+    fn forward(&self, microbatch: usize) -> Result<Activations> {
         let input = match &self.previous {
+            // The input is made a `Var` so that it gets a gradient, which the previous stage needs.
             Some(link) => {
                 Var::from_tensor(&link.recv((self.rows, WIDTH), DType::F32)?)?.into_inner()
             }
-            None => waves(self.rows, 10 + microbatch, &self.device)?,
+            None => synthetic_data(self.rows, 10 + microbatch, &self.device)?,
         };
-        let output =
-            self.weights.iter().try_fold(input.clone(), |x, weight| x.matmul(weight)?.relu())?;
-        self.next.iter().try_for_each(|link| link.send(&output))?;
-        Ok((input, output))
+        let mut output = input.clone();
+        for weight in &self.weights {
+            output = output.matmul(weight)?.relu()?;
+        }
+        if let Some(link) = &self.next {
+            link.send(&output)?;
+        }
+        Ok(Activations { input, output })
     }
 
-    fn backward(&self, input: &Tensor, output: &Tensor) -> Result<Tensor> {
+    fn backward(&self, activations: &Activations) -> Result<Tensor> {
+        let Activations { input, output } = activations;
         let loss = match &self.next {
-            // Its gradient with respect to the output is the one that was received.
+            // candle cannot start a backward pass from a given gradient. So this builds a loss whose
+            // gradient with respect to the output is the one that the next stage sends.
             Some(link) => (output * link.recv(output.shape(), DType::F32)?)?.sum_all()?,
             None => output.sqr()?.mean_all()?,
         };
         let gradients = loss.backward()?;
-        let of = |tensor: &Tensor| {
+        let gradient_of = |tensor: &Tensor| {
             gradients.get(tensor).ok_or_else(|| candle_core::Error::msg("no gradient"))
         };
         if let Some(link) = &self.previous {
-            link.send(of(input)?)?;
+            link.send(gradient_of(input)?)?;
         }
-        Tensor::stack(&self.weights.iter().map(|weight| of(weight)).collect::<Result<Vec<_>>>()?, 0)
+        let mut weight_gradients = Vec::new();
+        for weight in &self.weights {
+            weight_gradients.push(gradient_of(weight)?);
+        }
+        Tensor::stack(&weight_gradients, 0)
     }
 }
 

@@ -1,46 +1,51 @@
-//! Puts a collective's result into candle's graph, without copying it.
+//! Puts a collective's result into candle's autograd graph, without copying it.
+//!
+//! candle adds a node to the graph only by running an op. So the collective runs first, and the forward
+//! pass of a custom op then returns its finished result.
 
 use std::sync::Mutex;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Shape, Storage, Tensor, bail};
 
-use crate::Result;
+use crate::error::Result;
 use crate::storage::Output;
 
-/// `output` as a function of `input`, whose gradient `backward` makes from that of `output`.
-pub(crate) fn attach(
+/// Makes `output` a tensor that depends on `input`. `backward` computes the gradient of `input` from
+/// the gradient of `output`.
+pub(crate) fn with_backward(
     input: &Tensor,
     output: Output,
     backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    Ok(input.apply_op1(Collective { output: Mutex::new(Some(output)), backward })?)
+    Ok(input.apply_op1(FinishedCollective { output: Mutex::new(Some(output)), backward })?)
 }
 
-struct Collective<F> {
+struct FinishedCollective<F> {
+    /// The forward pass takes this out, through a shared reference.
     output: Mutex<Option<Output>>,
     backward: F,
 }
 
-impl<F> Collective<F> {
-    fn take(&self) -> Option<(Storage, Shape)> {
-        self.output.lock().ok()?.take().map(|output| (output.storage, output.shape))
+impl<F> FinishedCollective<F> {
+    fn take_output(&self) -> Option<Output> {
+        self.output.lock().ok()?.take()
     }
 }
 
-impl<F: Fn(&Tensor) -> Result<Tensor>> CustomOp1 for Collective<F> {
+impl<F: Fn(&Tensor) -> Result<Tensor>> CustomOp1 for FinishedCollective<F> {
     fn name(&self) -> &'static str {
         "collective"
     }
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
-        let Some((Storage::Cpu(storage), shape)) = self.take() else {
+        let Some(Output { storage: Storage::Cpu(storage), shape }) = self.take_output() else {
             bail!("the collective has no result on the CPU")
         };
         Ok((storage, shape))
     }
 
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> candle_core::Result<(CudaStorage, Shape)> {
-        let Some((Storage::Cuda(storage), shape)) = self.take() else {
+        let Some(Output { storage: Storage::Cuda(storage), shape }) = self.take_output() else {
             bail!("the collective has no result on the GPU")
         };
         Ok((storage, shape))

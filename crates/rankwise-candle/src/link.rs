@@ -1,9 +1,9 @@
-//! Tensors between two ranks.
+//! Sending tensors between two ranks, over a link.
 
 use candle_core::{DType, Device, Shape, Tensor};
 use rankwise::{AnyBackend, CommBackend, Link};
 
-use crate::Result;
+use crate::error::Result;
 use crate::storage::Output;
 
 /// A [`Link`] for tensors, from [`TensorGroup::link`](crate::TensorGroup::link).
@@ -14,14 +14,16 @@ pub struct TensorLink<B: CommBackend = AnyBackend> {
 }
 
 impl<B: CommBackend> TensorLink<B> {
-    /// Copies `tensor`, and sends the copy in the background; a later call reports any failure.
+    /// Copies `tensor`, and sends the copy in the background. A later call reports any failure.
     #[track_caller]
     pub fn send(&self, tensor: &Tensor) -> Result<()> {
-        drop(self.link.start().send(Output::copy_of(tensor)?)?);
+        let work = self.link.start().send(Output::copy_of(tensor)?)?;
+        // Dropping the work does not cancel the send.
+        drop(work);
         Ok(())
     }
 
-    /// The peer's next tensor.
+    /// Receives the peer's next tensor.
     #[track_caller]
     pub fn recv(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         let mut output = Output::new(shape, dtype, &self.device)?;

@@ -5,8 +5,9 @@ use candle_core::{DType, Var};
 use rankwise::{AnyBackend, CommBackend};
 use rankwise_ddp::Builder;
 
+use crate::error::Result;
+use crate::group::TensorGroup;
 use crate::storage::{Input, Output};
-use crate::{Result, TensorGroup};
 
 /// Averages the gradients of a set of `Var`s over the ranks, in `f32`.
 ///
@@ -24,28 +25,31 @@ use crate::{Result, TensorGroup};
 /// # Ok::<(), rankwise_candle::Error>(())
 /// ```
 #[derive(Debug)]
+#[doc(alias = "DistributedDataParallel", alias = "DDP")]
 pub struct DataParallel<B: CommBackend = AnyBackend> {
     vars: Vec<Var>,
     buckets: rankwise_ddp::DataParallel<B>,
 }
 
 impl<B: CommBackend> DataParallel<B> {
-    /// Gives every rank the values of rank 0. All ranks list the `vars` in one order, which that of
-    /// `VarMap::all_vars` is not: sort them by name.
+    /// Sets `vars` on every rank to the values that they have on rank 0.
+    ///
+    /// All ranks must list the `vars` in the same order. The order of `VarMap::all_vars` differs between
+    /// processes, so sort them by name.
     #[track_caller]
     pub fn new(group: &TensorGroup<B>, vars: Vec<Var>) -> Result<Self> {
         Self::with_options(group, vars, |builder| builder)
     }
 
-    /// Likewise, with the hook or the bucket size that `choose` sets.
+    /// Like [`new`](Self::new), with the hook or the bucket size that `choose` sets on the builder.
     #[track_caller]
     pub fn with_options(
         group: &TensorGroup<B>,
         vars: Vec<Var>,
         choose: impl FnOnce(Builder<B>) -> Builder<B>,
     ) -> Result<Self> {
-        let buckets = choose(rankwise_ddp::DataParallel::builder(group.group()))
-            .build(vars.iter().map(|var| var.dims()))?;
+        let builder = choose(rankwise_ddp::DataParallel::builder(group.group()));
+        let buckets = builder.build(vars.iter().map(|var| var.dims()))?;
         for var in &vars {
             var.set(&group.broadcast(var, 0)?)?;
         }
@@ -62,10 +66,11 @@ impl<B: CommBackend> DataParallel<B> {
         Ok(())
     }
 
-    /// Replaces each `Var`'s gradient with the average over the ranks. One that has none counts as
-    /// zeros, and then has one.
+    /// Replaces each `Var`'s gradient with the average over the ranks. A `Var` without a gradient
+    /// on this rank contributes zeros, and gets the average like the others.
     #[track_caller]
     pub fn average(&mut self, gradients: &mut GradStore) -> Result<()> {
+        // The buckets start from the last parameter, so this order lets the first ones start early.
         for (index, var) in self.vars.iter().enumerate().rev() {
             if let Some(gradient) = gradients.get(var) {
                 self.buckets.ready(index, &Input::new(&gradient.to_dtype(DType::F32)?)?)?;

@@ -1,4 +1,4 @@
-//! Tensors' storage as buffers.
+//! Lends the storage of candle's tensors to rankwise, as a [`Buffer`] or a [`BufferMut`].
 
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::cpu_backend::CpuDevice;
@@ -6,18 +6,12 @@ use candle_core::cpu_backend::CpuDevice;
 use candle_core::cuda_backend::CudaStorageSlice;
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Shape, Storage, Tensor};
-use rankwise::{Buffer, BufferMut, Error, ErrorKind, Memory};
+use rankwise::{Buffer, BufferMut, Memory};
 
-use crate::{Result, invalid};
+use crate::error::{Result, invalid_argument, unsupported_device};
 
-pub(crate) fn unsupported_device() -> Error {
-    Error::new(
-        ErrorKind::Unsupported,
-        "rankwise-candle takes tensors on the CPU, and with its cuda feature on CUDA",
-    )
-}
-
-/// Gives `$then` the vector or slice inside, whatever its element type.
+/// Evaluates `$then` with `$values` bound to the typed vector or slice inside `$storage`, which is an
+/// enum `$kind` with a variant for each element type.
 macro_rules! typed {
     ($kind:ident, $storage:expr, $values:ident => $then:expr) => {
         typed!($kind, $storage, $values => $then, U8 U32 I32 I64 BF16 F16 F32 F64)
@@ -25,12 +19,13 @@ macro_rules! typed {
     ($kind:ident, $storage:expr, $values:ident => $then:expr, $($variant:ident)*) => {
         match $storage {
             $($kind::$variant($values) => $then,)*
-            _ => Err(invalid("the tensor's type is not u8, u32, i32, i64, f16, bf16, f32 or f64; convert it")),
+            _ => Err(invalid_argument("the tensor's type is not u8, u32, i32, i64, f16, bf16, f32 or f64; convert it")),
         }
     };
 }
 
-fn read<R>(
+/// Lends `len` elements of `storage`, from `start`, to `access`.
+fn with_elements<R>(
     storage: &Storage,
     start: usize,
     len: usize,
@@ -48,40 +43,45 @@ fn read<R>(
     }
 }
 
-/// A tensor's elements, for a call that borrows them. Its clones could write them afterwards.
+/// A tensor's elements, for a call that only borrows them.
+///
+/// Work that goes on in the background needs an [`Output::copy_of`] instead, because the tensor's clones
+/// share its storage and could write to it meanwhile.
 pub(crate) struct Input(Tensor);
 
 impl Input {
-    /// It copies only a tensor that is not contiguous.
+    /// This copies the tensor only if it is not contiguous.
     pub fn new(tensor: &Tensor) -> Result<Self> {
         Ok(Self(tensor.detach().contiguous()?))
     }
 }
 
-// SAFETY: the storage keeps the contract, and is locked against writers meanwhile.
+// SAFETY: the memory is lent by the `Buffer` implementation of the tensor's own vector or CUDA slice.
+// `Buffer` forbids writes during `access`, and candle's read lock on the storage is held for that time.
 unsafe impl Buffer for Input {
     fn with_raw<R>(
         &self,
         access: impl FnOnce(Memory) -> rankwise::Result<R>,
     ) -> rankwise::Result<R> {
         let (storage, layout) = self.0.storage_and_layout();
-        read(&storage, layout.start_offset(), self.0.elem_count(), access)
+        with_elements(&storage, layout.start_offset(), self.0.elem_count(), access)
     }
 }
 
-/// Storage that no tensor shares yet.
+/// Storage for a result. No tensor shares it until [`into_tensor`](Self::into_tensor).
 pub(crate) struct Output {
     pub storage: Storage,
     pub shape: Shape,
 }
 
 impl Output {
-    /// For an operation that fills all of it.
+    /// Storage for an operation that overwrites all of it. On a GPU it is not zeroed.
     pub fn new(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
         let shape = shape.into();
         let storage = match device {
             Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
-            // SAFETY: the host never reads a GPU's memory as a value before it is filled.
+            // SAFETY: candle requires that the memory be written before it is read. Each caller has an
+            // operation fill all of it before it becomes a tensor.
             Device::Cuda(cuda) => Storage::Cuda(unsafe { cuda.alloc_uninit(&shape, dtype) }?),
             Device::Metal(_) => return Err(unsupported_device().into()),
         };
@@ -93,9 +93,12 @@ impl Output {
     }
 
     pub fn copy_of(tensor: &Tensor) -> Result<Self> {
-        let (mut copy, (storage, layout)) = (Self::like(tensor)?, tensor.storage_and_layout());
+        let mut copy = Self::like(tensor)?;
+        if tensor.elem_count() == 0 {
+            return Ok(copy);
+        }
+        let (storage, layout) = tensor.storage_and_layout();
         match (&*storage, &mut copy.storage) {
-            _ if tensor.elem_count() == 0 => {}
             (Storage::Cpu(from), Storage::Cpu(to)) => from.copy_strided_src(to, 0, layout)?,
             (Storage::Cuda(from), Storage::Cuda(to)) => from.copy_strided_src(to, 0, layout)?,
             _ => return Err(unsupported_device().into()),
@@ -108,17 +111,19 @@ impl Output {
     }
 }
 
-// SAFETY: the storage keeps the contract.
+// SAFETY: the memory is lent by the `Buffer` implementation of the storage's own vector or CUDA slice.
+// No tensor shares the storage, so nothing can write it while `self` is borrowed.
 unsafe impl Buffer for Output {
     fn with_raw<R>(
         &self,
         access: impl FnOnce(Memory) -> rankwise::Result<R>,
     ) -> rankwise::Result<R> {
-        read(&self.storage, 0, self.shape.elem_count(), access)
+        with_elements(&self.storage, 0, self.shape.elem_count(), access)
     }
 }
 
-// SAFETY: as above.
+// SAFETY: the memory is lent by the `BufferMut` implementation of the storage's own vector or CUDA
+// slice. No tensor shares the storage, so `&mut self` gives the exclusive access that is required.
 unsafe impl BufferMut for Output {
     fn with_raw_mut<R>(
         &mut self,

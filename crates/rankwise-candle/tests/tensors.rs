@@ -1,4 +1,4 @@
-//! On the CPU, and with the `cuda` feature also on real NCCL ranks.
+//! Tests of the tensor collectives. They run on the CPU, and with the `cuda` feature also on NCCL.
 
 use candle_core::{DType, Device, IndexOp, Module, Tensor, Var};
 use candle_nn::{AdamW, Linear, Optimizer};
@@ -7,6 +7,7 @@ use rankwise::{ErrorKind, ProcessGroup};
 use rankwise_candle::{DataParallel, Error, Result, TensorGroup, group_device};
 use rankwise_tests::Ranks;
 
+/// Makes a test on the CPU and a test on NCCL out of each function that is named.
 macro_rules! on_each_device {
     ($($name:ident)*) => {$(
         mod $name {
@@ -34,7 +35,8 @@ on_each_device! {
     training_follows_one_rank
 }
 
-fn of_rank(rank: usize, shape: (usize, usize, usize), device: &Device) -> Result<Tensor> {
+/// A tensor whose values differ for each rank.
+fn input_for_rank(rank: usize, shape: (usize, usize, usize), device: &Device) -> Result<Tensor> {
     let len = (shape.0 * shape.1 * shape.2) as f32;
     Ok((Tensor::arange(0.0, len, device)?.reshape(shape)? + (100 * rank) as f64)?)
 }
@@ -49,7 +51,8 @@ fn assert_same(actual: &Tensor, expected: &Tensor) {
 }
 
 fn offsets_and_strides_are_honoured(group: &TensorGroup) -> Result<()> {
-    let (rank, size) = (group.rank(), group.size());
+    let rank = group.rank();
+    let size = group.size();
     let views: [fn(Tensor) -> candle_core::Result<Tensor>; 4] = [
         |whole| whole.i(6..),
         |whole| whole.i((.., 6..))?.transpose(0, 2),
@@ -58,9 +61,10 @@ fn offsets_and_strides_are_honoured(group: &TensorGroup) -> Result<()> {
     ];
     for view in views {
         let all = (0..size)
-            .map(|rank| Ok(view(of_rank(rank, (12, 12, 6), group.device())?)?))
+            .map(|rank| Ok(view(input_for_rank(rank, (12, 12, 6), group.device())?)?))
             .collect::<Result<Vec<_>>>()?;
-        let (own, sum) = (&all[rank], Tensor::stack(&all, 0)?.sum(0)?);
+        let own = &all[rank];
+        let sum = Tensor::stack(&all, 0)?.sum(0)?;
         assert_same(&group.all_reduce(own, Sum)?, &sum);
         assert_same(&group.start_all_reduce(own, Sum)?.wait()?, &sum);
         assert_same(&group.broadcast(own, 1)?, &all[1]);
@@ -82,10 +86,12 @@ fn offsets_and_strides_are_honoured(group: &TensorGroup) -> Result<()> {
 }
 
 fn gradients_are_those_of_the_sum_of_all_losses(group: &TensorGroup) -> Result<()> {
-    let (rank, size, device) = (group.rank(), group.size(), group.device());
-    type Ours = fn(&TensorGroup, &Tensor) -> Result<Tensor>;
+    let rank = group.rank();
+    let size = group.size();
+    let device = group.device();
+    type Collective = fn(&TensorGroup, &Tensor) -> Result<Tensor>;
     type Reference = fn(&[Tensor], usize) -> candle_core::Result<Tensor>;
-    let cases: [(Ours, Reference); 3] = [
+    let cases: [(Collective, Reference); 3] = [
         (|group, x| group.all_reduce(x, Sum), |all, _| Tensor::stack(all, 0)?.sum(0)),
         (|group, x| group.all_gather(x, 1), |all, _| Tensor::cat(all, 1)),
         (
@@ -94,16 +100,18 @@ fn gradients_are_those_of_the_sum_of_all_losses(group: &TensorGroup) -> Result<(
         ),
     ];
     let loss = |result: Tensor, rank| {
-        Ok::<_, Error>((&result * of_rank(rank, result.dims3()?, device)?)?.sum_all()?)
+        Ok::<_, Error>((&result * input_for_rank(rank, result.dims3()?, device)?)?.sum_all()?)
     };
-    for (ours, reference) in cases {
+    for (collective, reference) in cases {
         let all = (0..size)
-            .map(|rank| Ok(Var::from_tensor(&of_rank(rank, (2, 3, 6), device)?)?.into_inner()))
+            .map(|rank| {
+                Ok(Var::from_tensor(&input_for_rank(rank, (2, 3, 6), device)?)?.into_inner())
+            })
             .collect::<Result<Vec<_>>>()?;
         let losses =
             (0..size).map(|rank| loss(reference(&all, rank)?, rank)).collect::<Result<Vec<_>>>()?;
         let expected = Tensor::stack(&losses, 0)?.sum_all()?.backward()?;
-        let actual = loss(ours(group, &all[rank])?, rank)?.backward()?;
+        let actual = loss(collective(group, &all[rank])?, rank)?.backward()?;
         assert_same(actual.get(&all[rank]).unwrap(), expected.get(&all[rank]).unwrap());
     }
     let refusal =
@@ -127,8 +135,9 @@ fn started_work_has_storage_of_its_own(group: &TensorGroup) -> Result<()> {
 
 fn a_mismatch_names_the_models_line(group: &TensorGroup) -> Result<()> {
     let var = Var::ones(4, DType::F32, group.device())?;
+    // The call and `line!()` have to be on one line.
     let (gathered, line) = (group.all_gather(&var, 0)?, line!());
-    // The backward pass of one rank meets the forward pass of the others.
+    // Rank 0 makes the collective of its backward pass, while the others make a different one.
     if group.rank() == 0 {
         drop(gathered.sum_all()?.backward());
     } else {
@@ -143,16 +152,18 @@ fn a_mismatch_names_the_models_line(group: &TensorGroup) -> Result<()> {
     Ok(())
 }
 
-/// The loss of each step of a small regression, on one global batch in two halves.
+/// Trains a small regression, and returns the loss of each step. The ranks share one global batch, and
+/// each accumulates the gradients of two halves of its part.
 fn losses(group: &TensorGroup, seed: usize) -> Result<Vec<f32>> {
     let device = group.device();
-    let waves = |rows: usize, columns: usize, pace: f64| {
-        (Tensor::arange(0.0, (rows * columns) as f32, device)?.sqr()? * pace)?
+    let synthetic_data = |rows: usize, columns: usize, frequency: f64| {
+        (Tensor::arange(0.0, (rows * columns) as f32, device)?.sqr()? * frequency)?
             .sin()?
             .reshape((rows, columns))
     };
     let vars = [(16, 8), (1, 16), (3, 3)].map(|(rows, columns)| {
-        Var::from_tensor(&(waves(rows, columns, 0.37 + seed as f64)? * 0.3)?).map_err(Error::from)
+        Var::from_tensor(&(synthetic_data(rows, columns, 0.37 + seed as f64)? * 0.3)?)
+            .map_err(Error::from)
     });
     let vars = vars.into_iter().collect::<Result<Vec<_>>>()?;
     let mut parallel =
@@ -160,7 +171,7 @@ fn losses(group: &TensorGroup, seed: usize) -> Result<Vec<f32>> {
     let [hidden, output] = [0, 1].map(|index| Linear::new(vars[index].as_tensor().clone(), None));
     let mut optimizer = AdamW::new_lr(vars, 0.02)?;
 
-    let halves = waves(96, 8, 0.11)?.chunk(group.size(), 0)?[group.rank()].chunk(2, 0)?;
+    let halves = synthetic_data(96, 8, 0.11)?.chunk(group.size(), 0)?[group.rank()].chunk(2, 0)?;
     let loss = |inputs: &Tensor| {
         (output.forward(&hidden.forward(inputs)?.tanh()?)? - inputs.sum_keepdim(1)?.sin()?)?
             .sqr()?

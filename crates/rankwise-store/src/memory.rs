@@ -5,10 +5,11 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use rankwise_backend::Result;
 
-use crate::Store;
+use crate::store::Store;
 use crate::table::Table;
 
 /// A store within one process. Share it with an `Arc`.
+#[doc(alias = "HashStore")]
 #[derive(Debug, Default)]
 pub struct MemoryStore {
     table: Mutex<Table>,
@@ -21,7 +22,8 @@ impl MemoryStore {
         Self::default()
     }
 
-    fn change<R>(&self, edit: impl FnOnce(&mut Table) -> R) -> R {
+    /// Applies `edit`, and wakes the threads that are waiting for a key.
+    fn update<R>(&self, edit: impl FnOnce(&mut Table) -> R) -> R {
         let result = edit(&mut self.table.lock());
         self.changed.notify_all();
         result
@@ -30,25 +32,26 @@ impl MemoryStore {
 
 impl Store for MemoryStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.change(|table| table.set(key.as_bytes(), value));
+        self.update(|table| table.set(key.as_bytes(), value));
         Ok(())
     }
 
     fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        let (key, mut table) = (key.as_bytes(), self.table.lock());
+        let key = key.as_bytes();
+        let mut table = self.table.lock();
         self.changed.wait_while_for(&mut table, |table| table.get(key).is_none(), timeout);
         Ok(table.get(key).map(<[u8]>::to_vec))
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.change(|table| table.add(key.as_bytes(), amount))
+        self.update(|table| table.add(key.as_bytes(), amount))
     }
 
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        Ok(self.change(|table| table.compare_set(key.as_bytes(), expected, desired)))
+        Ok(self.update(|table| table.compare_set(key.as_bytes(), expected, desired)))
     }
 
     fn delete(&self, key: &str) -> Result<bool> {
-        Ok(self.change(|table| table.delete(key.as_bytes())))
+        Ok(self.update(|table| table.delete(key.as_bytes())))
     }
 }

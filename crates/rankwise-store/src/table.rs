@@ -1,22 +1,25 @@
-//! The rules of a store, which all its forms share.
+//! The key-value table behind every store, so that all stores give the same answers.
+//!
+//! The table also tracks its memory, which the TCP server limits.
 
 use std::collections::HashMap;
 
 use rankwise_backend::Result;
 
-use crate::store_error;
+use crate::error::store_error;
 
-/// About what a map and the allocator need for an entry, beside its bytes.
+/// Roughly what the map and the allocator need for an entry, on top of its key and value.
 const ENTRY_OVERHEAD: usize = 96;
 
 /// The memory that an entry takes.
-pub(crate) fn cost(key: &[u8], value_len: usize) -> usize {
+pub(crate) fn entry_size(key: &[u8], value_len: usize) -> usize {
     ENTRY_OVERHEAD + key.len() + value_len
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Table {
     entries: HashMap<Vec<u8>, Vec<u8>>,
+    /// The sum of [`entry_size`] over all entries.
     bytes: usize,
 }
 
@@ -29,39 +32,49 @@ impl Table {
         self.entries.keys().map(Vec::as_slice)
     }
 
-    /// The [`cost`] of all entries.
+    /// The memory that all entries take.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// By how much that would grow if `key` had a value of `len` bytes.
+    /// By how much [`bytes`](Self::bytes) would grow if `key` had a value of `len` bytes.
     pub fn growth(&self, key: &[u8], len: usize) -> usize {
-        self.get(key).map_or(cost(key, len), |old| len.saturating_sub(old.len()))
+        match self.get(key) {
+            Some(old) => len.saturating_sub(old.len()),
+            None => entry_size(key, len),
+        }
     }
 
     pub fn set(&mut self, key: &[u8], value: &[u8]) {
-        let old = self.entries.insert(key.to_vec(), value.to_vec());
-        self.bytes += cost(key, value.len());
-        self.bytes -= old.map_or(0, |old| cost(key, old.len()));
+        self.bytes += entry_size(key, value.len());
+        if let Some(old) = self.entries.insert(key.to_vec(), value.to_vec()) {
+            self.bytes -= entry_size(key, old.len());
+        }
     }
 
-    pub fn append(&mut self, key: &[u8], value: &[u8]) {
-        self.bytes += self.get(key).map_or(cost(key, 0), |_| 0) + value.len();
-        let whole = self.entries.entry(key.to_vec()).or_default();
-        whole.reserve_exact(value.len());
-        whole.extend_from_slice(value);
+    pub fn append(&mut self, key: &[u8], suffix: &[u8]) {
+        if !self.entries.contains_key(key) {
+            self.bytes += entry_size(key, 0);
+        }
+        self.bytes += suffix.len();
+        let value = self.entries.entry(key.to_vec()).or_default();
+        // Spare capacity would be memory that `bytes` does not count.
+        value.reserve_exact(suffix.len());
+        value.extend_from_slice(suffix);
     }
 
+    /// The value of `key` as a counter. A missing key counts as 0, and other text gives `None`.
     pub fn counter(&self, key: &[u8]) -> Option<i64> {
-        self.get(key).map_or(Some(0), |text| str::from_utf8(text).ok()?.parse().ok())
+        let Some(text) = self.get(key) else { return Some(0) };
+        str::from_utf8(text).ok()?.parse().ok()
     }
 
     pub fn add(&mut self, key: &[u8], amount: i64) -> Result<i64> {
-        let total =
-            self.counter(key).and_then(|count| count.checked_add(amount)).ok_or_else(|| {
-                let key = String::from_utf8_lossy(key);
-                store_error(format!("cannot add to {key:?}: it is no counter, or would overflow"))
-            })?;
+        let Some(total) = self.counter(key).and_then(|count| count.checked_add(amount)) else {
+            let key = String::from_utf8_lossy(key);
+            let message = format!("cannot add to {key:?}: it is no counter, or would overflow");
+            return Err(store_error(message));
+        };
         self.set(key, total.to_string().as_bytes());
         Ok(total)
     }
@@ -74,6 +87,8 @@ impl Table {
     }
 
     pub fn delete(&mut self, key: &[u8]) -> bool {
-        self.entries.remove(key).inspect(|old| self.bytes -= cost(key, old.len())).is_some()
+        let Some(old) = self.entries.remove(key) else { return false };
+        self.bytes -= entry_size(key, old.len());
+        true
     }
 }

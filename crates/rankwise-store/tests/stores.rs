@@ -1,4 +1,4 @@
-//! One contract for the three stores, and what is special to each.
+//! The behaviour that all three stores share, and what is special to each.
 
 use std::thread;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use rankwise_store::{FileStore, MemoryStore, Store, TcpServer, TcpStore};
 const LONG: Duration = Duration::from_secs(30);
 
 /// `a` and `b` are two views of one empty store.
-fn contract(a: &dyn Store, b: &dyn Store) {
+fn check_store_contract(a: &dyn Store, b: &dyn Store) {
     assert_eq!(b.get("key"), Ok(None));
     assert_eq!(b.wait("key", Duration::from_millis(10)), Ok(None));
     for value in [&b""[..], &[7; 3 << 20], b"text"] {
@@ -46,20 +46,20 @@ fn serve() -> (TcpServer, TcpStore) {
 #[test]
 fn memory_store() {
     let store = MemoryStore::new();
-    contract(&store, &store);
+    check_store_contract(&store, &store);
 }
 
 #[test]
 fn file_store() {
     let folder = tempfile::tempdir().unwrap();
     let open = || FileStore::open(folder.path().join("store")).unwrap();
-    contract(&open(), &open());
+    check_store_contract(&open(), &open());
 }
 
 #[test]
 fn tcp_store() {
     let (server, store) = serve();
-    contract(&store, &TcpStore::connect(server.address(), LONG).unwrap());
+    check_store_contract(&store, &TcpStore::connect(server.address(), LONG).unwrap());
 }
 
 #[test]

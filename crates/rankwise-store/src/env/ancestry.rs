@@ -1,43 +1,58 @@
-//! The processes that led to this one. They show which launcher is the innermost.
+//! Lists this process's ancestors, which show which of several nested launchers is the innermost.
 
 use std::collections::HashMap;
-use std::fs;
 
-/// Launchers are a few steps up; this only ends a walk that reused ids have made a circle of.
-const MOST_ANCESTORS: usize = 64;
+use procfs::process::Process;
+
+/// A launcher is only a few levels up. This limit ends the walk if reused process ids form a cycle.
+const MAX_ANCESTORS: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Ancestor {
+    /// The executable's name, which the kernel cuts to 15 bytes.
     pub program: String,
-    /// Unique on this machine, also over time.
+    /// The process id and start time, which together are never reused on this machine.
     pub identity: String,
-    /// Those that it was started with; none if it is another user's.
+    /// The environment that the process started with. It is empty for another user's process.
     pub variables: HashMap<String, String>,
 }
 
-/// The parent first. It stops short of process 1, which adopts the orphans of every job.
+/// The ancestors, starting with the parent. Process 1 is left out: it adopts the orphans of every
+/// job, so it does not identify one.
 pub(super) fn ancestors() -> Vec<Ancestor> {
-    let mut next = std::os::unix::process::parent_id();
-    let step = || {
-        let (ancestor, parent) = Some(next).filter(|&id| id > 1).and_then(read)?;
-        next = parent;
-        Some(ancestor)
-    };
-    std::iter::from_fn(step).take(MOST_ANCESTORS).collect()
+    let mut ancestors = Vec::new();
+    let mut pid = std::os::unix::process::parent_id() as i32;
+    while pid > 1 && ancestors.len() < MAX_ANCESTORS {
+        let Ok(process) = Process::new(pid) else { break };
+        let Ok(stat) = process.stat() else { break };
+        ancestors.push(Ancestor {
+            program: stat.comm,
+            identity: format!("process {pid} of {}", stat.starttime),
+            variables: initial_environment(&process),
+        });
+        pid = stat.ppid;
+    }
+    ancestors
 }
 
-fn read(id: u32) -> Option<(Ancestor, u32)> {
-    let text = |file| {
-        fs::read(format!("/proc/{id}/{file}")).map(|bytes| String::from_utf8_lossy(&bytes).into())
-    };
-    let (stat, environment): (String, String) =
-        (text("stat").ok()?, text("environ").unwrap_or_default());
-    // The program's name may hold brackets itself.
-    let (program, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
-    let fields: Vec<_> = fields.split_whitespace().collect();
-    let (parent, started) = (fields.get(1)?.parse().ok()?, fields.get(19)?);
-    let variables = environment.split('\0').filter_map(|pair| pair.split_once('='));
-    let variables = variables.map(|(name, value)| (name.into(), value.trim().into())).collect();
-    let identity = format!("process {id} of {started}");
-    Some((Ancestor { program: program.into(), identity, variables }, parent))
+/// Values are trimmed as `read_var` trims this process's own, so that the two can be compared.
+fn initial_environment(process: &Process) -> HashMap<String, String> {
+    let mut variables = HashMap::new();
+    for (name, value) in process.environ().unwrap_or_default() {
+        variables.insert(name.to_string_lossy().into(), value.to_string_lossy().trim().into());
+    }
+    variables
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parent_comes_first() {
+        let parent = std::os::unix::process::parent_id();
+        if parent > 1 {
+            assert!(ancestors()[0].identity.starts_with(&format!("process {parent} of ")));
+        }
+    }
 }

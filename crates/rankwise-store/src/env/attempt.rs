@@ -1,7 +1,13 @@
-//! Tells this attempt of a torchrun job from those before a restart, whose keys are still there.
+//! Gives each attempt of a torchrun job a name, to be used as a prefix for its keys.
 //!
-//! `TORCHELASTIC_RESTART_COUNT` will not do: each machine's agent keeps its own. So rank 0 numbers the
-//! attempt, and each other rank asks for it with a new ticket, which only a living rank 0 can answer.
+//! torchrun's agent keeps its store when it restarts the ranks, so the keys of earlier attempts are
+//! still there. `TORCHELASTIC_RESTART_COUNT` cannot tell the attempts apart, because each machine's
+//! agent keeps a count of its own. The ranks therefore agree on a name through the store:
+//!
+//! 1. Rank 0 increments a counter, and names the attempt after its value.
+//! 2. Every other rank takes a ticket from a second counter, and waits for the reply to that ticket.
+//!    The ticket is new, so only a rank 0 that is alive now can have replied to it.
+//! 3. A thread of rank 0 replies to each ticket with the name, until all ranks have acknowledged it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,76 +15,104 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
 
-use super::Env;
-use crate::{Store, TcpStore};
+use super::launch_info::LaunchInfo;
+use crate::store::Store;
+use crate::timeouts::ATTEMPT_POLL_INTERVAL;
 
-const ATTEMPTS: &str = "rankwise-attempts/count";
-const TICKETS: &str = "rankwise-attempts/tickets";
-const POLL: Duration = Duration::from_millis(10);
+const ATTEMPT_COUNTER: &str = "rankwise-attempts/count";
+const TICKET_COUNTER: &str = "rankwise-attempts/tickets";
 
-fn answer_key(ticket: i64) -> String {
+fn reply_key(ticket: i64) -> String {
     format!("rankwise-attempts/answer/{ticket}")
 }
 
-fn told_key(attempt: &str) -> String {
+/// Counts the ranks that have received the name `attempt`.
+fn ack_counter(attempt: &str) -> String {
     format!("rankwise-attempts/told/{attempt}")
 }
 
-/// A name that all ranks of this attempt get, and none of an earlier one did.
-pub(super) fn current(store: &Arc<TcpStore>, env: &Env, timeout: Duration) -> Result<String> {
-    static CURRENT: Mutex<Option<String>> = Mutex::new(None);
-    let mut current = CURRENT.lock();
-    let name = match current.take() {
-        Some(name) => name,
-        None if env.rank == 0 => announce(store.clone(), env.size - 1)?,
-        None => ask(&**store, timeout)?,
+/// The name of this attempt. All its ranks get the same name, which no earlier attempt had.
+pub(super) fn current_name(
+    store: Arc<dyn Store>,
+    info: &LaunchInfo,
+    timeout: Duration,
+) -> Result<String> {
+    // Rank 0 expects one acknowledgement from each process, however many groups that process builds.
+    static CACHED: Mutex<Option<String>> = Mutex::new(None);
+    let mut cached = CACHED.lock();
+    if let Some(name) = &*cached {
+        return Ok(name.clone());
+    }
+    let name = if info.rank == 0 {
+        start_attempt(store, info.size - 1)?
+    } else {
+        request_name(&*store, timeout)?
     };
-    Ok(current.insert(name).clone())
+    *cached = Some(name.clone());
+    Ok(name)
 }
 
-fn announce(store: Arc<dyn Store>, askers: usize) -> Result<String> {
-    let attempt = format!("attempt {}", store.add(ATTEMPTS, 1)?);
-    let name = attempt.clone();
-    let answer = move || -> Result<()> {
-        let mut answered = 0;
-        loop {
-            // In this order: a ticket from after all were told is a later program's.
-            let issued = store.add(TICKETS, 0)?;
-            if store.add(&told_key(&name), 0)? >= askers as i64 {
-                return Ok(());
-            }
-            (answered + 1..=issued)
-                .try_for_each(|ticket| store.set(&answer_key(ticket), name.as_bytes()))?;
-            answered = issued;
-            std::thread::sleep(POLL);
+/// Names a new attempt, and starts the thread that tells `peers` other ranks of it.
+fn start_attempt(store: Arc<dyn Store>, peers: usize) -> Result<String> {
+    let name = format!("attempt {}", store.add(ATTEMPT_COUNTER, 1)?);
+    let thread_copy = name.clone();
+    rankwise_util::thread::spawn("attempt", move || {
+        // If the store fails, the peers get an error from it themselves.
+        let _ = reply_to_tickets(&*store, &thread_copy, peers);
+    })
+    .map_err(|cause| Error::system("start a thread", cause))?;
+    Ok(name)
+}
+
+fn reply_to_tickets(store: &dyn Store, name: &str, peers: usize) -> Result<()> {
+    let mut last_replied = 0;
+    loop {
+        // The tickets are read before the acknowledgements. A ticket that is taken after the last
+        // acknowledgement belongs to a later program of the same job, and must not get this name.
+        let last_issued = store.add(TICKET_COUNTER, 0)?;
+        let acks = store.add(&ack_counter(name), 0)?;
+        if acks >= peers as i64 {
+            return Ok(());
         }
-    };
-    let thread = std::thread::Builder::new().name("rankwise-attempt".into()).spawn(answer);
-    thread.map(|_| attempt).map_err(|cause| Error::system("start a thread", cause))
+        for ticket in last_replied + 1..=last_issued {
+            store.set(&reply_key(ticket), name.as_bytes())?;
+        }
+        last_replied = last_issued;
+        std::thread::sleep(ATTEMPT_POLL_INTERVAL);
+    }
 }
 
-fn ask(store: &dyn Store, timeout: Duration) -> Result<String> {
-    let answer = store.wait(&answer_key(store.add(TICKETS, 1)?), timeout)?.ok_or_else(|| {
+fn request_name(store: &dyn Store, timeout: Duration) -> Result<String> {
+    let ticket = store.add(TICKET_COUNTER, 1)?;
+    let Some(reply) = store.wait(&reply_key(ticket), timeout)? else {
         let message = format!(
             "timed out after {timeout:?} waiting for a rank that never joined; if it runs PyTorch, \
              use Builder::join_pytorch"
         );
-        Error::new(ErrorKind::Timeout, message).with_ranks([0])
-    })?;
-    let attempt = String::from_utf8_lossy(&answer).into_owned();
-    store.add(&told_key(&attempt), 1).map(|_| attempt)
+        return Err(Error::new(ErrorKind::Timeout, message).with_ranks([0]));
+    };
+    let name = String::from_utf8_lossy(&reply).into_owned();
+    store.add(&ack_counter(&name), 1)?;
+    Ok(name)
 }
 
-#[test]
-fn a_rank_that_comes_first_does_not_get_the_last_attempt() {
-    let store = Arc::new(crate::MemoryStore::new());
-    let long = Duration::from_secs(60);
-    let first = announce(store.clone(), 1).unwrap();
-    assert_eq!(ask(&*store, long).unwrap(), first);
-    assert_eq!(ask(&*store, 5 * POLL).unwrap_err().ranks(), [0]);
-    std::thread::scope(|scope| {
-        let early = scope.spawn(|| ask(&*store, long).unwrap());
-        let second = announce(store.clone(), 1).unwrap();
-        assert_eq!((early.join().unwrap(), first == second), (second, false));
-    });
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::MemoryStore;
+
+    #[test]
+    fn a_rank_that_comes_first_does_not_get_the_last_attempt() {
+        let store = Arc::new(MemoryStore::new());
+        let long = Duration::from_secs(60);
+        let first = start_attempt(store.clone(), 1).unwrap();
+        assert_eq!(request_name(&*store, long).unwrap(), first);
+        assert_eq!(request_name(&*store, 5 * ATTEMPT_POLL_INTERVAL).unwrap_err().ranks(), [0]);
+        std::thread::scope(|scope| {
+            let early = scope.spawn(|| request_name(&*store, long).unwrap());
+            let second = start_attempt(store.clone(), 1).unwrap();
+            assert_eq!(early.join().unwrap(), second);
+            assert_ne!(first, second);
+        });
+    }
 }

@@ -1,10 +1,14 @@
+//! Reading each launcher's variables, with made-up environments and ancestors.
+
 use std::collections::HashMap;
 
-use super::ancestry::Ancestor;
-use super::site::Keeper;
-use super::*;
+use rankwise_backend::{ErrorKind, Result};
 
-const PLAIN: &str = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=5";
+use super::ancestry::Ancestor;
+use super::launch_info::LaunchInfo;
+use super::location::{HostedBy, StoreLocation};
+
+const GENERIC: &str = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=5";
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=a@1 \
                         OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=3";
 const MPICH: &str = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=3 MPI_LOCALNRANKS=4";
@@ -12,39 +16,44 @@ const SLURM: &str = "SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=5 SLURM_LOCALID=0 SLURM
                      SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=4 \
                      SLURM_STEP_NODELIST=n[01-03,07]";
 
-/// A later setting of a name replaces an earlier one.
+/// Parses `NAME=value` pairs. A later value for a name replaces an earlier one.
 fn variables(settings: &str) -> HashMap<String, String> {
     let pairs = settings.split(' ').filter_map(|pair| pair.split_once('='));
     pairs.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-/// `ancestors` are programs with their variables, the parent first.
-fn under(settings: &str, ancestors: &[(&str, &str)]) -> Result<Env> {
+/// Reads `settings` as if under `ancestors`: programs with their own settings, the parent first.
+fn read_under(settings: &str, ancestors: &[(&str, &str)]) -> Result<LaunchInfo> {
     let ancestor = |&(program, settings): &(&str, &str)| Ancestor {
         program: program.into(),
         identity: program.into(),
         variables: variables(settings),
     };
     let own = variables(settings);
-    source::read(&|name| Ok(own.get(name).cloned()), &|| ancestors.iter().map(ancestor).collect())
+    LaunchInfo::read(&|name| Ok(own.get(name).cloned()), &|| {
+        ancestors.iter().map(ancestor).collect()
+    })
 }
 
-fn parse(settings: &str) -> Result<Env> {
-    under(settings, &[("parent", "")])
+fn parse(settings: &str) -> Result<LaunchInfo> {
+    read_under(settings, &[("parent", "")])
 }
 
 #[test]
 fn no_launcher_means_one_rank() {
     for settings in ["", "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=9"] {
         let env = parse(settings).unwrap();
-        assert_eq!((env.rank(), env.size(), env.hosts_store()), (0, 1, false));
+        assert_eq!((env.rank, env.size, env.hosts_store()), (0, 1, false));
     }
 }
 
 #[test]
 fn rank_zero_hosts_unless_the_launcher_does() {
-    let job = format!("{PLAIN} RANK=0");
-    assert_eq!(parse(&job).unwrap().site, Site::at("::1", 5, Keeper::RankZero { job: None }).ok());
+    let job = format!("{GENERIC} RANK=0");
+    assert_eq!(
+        parse(&job).unwrap().store,
+        StoreLocation::address("::1", 5, HostedBy::RankZero { key_prefix: None }).ok()
+    );
     assert!(parse(&job).unwrap().hosts_store());
     assert!(!parse(&format!("{job} TORCHELASTIC_USE_AGENT_STORE=True")).unwrap().hosts_store());
 }
@@ -52,34 +61,36 @@ fn rank_zero_hosts_unless_the_launcher_does() {
 #[test]
 fn the_innermost_launcher_gives_all_values() {
     let launchers = [
-        (PLAIN, "python", (1, 2, 1)),
+        (GENERIC, "python", (1, 2, 1)),
         (OPEN_MPI, "prterun", (2, 3, 2)),
         (MPICH, "hydra_pmi_proxy", (3, 4, 3)),
         (SLURM, "slurmstepd", (4, 5, 0)),
     ];
-    for (inner, daemon, place) in launchers {
+    for (inner, daemon, expected) in launchers {
         for (outer, outer_daemon, _) in launchers.into_iter().filter(|other| other.0 != inner) {
             let both = format!("{outer} {inner}");
-            let env = under(&both, &[("sh", &both), (daemon, outer), (outer_daemon, "")]).unwrap();
-            assert_eq!((env.rank(), env.size(), env.local_rank()), place, "{both}");
+            let env =
+                read_under(&both, &[("sh", &both), (daemon, outer), (outer_daemon, "")]).unwrap();
+            assert_eq!((env.rank, env.size, env.local_rank), expected, "{both}");
         }
     }
 }
 
 #[test]
 fn torchrun_counts_even_if_it_was_given_its_workers_rank() {
-    let agent = format!("{SLURM} {PLAIN}");
+    let agent = format!("{SLURM} {GENERIC}");
     let worker = format!("{agent} TORCHELASTIC_RUN_ID=x");
-    let env = under(&worker, &[("python", &agent), ("slurmstepd", "")]).unwrap();
-    assert_eq!(env.launcher(), "torchrun");
+    let env = read_under(&worker, &[("python", &agent), ("slurmstepd", "")]).unwrap();
+    assert_eq!(env.launcher, "torchrun");
 }
 
 #[test]
 fn a_tie_goes_to_the_parent_and_then_to_rank() {
-    let rank =
-        |settings: [&str; 2], parent| under(&settings.join(" "), &[(parent, "")]).unwrap().rank();
-    assert_eq!(rank([SLURM, PLAIN], "python"), 1);
-    assert_eq!(rank([SLURM, PLAIN], "slurmstepd"), 4);
+    let rank = |settings: [&str; 2], parent| {
+        read_under(&settings.join(" "), &[(parent, "")]).unwrap().rank
+    };
+    assert_eq!(rank([SLURM, GENERIC], "python"), 1);
+    assert_eq!(rank([SLURM, GENERIC], "slurmstepd"), 4);
     assert_eq!(rank([SLURM, OPEN_MPI], "slurmstepd"), 4);
     assert_eq!(rank([SLURM, MPICH], "hydra_pmi_proxy"), 3);
 }
@@ -92,15 +103,15 @@ fn on_one_machine_the_job_has_a_name_and_an_inherited_address_is_ignored() {
         (format!("{SLURM} SLURM_STEP_NUM_NODES=1"), "step 9.0"),
     ] {
         let settings = format!("{settings} MASTER_ADDR=a MASTER_PORT=1");
-        let env = under(&settings, &[("sh", &settings), ("hydra_pmi_proxy", "")]).unwrap();
-        assert_eq!(env.site, Some(Site::Local { job: job.into() }));
+        let env = read_under(&settings, &[("sh", &settings), ("hydra_pmi_proxy", "")]).unwrap();
+        assert_eq!(env.store, Some(StoreLocation::Local { job: job.into() }));
     }
 }
 
 #[test]
 fn across_machines_slurm_gives_an_address_and_each_step_a_port() {
-    let address = |more| match parse(&format!("{SLURM} {more}")).unwrap().site {
-        Some(Site::Address { host, port, .. }) => (host, port),
+    let address = |more| match parse(&format!("{SLURM} {more}")).unwrap().store {
+        Some(StoreLocation::Address { host, port, .. }) => (host, port),
         other => panic!("{other:?}"),
     };
     assert_eq!(address("").0, "n01");
@@ -118,7 +129,7 @@ fn a_bad_environment_names_the_variable() {
         ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=-1", "LOCAL_RANK=\"-1\""),
         ("RANK=0 WORLD_SIZE=2 MASTER_PORT=1", "MASTER_ADDR is not"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT=\"70000\""),
-        (&format!("{PLAIN} MASTER_ADDR=a:29500"), "the port in MASTER_PORT"),
+        (&format!("{GENERIC} MASTER_ADDR=a:29500"), "the port in MASTER_PORT"),
         ("OMPI_COMM_WORLD_RANK=0 WORLD_SIZE=2", "but OMPI_COMM_WORLD_SIZE is not"),
         (&format!("{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1"), "-x MASTER_ADDR="),
         (&format!("{MPICH} MPI_LOCALNRANKS=2 MASTER_ADDR=a"), "-genv MASTER_PORT"),

@@ -1,115 +1,170 @@
-//! One client's bytes on their way in and out.
+//! The server's side of one connection: buffers for the client's requests and for the replies.
 
 use std::io::{self, ErrorKind, Read, Write};
 
-use super::service::{Client, Service};
-use super::wire::{MAGIC, ParseError, READY, Request, Writer};
+use super::service::{ClientId, Service};
+use super::wire::{ParseError, READY, Request, Writer, handshake};
 
-/// A buffer this small is allowed whatever the others hold, so ordinary requests always get through.
-const ALWAYS_ALLOWED: usize = 4 << 10;
-/// A client with this many bytes of unread replies is not listened to until it reads them.
-const BACKLOG: usize = 64 << 10;
+/// A connection may always buffer this much, so that ordinary requests get through even when other
+/// clients have used up the shared budget.
+const GUARANTEED_BUFFER_BYTES: usize = 4 << 10;
+/// The server takes no more requests from a client that has left this many bytes of replies unread.
+const MAX_UNSENT_BYTES: usize = 64 << 10;
+
+/// Whether a connection should be stepped again.
+pub enum Progress {
+    /// The step did some work, and there may be more.
+    More,
+    /// Nothing can be done until the socket is ready again.
+    Blocked,
+}
 
 pub struct Connection<S> {
     socket: S,
     input: Vec<u8>,
-    /// How much of `input` has been handled, and how much of `output` sent.
-    handled: usize,
+    /// The bytes at the start of `input` whose requests have been executed.
+    input_consumed: usize,
     output: Writer,
-    sent: usize,
-    has_greeted: bool,
-    /// The sweeps that have found it in the middle of something since it last got anywhere.
-    stalls: u32,
+    /// The bytes at the start of `output` that have been written to the socket.
+    output_sent: usize,
+    /// Whether the client has sent the handshake, which must be its first request.
+    is_validated: bool,
+    /// How many stall checks have found unfinished work since the last complete request.
+    stall_checks: u32,
 }
 
 impl<S: Read + Write> Connection<S> {
     pub fn new(socket: S) -> Self {
-        let (input, handled, output, sent, has_greeted, stalls) = Default::default();
-        Self { socket, input, handled, output, sent, has_greeted, stalls }
+        Self {
+            socket,
+            input: Vec::new(),
+            input_consumed: 0,
+            output: Writer::default(),
+            output_sent: 0,
+            is_validated: false,
+            stall_checks: 0,
+        }
     }
 
-    /// The memory that its buffers take.
-    pub fn held(&self) -> usize {
-        self.input.capacity() + self.output.0.capacity()
+    /// The memory that the buffers take. An idle connection has freed both.
+    pub fn buffered_bytes(&self) -> usize {
+        self.input.capacity() + self.output.bytes.capacity()
     }
 
-    /// Ends its wait.
-    pub fn release(&mut self) {
+    /// Queues the reply that ends the client's wait.
+    pub fn reply_to_wait(&mut self) {
         self.output.byte(READY);
     }
 
-    /// Counts a sweep, and says for how many it has been stuck. A client that is idle is not stuck.
-    pub fn sweep(&mut self) -> u32 {
-        self.stalls += u32::from(!self.has_greeted || self.held() > 0);
-        self.stalls
+    /// Counts one stall check, and returns how many have found the client stalled. A client that is
+    /// idle, or is waiting for a key, is not stalled.
+    pub fn check_for_stall(&mut self) -> u32 {
+        if !self.is_validated || self.buffered_bytes() > 0 {
+            self.stall_checks += 1;
+        }
+        self.stall_checks
     }
 
-    /// Handles one request, or writes and reads once. Its buffers may grow by `room`. Says whether
-    /// there may be more to do.
+    /// Executes one request if a whole one is buffered. Otherwise it sends the pending replies and
+    /// reads from the socket once. The buffers may grow by `budget` bytes.
+    ///
+    /// After an error the connection must be closed. `InvalidData` means that the client broke the
+    /// protocol or a limit.
     pub fn step(
         &mut self,
-        client: Client,
+        client: ClientId,
         service: &mut Service,
-        (room, scratch): (usize, &mut [u8]),
-    ) -> io::Result<bool> {
-        let refusal = |reason| io::Error::new(ErrorKind::InvalidData, reason);
-        if self.output.0.len() > BACKLOG && !self.flush()? {
-            return Ok(false);
+        budget: usize,
+        read_buffer: &mut [u8],
+    ) -> io::Result<Progress> {
+        if self.output.bytes.len() > MAX_UNSENT_BYTES {
+            self.flush()?;
+            if !self.output.bytes.is_empty() {
+                return Ok(Progress::Blocked);
+            }
         }
-        let pending = &self.input[self.handled..];
-        let greeting = || [&[0][..], &MAGIC.to_ne_bytes()].concat();
-        if !self.has_greeted && greeting().iter().zip(pending).any(|(a, b)| a != b) {
-            return Err(refusal("no greeting"));
+        let pending = &self.input[self.input_consumed..];
+        // A stray client, such as a port scanner, is dropped at its first wrong byte.
+        if !self.is_validated && !may_be_handshake(pending) {
+            return Err(rejection("no greeting"));
         }
         match Request::parse(pending) {
             Ok((request, len)) => {
-                let room = room.max(ALWAYS_ALLOWED);
-                service.handle(client, request, &mut self.output, room).map_err(refusal)?;
-                (self.has_greeted, self.handled, self.stalls) = (true, self.handled + len, 0);
-                return Ok(true);
+                let reply_budget = budget.max(GUARANTEED_BUFFER_BYTES);
+                service
+                    .execute(client, request, &mut self.output, reply_budget)
+                    .map_err(rejection)?;
+                self.input_consumed += len;
+                self.is_validated = true;
+                self.stall_checks = 0;
+                Ok(Progress::More)
             }
-            Err(ParseError::Invalid(reason)) => return Err(refusal(reason)),
-            Err(ParseError::Incomplete) => {}
+            Err(ParseError::Invalid(reason)) => Err(rejection(reason)),
+            Err(ParseError::Incomplete) => {
+                self.free_consumed_input();
+                self.flush()?;
+                self.receive(budget, read_buffer)
+            }
         }
-        if self.handled > 0 {
-            self.input = self.input[std::mem::take(&mut self.handled)..].to_vec();
+    }
+
+    fn free_consumed_input(&mut self) {
+        if self.input_consumed > 0 {
+            // Unlike `drain`, a copy gives the memory back.
+            self.input = self.input[self.input_consumed..].to_vec();
+            self.input_consumed = 0;
         }
-        self.flush()?;
-        let len = match nonblocking(|| self.socket.read(scratch))? {
-            None => return Ok(false),
+    }
+
+    fn receive(&mut self, budget: usize, read_buffer: &mut [u8]) -> io::Result<Progress> {
+        let len = match nonblocking(|| self.socket.read(read_buffer))? {
+            None => return Ok(Progress::Blocked),
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
             Some(len) => len,
         };
-        // Only for bytes that have come, whatever length the request claims.
-        let (needed, capacity) = (self.input.len() + len, self.input.capacity());
+        // The buffer grows with the bytes that have arrived, not with the length that a request claims.
+        let needed = self.input.len() + len;
+        let capacity = self.input.capacity();
         if needed > capacity {
-            let most = (capacity + room).max(ALWAYS_ALLOWED);
-            if needed > most {
-                return Err(refusal("a request that the server has no room for now"));
+            let max_capacity = (capacity + budget).max(GUARANTEED_BUFFER_BYTES);
+            if needed > max_capacity {
+                return Err(rejection("a request that the server has no room for now"));
             }
-            self.input.reserve_exact(needed.max(2 * capacity).min(most) - self.input.len());
+            let new_capacity = (2 * capacity).clamp(needed, max_capacity);
+            self.input.reserve_exact(new_capacity - self.input.len());
         }
-        self.input.extend_from_slice(&scratch[..len]);
-        Ok(true)
+        self.input.extend_from_slice(&read_buffer[..len]);
+        Ok(Progress::More)
     }
 
-    /// Says whether all was sent.
-    fn flush(&mut self) -> io::Result<bool> {
-        while self.sent < self.output.0.len() {
-            match nonblocking(|| self.socket.write(&self.output.0[self.sent..]))? {
-                Some(len) => self.sent += len,
-                None => return Ok(false),
+    /// Writes as much of `output` as the socket takes, and frees `output` if that was all of it.
+    fn flush(&mut self) -> io::Result<()> {
+        while self.output_sent < self.output.bytes.len() {
+            match nonblocking(|| self.socket.write(&self.output.bytes[self.output_sent..]))? {
+                Some(len) => self.output_sent += len,
+                None => return Ok(()),
             }
         }
-        (self.output, self.sent) = Default::default();
-        Ok(true)
+        self.output = Writer::default();
+        self.output_sent = 0;
+        Ok(())
     }
 }
 
-/// `None` if `attempt` would block.
-pub fn nonblocking<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
+/// Whether the bytes that have arrived so far agree with the handshake.
+fn may_be_handshake(received: &[u8]) -> bool {
+    handshake().iter().zip(received).all(|(expected, actual)| expected == actual)
+}
+
+/// `reason` completes the sentence "the store dropped a client that sent".
+fn rejection(reason: &'static str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, reason)
+}
+
+/// Makes a nonblocking system call, again if a signal interrupts it. Returns `None` if it would block.
+pub fn nonblocking<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
     loop {
-        match attempt() {
+        match call() {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             result => return result.map(Some),

@@ -4,30 +4,36 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 
-use super::Limits;
-use super::clients::Clients;
-use super::wire::{MAGIC, Request, Writer};
+use super::limits::Limits;
+use super::scheduler::Scheduler;
+use super::wire::{Request, Writer, handshake};
 
 const CLIENTS: usize = 4;
-/// Small, so that short inputs reach them.
-const LIMITS: Limits = Limits { stored: 2000, buffered: 1000, ..Limits::STANDARD };
+/// These limits are small, so that short inputs reach them.
+const LIMITS: Limits =
+    Limits { max_stored_bytes: 2000, max_buffered_bytes: 1000, ..Limits::DEFAULT };
+/// Each connection may exceed the shared budget by its guaranteed buffer and its unsent replies.
+const MAX_BUFFERED_BYTES: usize = 256 << 10;
 
-struct Pipe<'a> {
+/// Stands in for a nonblocking socket. What the server writes to it is discarded.
+struct FakeSocket<'a> {
     incoming: &'a RefCell<VecDeque<u8>>,
+    /// If this is false, every write would block.
     reads_replies: bool,
 }
 
-impl Read for Pipe<'_> {
-    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
-        Some(self.incoming.borrow_mut().read(to)?)
-            .filter(|&len| len > 0)
-            .ok_or(ErrorKind::WouldBlock.into())
+impl Read for FakeSocket<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.incoming.borrow_mut().read(buffer)? {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            len => Ok(len),
+        }
     }
 }
 
-impl Write for Pipe<'_> {
+impl Write for FakeSocket<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.reads_replies.then_some(bytes.len()).ok_or(ErrorKind::WouldBlock.into())
+        if self.reads_replies { Ok(bytes.len()) } else { Err(ErrorKind::WouldBlock.into()) }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -35,31 +41,37 @@ impl Write for Pipe<'_> {
     }
 }
 
-/// `input` is a row of packets. Each starts with a byte whose low two bits are the client, and whose
-/// others are the packet's length. Panics if the server does, or breaks a limit.
+/// Delivers `input` to a server, and panics if the server panics or exceeds a limit.
+///
+/// `input` is a sequence of packets. Each starts with a header byte, whose low two bits select the
+/// client and whose other bits are the packet's length.
 pub fn fuzz_server(mut input: &[u8]) {
+    // Whatever parses as a request must be written back as the same bytes.
     if let Ok((request, len)) = Request::parse(input) {
         let mut written = Writer::default();
         request.write(&mut written);
-        assert_eq!(written.0, input[..len]);
+        assert_eq!(written.bytes, input[..len]);
     }
-    let pipes: [RefCell<VecDeque<u8>>; CLIENTS] = Default::default();
-    let mut clients = Clients::new(LIMITS);
-    for (client, incoming) in pipes.iter().enumerate() {
-        // The first has to find the greeting for itself, and the last never reads.
+
+    let queues: [RefCell<VecDeque<u8>>; CLIENTS] = Default::default();
+    let mut scheduler = Scheduler::new(LIMITS);
+    for (client, incoming) in queues.iter().enumerate() {
+        // The first client's handshake is left to the fuzzer, and the last client never reads.
         if client > 0 {
-            incoming.borrow_mut().extend([0].into_iter().chain(MAGIC.to_ne_bytes()));
+            incoming.borrow_mut().extend(handshake());
         }
-        clients.add(client, Pipe { incoming, reads_replies: client + 1 < CLIENTS });
+        scheduler.add(client, FakeSocket { incoming, reads_replies: client + 1 < CLIENTS });
     }
-    while let Some((&head, rest)) = input.split_first() {
-        let (client, packet);
-        (client, (packet, input)) =
-            (usize::from(head) % CLIENTS, rest.split_at(rest.len().min(usize::from(head >> 2))));
-        pipes[client].borrow_mut().extend(packet);
-        clients.wake(client);
-        while clients.serve() {}
-        let (stored, buffered) = clients.usage();
-        assert!(stored <= LIMITS.stored && buffered <= 256 << 10, "{stored} and {buffered}");
+
+    while let Some((&header, rest)) = input.split_first() {
+        let client = usize::from(header) % CLIENTS;
+        let len = usize::from(header >> 2).min(rest.len());
+        queues[client].borrow_mut().extend(&rest[..len]);
+        input = &rest[len..];
+        scheduler.mark_ready(client);
+        while scheduler.has_ready_clients() {
+            scheduler.run_round();
+        }
+        scheduler.assert_within(MAX_BUFFERED_BYTES);
     }
 }

@@ -1,34 +1,28 @@
 //! The store over TCP, in the protocol of PyTorch's `TCPStore`.
+//!
+//! [`client`] and the server share the format in [`wire`]. The server has these layers, of which the
+//! last three need no real socket and can therefore be fuzzed:
+//!
+//! - [`server`] is the public handle, which binds the port and starts the thread.
+//! - [`event_loop`] is that thread. It polls the sockets and accepts connections.
+//! - [`scheduler`] serves the ready connections round-robin, and enforces the shared [`limits`].
+//! - [`connection`] buffers one client's requests and replies.
+//! - [`service`] executes a request.
 
 mod client;
-mod clients;
 mod connection;
+mod event_loop;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
-mod owner;
+mod limits;
+mod peer_user;
+mod scheduler;
 mod server;
 mod service;
 mod wire;
 
 pub use client::TcpStore;
 pub use server::TcpServer;
-
-/// What a server allows, beside the sizes in [`wire`].
-#[derive(Clone, Copy, Debug)]
-struct Limits {
-    connections: usize,
-    /// The bytes of all keys, values, queues and waits.
-    stored: usize,
-    /// The bytes of all requests and replies that are on their way.
-    buffered: usize,
-    /// Sweeps come once a second.
-    stalled_sweeps: u32,
-}
-
-impl Limits {
-    const STANDARD: Self =
-        Self { connections: 1 << 16, stored: 1 << 30, buffered: 256 << 20, stalled_sweeps: 60 };
-}
 
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! The server against clients that are stray, slow or greedy.
+//! Tests the server against clients that speak another protocol, stall, or exceed its limits.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
@@ -10,9 +10,10 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::fuzz::fuzz_server;
-use super::owner::Lookup;
+use super::limits::Limits;
+use super::peer_user::{AllowedUser, UidLookup};
 use super::wire::{MAGIC, Request, Writer};
-use super::{Limits, TcpServer, TcpStore};
+use super::{TcpServer, TcpStore};
 use crate::Store;
 
 const LONG: Duration = Duration::from_secs(60);
@@ -24,21 +25,23 @@ fn serve(limits: Limits) -> (TcpServer, TcpStore) {
     (server, store)
 }
 
-fn bytes(requests: &[Request<'_>]) -> Vec<u8> {
+fn encode(requests: &[Request<'_>]) -> Vec<u8> {
     let mut out = Writer::default();
-    requests.iter().for_each(|request| request.write(&mut out));
-    out.0
+    for request in requests {
+        request.write(&mut out);
+    }
+    out.bytes
 }
 
-fn greeted(rest: &[u8]) -> Vec<u8> {
-    [&bytes(&[Request::Validate { magic: MAGIC }]), rest].concat()
+fn after_handshake(rest: &[u8]) -> Vec<u8> {
+    [&encode(&[Request::Validate { magic: MAGIC }]), rest].concat()
 }
 
-fn client(server: &TcpServer, says: &[u8]) -> TcpStream {
+fn raw_client(server: &TcpServer, sent: &[u8]) -> TcpStream {
     let mut socket = TcpStream::connect(server.address()).unwrap();
     socket.set_read_timeout(Some(LONG)).unwrap();
     // The server may hang up before the end.
-    let _ = socket.write_all(says);
+    let _ = socket.write_all(sent);
     socket
 }
 
@@ -50,27 +53,29 @@ fn assert_dropped(mut socket: TcpStream) {
 
 #[test]
 fn a_stray_or_oversized_request_is_dropped_before_its_bytes_come() {
-    let (server, store) = serve(Limits::STANDARD);
-    let with_length = |head: &[u8], len: u64| greeted(&[head, &len.to_ne_bytes()].concat());
-    for says in [
+    let (server, store) = serve(Limits::DEFAULT);
+    let with_length = |head: &[u8], len: u64| after_handshake(&[head, &len.to_ne_bytes()].concat());
+    for sent in [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         vec![1],
-        greeted(&[19]),
+        after_handshake(&[19]),
         with_length(&[3], (8 << 10) + 1),
         with_length(&[1, 0, 0, 0, 0, 0, 0, 0, 0], 8 * MIB as u64 + 1),
         with_length(&[5], (128 << 10) + 1),
         with_length(&[6], u64::MAX),
     ] {
-        assert_dropped(client(&server, &says));
+        assert_dropped(raw_client(&server, &sent));
     }
     assert_eq!(store.add("alive", 1), Ok(1));
 }
 
 #[test]
 fn a_stalled_client_is_dropped_and_an_idle_one_is_not() {
-    let (server, store) = serve(Limits { stalled_sweeps: 1, ..Limits::STANDARD });
-    let mut waiting = client(&server, &greeted(&bytes(&[Request::Wait { keys: vec![b"/go"] }])));
-    let stalled = [&[][..], &[0, 0xCE], &greeted(&[1, 5])].map(|says| client(&server, says));
+    let (server, store) = serve(Limits { max_stall_checks: 1, ..Limits::DEFAULT });
+    let mut waiting =
+        raw_client(&server, &after_handshake(&encode(&[Request::Wait { keys: vec![b"/go"] }])));
+    let stalled =
+        [&[][..], &[0, 0xCE], &after_handshake(&[1, 5])].map(|sent| raw_client(&server, sent));
     assert_eq!(store.add("alive", 1), Ok(1));
     stalled.into_iter().for_each(assert_dropped);
     store.set("go", b"").unwrap();
@@ -79,16 +84,19 @@ fn a_stalled_client_is_dropped_and_an_idle_one_is_not() {
 
 #[test]
 fn clients_that_never_read_or_never_stop_hold_up_nobody() {
-    let (server, store) = serve(Limits::STANDARD);
+    let (server, store) = serve(Limits::DEFAULT);
     store.set("large", &vec![0; MIB]).unwrap();
-    let _deaf = client(&server, &greeted(&bytes(&[Request::Get { key: b"/large" }]).repeat(2000)));
+    let _never_reads = raw_client(
+        &server,
+        &after_handshake(&encode(&[Request::Get { key: b"/large" }]).repeat(2000)),
+    );
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let mut chatty = client(&server, &greeted(&[]));
-            let chatter = bytes(&[Request::Set { key: b"/", value: b"" }]).repeat(10_000);
+            let mut flooder = raw_client(&server, &after_handshake(&[]));
+            let flood = encode(&[Request::Set { key: b"/", value: b"" }]).repeat(10_000);
             while !is_done.load(Ordering::Relaxed) {
-                chatty.write_all(&chatter).unwrap();
+                flooder.write_all(&flood).unwrap();
             }
         });
         let counts =
@@ -100,9 +108,10 @@ fn clients_that_never_read_or_never_stop_hold_up_nobody() {
 
 #[test]
 fn a_full_store_refuses_more_and_keeps_what_it_has() {
-    let (server, store) = serve(Limits { stored: 3 * MIB, ..Limits::STANDARD });
+    let (server, store) = serve(Limits { max_stored_bytes: 3 * MIB, ..Limits::DEFAULT });
     let value = &vec![7; MIB][..];
-    store.set("a", value).and_then(|()| store.set("b", value)).unwrap();
+    store.set("a", value).unwrap();
+    store.set("b", value).unwrap();
     assert!(store.set("c", value).is_err());
     for request in [
         Request::Append { key: b"/a", value },
@@ -110,43 +119,43 @@ fn a_full_store_refuses_more_and_keeps_what_it_has() {
         Request::MultiSet { pairs: vec![(b"/a", b""), (b"/c", value)] },
         Request::Wait { keys: vec![&value[..1000]; 1000] },
     ] {
-        assert_dropped(client(&server, &greeted(&bytes(&[request]))));
+        assert_dropped(raw_client(&server, &after_handshake(&encode(&[request]))));
     }
     assert_eq!((store.get("a").unwrap().as_deref(), store.get("c")), (Some(value), Ok(None)));
-    store
-        .set("a", value)
-        .and_then(|()| store.delete("b"))
-        .and_then(|_| store.set("c", value))
-        .unwrap();
+    store.set("a", value).unwrap();
+    store.delete("b").unwrap();
+    store.set("c", value).unwrap();
 }
 
 #[test]
 fn buffers_are_limited_and_small_requests_still_pass() {
-    let (server, store) = serve(Limits { buffered: 2 * MIB, ..Limits::STANDARD });
+    let (server, store) = serve(Limits { max_buffered_bytes: 2 * MIB, ..Limits::DEFAULT });
     store.set("a", &vec![0; MIB]).unwrap();
     assert!(store.set("b", &vec![0; 3 * MIB]).is_err());
-    assert_dropped(client(
+    assert_dropped(raw_client(
         &server,
-        &greeted(&bytes(&[Request::MultiGet { keys: vec![b"/a"; 3] }])),
+        &after_handshake(&encode(&[Request::MultiGet { keys: vec![b"/a"; 3] }])),
     ));
-    let (_server, store) = serve(Limits { buffered: 0, ..Limits::STANDARD });
+    let (_server, store) = serve(Limits { max_buffered_bytes: 0, ..Limits::DEFAULT });
     assert_eq!(store.compare_set("small", b"", b"1").unwrap(), b"1");
 }
 
 #[test]
 fn connections_are_limited() {
-    let (server, store) = serve(Limits { connections: 1, ..Limits::STANDARD });
+    let (server, store) = serve(Limits { max_connections: 1, ..Limits::DEFAULT });
     assert_eq!(store.add("alive", 1), Ok(1));
-    assert_dropped(client(&server, &greeted(&bytes(&[Request::CountKeys {}]))));
+    assert_dropped(raw_client(&server, &after_handshake(&encode(&[Request::CountKeys {}]))));
     assert_eq!(store.add("alive", 1), Ok(2));
 }
 
 #[test]
 fn a_private_server_admits_one_user() {
-    let (lookup, us) = (Lookup::that_works().unwrap(), rustix::process::geteuid().as_raw());
-    for (user, is_admitted) in [(us, true), (us + 1, false)] {
+    let lookup = UidLookup::detect().unwrap();
+    let own_uid = rustix::process::geteuid().as_raw();
+    for (uid, is_admitted) in [(own_uid, true), (own_uid + 1, false)] {
         let server =
-            TcpServer::start("127.0.0.1:0", Limits::STANDARD, Some((lookup, user))).unwrap();
+            TcpServer::start("127.0.0.1:0", Limits::DEFAULT, Some(AllowedUser { uid, lookup }))
+                .unwrap();
         let store = TcpStore::connect(server.address(), LONG);
         assert_eq!(store.and_then(|store| store.add("key", 1)).is_ok(), is_admitted);
     }
@@ -199,6 +208,7 @@ port = listener.getsockname()[1]
 store = dist.TCPStore('127.0.0.1', port, is_master=True, master_listen_fd=listener.detach())
 print(port, flush=True)
 sys.stdin.read()";
+    // A ping with this nonce follows each request, and its echo marks the end of the reply.
     const END: u32 = 0x0bad_cafe;
     let mut python = Command::new(std::env::var_os("RANKWISE_TEST_PYTHON").unwrap());
     python.args(["-c", SERVE]).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -209,8 +219,9 @@ sys.stdin.read()";
         let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
         socket.set_read_timeout(Some(LONG)).unwrap();
         let exchange = |request: Request<'static>| {
-            socket.write_all(&bytes(&[request.clone(), Request::Ping { nonce: END }])).unwrap();
-            let (mut reply, mut byte) = (Vec::new(), [0]);
+            socket.write_all(&encode(&[request.clone(), Request::Ping { nonce: END }])).unwrap();
+            let mut reply = Vec::new();
+            let mut byte = [0];
             while !reply.ends_with(&END.to_ne_bytes()) {
                 socket.read_exact(&mut byte).unwrap();
                 reply.extend(byte);
@@ -219,12 +230,15 @@ sys.stdin.read()";
         };
         every_request().into_iter().map(exchange).collect::<Vec<_>>()
     };
-    let (server, _) = serve(Limits::STANDARD);
-    let (ours, theirs) = (replies(server.address().port()), replies(port.parse().unwrap()));
-    // This closes its input.
+    let (server, _) = serve(Limits::DEFAULT);
+    let ours = replies(server.address().port());
+    let theirs = replies(port.parse().unwrap());
+    // `wait` closes the script's stdin, which ends it.
     python.wait().unwrap();
-    ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
-    let opcodes: BTreeSet<_> = every_request().into_iter().map(|one| bytes(&[one])[0]).collect();
+    for (ours, theirs) in ours.iter().zip(&theirs) {
+        assert_eq!(ours, theirs);
+    }
+    let opcodes: BTreeSet<_> = every_request().into_iter().map(|one| encode(&[one])[0]).collect();
     assert_eq!(opcodes, (0..=18).collect());
 }
 

@@ -1,17 +1,21 @@
-//! The bytes on the wire.
+//! The wire format of PyTorch's `TCPStore`.
 //!
 //! A request is an opcode and its arguments, with no frame around it. Integers are in the host's
-//! byte order, and a blob is a `u64` length and that many bytes.
+//! byte order, and a blob is a `u64` length and that many bytes. A reply has no opcode, so the client
+//! relies on replies coming in the order of its requests.
 
+/// The argument of `Validate`, which is the first request on every connection.
 pub const MAGIC: u32 = 0x3C85_F7CE;
-pub const MAX_KEY: usize = 8 << 10;
-pub const MAX_VALUE: usize = 8 << 20;
+pub const MAX_KEY_BYTES: usize = 8 << 10;
+pub const MAX_VALUE_BYTES: usize = 8 << 20;
 const MAX_KEYS_PER_REQUEST: usize = 128 << 10;
-const MAX_REQUEST: usize = 3 * MAX_VALUE;
+const MAX_REQUEST_BYTES: usize = 3 * MAX_VALUE_BYTES;
 
 /// The reply to a check or a wait whose keys are all there.
 pub const READY: u8 = 0;
+/// The reply to a check of which some key is missing.
 pub const NOT_READY: u8 = 1;
+/// The reply to `CancelWait`.
 pub const WAIT_CANCELLED: u8 = 1;
 
 type Bytes<'a> = &'a [u8];
@@ -20,34 +24,37 @@ type Bytes<'a> = &'a [u8];
 pub enum ParseError {
     /// More bytes may complete the request.
     Incomplete,
-    /// No bytes can; says why.
+    /// The request is invalid whatever follows. The text says what the client sent.
     Invalid(&'static str),
 }
 
-/// Lists each request once, with its opcode and the forms of its arguments.
+/// Defines `Request` with its parser and its writer, from one line for each opcode.
+///
+/// An argument is written `name: encoding -> type`, where `encoding` names the methods of [`Reader`]
+/// and [`Writer`] that handle it.
 macro_rules! requests {
-    ($($opcode:literal $name:ident($($field:ident: $form:ident -> $ty:ty),*);)*) => {
+    ($($opcode:literal $name:ident($($field:ident: $encoding:ident -> $ty:ty),*);)*) => {
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum Request<'a> {
             $($name { $($field: $ty),* },)*
         }
 
         impl<'a> Request<'a> {
-            /// Reads the request at the start of `bytes`, and says how long it is.
+            /// Reads the request at the start of `bytes`, and returns it with its length.
             pub fn parse(bytes: &'a [u8]) -> Result<(Self, usize), ParseError> {
-                let mut reader = Reader { bytes, at: 0 };
+                let mut reader = Reader { bytes, position: 0 };
                 let request = match reader.take(1)?[0] {
-                    $($opcode => Self::$name { $($field: reader.$form()?),* },)*
+                    $($opcode => Self::$name { $($field: reader.$encoding()?),* },)*
                     _ => return Err(ParseError::Invalid("an unknown opcode")),
                 };
-                Ok((request, reader.at))
+                Ok((request, reader.position))
             }
 
             pub fn write(&self, out: &mut Writer) {
                 match self {
                     $(Self::$name { $($field),* } => {
                         out.byte($opcode);
-                        $(out.$form($field);)*
+                        $(out.$encoding($field);)*
                     })*
                 }
             }
@@ -56,11 +63,11 @@ macro_rules! requests {
 }
 
 requests! {
-    0 Validate(magic: word -> u32);
+    0 Validate(magic: uint32 -> u32);
     1 Set(key: key -> Bytes<'a>, value: blob -> Bytes<'a>);
     2 CompareSet(key: key -> Bytes<'a>, expected: blob -> Bytes<'a>, desired: blob -> Bytes<'a>);
     3 Get(key: key -> Bytes<'a>);
-    4 Add(key: key -> Bytes<'a>, amount: number -> i64);
+    4 Add(key: key -> Bytes<'a>, amount: int64 -> i64);
     5 Check(keys: keys -> Vec<Bytes<'a>>);
     6 Wait(keys: keys -> Vec<Bytes<'a>>);
     7 CountKeys();
@@ -69,26 +76,36 @@ requests! {
     10 MultiGet(keys: keys -> Vec<Bytes<'a>>);
     11 MultiSet(pairs: pairs -> Vec<(Bytes<'a>, Bytes<'a>)>);
     12 CancelWait();
-    13 Ping(nonce: word -> u32);
+    13 Ping(nonce: uint32 -> u32);
     14 QueuePush(key: key -> Bytes<'a>, value: blob -> Bytes<'a>);
     15 QueuePop(key: key -> Bytes<'a>);
     16 QueueLen(key: key -> Bytes<'a>);
     17 ListKeys();
-    18 Barrier(key: key -> Bytes<'a>, size: number -> i64);
+    18 Barrier(key: key -> Bytes<'a>, size: int64 -> i64);
 }
 
+/// The bytes with which every connection must start: opcode 0, `Validate`, and the magic number.
+pub fn handshake() -> [u8; 5] {
+    let mut bytes = [0; 5];
+    bytes[1..].copy_from_slice(&MAGIC.to_ne_bytes());
+    bytes
+}
+
+/// Decodes a request that may not have arrived in full. Each length is checked as soon as it is read,
+/// so an oversized request is refused before the server has buffered it.
 struct Reader<'a> {
     bytes: &'a [u8],
-    at: usize,
+    position: usize,
 }
 
 impl<'a> Reader<'a> {
     fn take(&mut self, len: usize) -> Result<Bytes<'a>, ParseError> {
-        if self.at + len > MAX_REQUEST {
+        if self.position + len > MAX_REQUEST_BYTES {
             return Err(ParseError::Invalid("a request of over 24 MiB"));
         }
-        let taken = self.bytes.get(self.at..self.at + len).ok_or(ParseError::Incomplete)?;
-        self.at += len;
+        let taken =
+            self.bytes.get(self.position..self.position + len).ok_or(ParseError::Incomplete)?;
+        self.position += len;
         Ok(taken)
     }
 
@@ -96,26 +113,28 @@ impl<'a> Reader<'a> {
         self.take(N)?.try_into().map_err(|_| ParseError::Incomplete)
     }
 
-    fn word(&mut self) -> Result<u32, ParseError> {
+    fn uint32(&mut self) -> Result<u32, ParseError> {
         self.array().map(u32::from_ne_bytes)
     }
 
-    fn number(&mut self) -> Result<i64, ParseError> {
+    fn int64(&mut self) -> Result<i64, ParseError> {
         self.array().map(i64::from_ne_bytes)
     }
 
-    fn length(&mut self, limit: usize, excess: &'static str) -> Result<usize, ParseError> {
-        let length = usize::try_from(self.number()?).ok();
-        length.filter(|&length| length <= limit).ok_or(ParseError::Invalid(excess))
+    fn length(&mut self, limit: usize, reason: &'static str) -> Result<usize, ParseError> {
+        match usize::try_from(self.int64()?) {
+            Ok(length) if length <= limit => Ok(length),
+            _ => Err(ParseError::Invalid(reason)),
+        }
     }
 
     fn key(&mut self) -> Result<Bytes<'a>, ParseError> {
-        let len = self.length(MAX_KEY, "a key of over 8 KiB")?;
+        let len = self.length(MAX_KEY_BYTES, "a key of over 8 KiB")?;
         self.take(len)
     }
 
     fn blob(&mut self) -> Result<Bytes<'a>, ParseError> {
-        let len = self.length(MAX_VALUE, "a value of over 8 MiB")?;
+        let len = self.length(MAX_VALUE_BYTES, "a value of over 8 MiB")?;
         self.take(len)
     }
 
@@ -123,7 +142,8 @@ impl<'a> Reader<'a> {
         &mut self,
         item: impl Fn(&mut Self) -> Result<T, ParseError>,
     ) -> Result<Vec<T>, ParseError> {
-        (0..self.length(MAX_KEYS_PER_REQUEST, "too many keys")?).map(|_| item(self)).collect()
+        let count = self.length(MAX_KEYS_PER_REQUEST, "too many keys")?;
+        (0..count).map(|_| item(self)).collect()
     }
 
     fn keys(&mut self) -> Result<Vec<Bytes<'a>>, ParseError> {
@@ -135,30 +155,32 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Bytes waiting to be sent.
+/// Encodes requests and replies. Integers are passed by reference, as `Request::write` binds them.
 #[derive(Debug, Default)]
-pub struct Writer(pub Vec<u8>);
+pub struct Writer {
+    pub bytes: Vec<u8>,
+}
 
 impl Writer {
     pub fn byte(&mut self, byte: u8) {
-        self.0.push(byte);
+        self.bytes.push(byte);
     }
 
-    pub fn word(&mut self, word: &u32) {
-        self.0.extend(word.to_ne_bytes());
+    pub fn uint32(&mut self, value: &u32) {
+        self.bytes.extend(value.to_ne_bytes());
     }
 
-    pub fn number(&mut self, number: &i64) {
-        self.0.extend(number.to_ne_bytes());
+    pub fn int64(&mut self, value: &i64) {
+        self.bytes.extend(value.to_ne_bytes());
     }
 
     pub fn count(&mut self, count: usize) {
-        self.number(&(count as i64));
+        self.int64(&(count as i64));
     }
 
     pub fn blob(&mut self, bytes: &[u8]) {
         self.count(bytes.len());
-        self.0.extend_from_slice(bytes);
+        self.bytes.extend_from_slice(bytes);
     }
 
     fn key(&mut self, key: &[u8]) {
@@ -167,12 +189,17 @@ impl Writer {
 
     fn keys(&mut self, keys: &[Bytes<'_>]) {
         self.count(keys.len());
-        keys.iter().for_each(|key| self.key(key));
+        for key in keys {
+            self.key(key);
+        }
     }
 
     fn pairs(&mut self, pairs: &[(Bytes<'_>, Bytes<'_>)]) {
         self.count(pairs.len());
-        pairs.iter().flat_map(|(key, value)| [key, value]).for_each(|bytes| self.blob(bytes));
+        for (key, value) in pairs {
+            self.key(key);
+            self.blob(value);
+        }
     }
 }
 
@@ -185,10 +212,10 @@ mod tests {
         let request = Request::MultiSet { pairs: vec![(b"a", b"1"), (b"bc", b"")] };
         let mut out = Writer::default();
         request.write(&mut out);
-        for len in 0..out.0.len() {
-            assert_eq!(Request::parse(&out.0[..len]), Err(ParseError::Incomplete));
+        for len in 0..out.bytes.len() {
+            assert_eq!(Request::parse(&out.bytes[..len]), Err(ParseError::Incomplete));
         }
-        assert_eq!(Request::parse(&out.0), Ok((request, out.0.len())));
+        assert_eq!(Request::parse(&out.bytes), Ok((request, out.bytes.len())));
     }
 
     #[test]

@@ -1,0 +1,37 @@
+//! The store servers that rank 0 runs for its job.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use parking_lot::Mutex;
+use rankwise_backend::Result;
+
+use crate::tcp::TcpServer;
+
+/// These servers run until the process ends. If one stopped with its group, a peer that builds the
+/// next group could connect just before it stopped.
+static SERVERS: Mutex<Vec<TcpServer>> = Mutex::new(Vec::new());
+
+pub(super) fn keep_until_exit(server: TcpServer) {
+    SERVERS.lock().push(server);
+}
+
+/// Starts a server on `port` for clients that connect to `host`, unless this process has one already.
+pub(super) fn ensure_server(host: &str, port: u16) -> Result<()> {
+    let mut servers = SERVERS.lock();
+    if servers.iter().any(|server| server.address().port() == port) {
+        return Ok(());
+    }
+    // The name is not resolved for this test. A machine's own name often resolves to loopback on that
+    // machine, even though other machines reach it by the same name.
+    let is_loopback = host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    let server = if is_loopback {
+        TcpServer::bind((host, port))?
+    } else {
+        // The IPv6 wildcard accepts IPv4 clients too, but some machines have no IPv6.
+        TcpServer::bind((Ipv6Addr::UNSPECIFIED, port))
+            .or_else(|_| TcpServer::bind((Ipv4Addr::UNSPECIFIED, port)))?
+    };
+    servers.push(server);
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! Where a job's store is, and which process hosts it.
+
+use rankwise_backend::Result;
+
+use crate::error::config_error;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum StoreLocation {
+    /// The store is at an address that all ranks know beforehand.
+    Address { host: String, port: u16, hosted_by: HostedBy },
+    /// The job has one machine, and rank 0 hosts the store on a free port. The other ranks use the
+    /// job's name to discover that port.
+    Local { job: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum HostedBy {
+    /// Rank 0 starts the store. `key_prefix` is set if another job might pick the same port.
+    RankZero { key_prefix: Option<String> },
+    /// `rankwise run` has started a new store for this job.
+    Launcher,
+    /// torchrun's agent has started the store, and keeps its keys when it restarts the ranks.
+    TorchrunAgent,
+}
+
+impl StoreLocation {
+    /// Checks that `host` has no port attached, and removes the brackets of an IPv6 address.
+    pub fn address(host: &str, port: u16, hosted_by: HostedBy) -> Result<Self> {
+        // A bare IPv6 address has several colons, so a single one must come before a port.
+        let has_port = host.matches(':').count() == 1 || host.contains("]:");
+        if has_port {
+            let hint = "give only a name or an address there, and the port in MASTER_PORT";
+            return Err(config_error(format!("MASTER_ADDR={host:?} is not a machine; {hint}")));
+        }
+        Ok(Self::Address { host: host.trim_matches(['[', ']']).into(), port, hosted_by })
+    }
+
+    pub fn is_hosted_by_rank_zero(&self) -> bool {
+        matches!(
+            self,
+            Self::Local { .. } | Self::Address { hosted_by: HostedBy::RankZero { .. }, .. }
+        )
+    }
+}

@@ -1,0 +1,70 @@
+//! The public view of the launch environment.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_backend::Result;
+
+use super::launch_info::LaunchInfo;
+use super::variables::read_var;
+use super::{ancestry, connect};
+use crate::store::Store;
+
+/// This process's rank in its job, and the way to the job's store, as the launcher gave them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Env(LaunchInfo);
+
+impl Env {
+    /// Reads the variables of the innermost launcher: `rankwise run`, torchrun, the `mpirun` of Open
+    /// MPI or MPICH, or `srun`. Any other launcher must set `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
+    /// `MASTER_PORT`, and may set `LOCAL_RANK`, which defaults to `RANK`.
+    ///
+    /// If none of these variables is set, the job has one rank.
+    pub fn read() -> Result<Self> {
+        LaunchInfo::read(&read_var, &ancestry::ancestors).map(Self)
+    }
+
+    /// This process's rank in the job.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks in the job.
+    #[doc(alias = "world_size")]
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// This process's rank on its machine, which is the GPU that it should use.
+    pub fn local_rank(&self) -> usize {
+        self.0.local_rank
+    }
+
+    /// The name of the launcher that set these values, such as `srun`, for use in messages.
+    pub fn launcher(&self) -> &str {
+        self.0.launcher
+    }
+
+    /// Connects to the job's store, and first starts it if this process hosts it.
+    ///
+    /// The returned store hides the keys of other jobs, and those from before a torchrun restart.
+    pub fn store(&self, timeout: Duration) -> Result<Arc<dyn Store>> {
+        connect::job_store(&self.0, timeout)
+    }
+
+    /// The environment as PyTorch sees it. PyTorch reads `RANK`, `WORLD_SIZE` and `MASTER_*` under
+    /// every launcher.
+    #[doc(hidden)]
+    pub fn for_pytorch(&self) -> Result<Self> {
+        if self.0.store.is_none() && read_var("RANK")?.is_none() {
+            return Ok(self.clone());
+        }
+        LaunchInfo::read_as_pytorch(&read_var).map(Self)
+    }
+
+    /// Connects to the store without a key prefix, and registers as one of PyTorch's workers.
+    #[doc(hidden)]
+    pub fn pytorch_store(&self, timeout: Duration) -> Result<Arc<dyn Store>> {
+        connect::pytorch_store(&self.0, timeout)
+    }
+}

@@ -1,0 +1,31 @@
+//! Retries with exponential backoff, for ranks that start before the store's host does.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use crate::timeouts::{MAX_RETRY_INTERVAL, MIN_RETRY_INTERVAL, RETRY_WARNING_DELAY};
+
+/// Calls `attempt` until it succeeds. Once `timeout` has passed, the last error is returned.
+pub(crate) fn retry<T>(
+    timeout: Duration,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let start = Instant::now();
+    let mut interval = MIN_RETRY_INTERVAL;
+    let mut warn_after = RETRY_WARNING_DELAY;
+    loop {
+        let cause = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(cause) => cause,
+        };
+        if start.elapsed() >= timeout {
+            return Err(cause);
+        }
+        if start.elapsed() >= warn_after {
+            tracing::warn!("still waiting for the store after {warn_after:?}: {cause}");
+            warn_after *= 4;
+        }
+        std::thread::sleep(interval);
+        interval = (interval * 2).min(MAX_RETRY_INTERVAL);
+    }
+}

@@ -1,4 +1,4 @@
-//! Passes the ranks' output on, whole lines at a time.
+//! Relays the ranks' stdout and stderr a whole line at a time, so that their lines never interleave.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -7,77 +7,110 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use rankwise_backend::Result;
+use rankwise_backend::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 
-use crate::ranks::spawn_thread;
+use crate::timeouts::OUTPUT_POLL_INTERVAL;
 
-/// A longer line is passed on in pieces, to bound memory.
-const LONGEST_LINE: usize = 16 << 20;
+/// A longer line is relayed in pieces, to bound memory.
+const MAX_LINE_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 64 << 10;
-/// Enough to empty the largest pipe.
-const READS_AFTER_THE_END: usize = 32;
+/// A daemon that a rank started may hold the pipe open and write for ever, so reading stops soon after
+/// the job ends. This many reads are enough to empty the largest pipe.
+const MAX_READS_AFTER_JOB_END: usize = 32;
 
+/// One thread for each pipe. Dropping this waits until they have relayed the remaining output.
 #[derive(Default)]
-pub struct Relays {
+pub struct OutputRelays {
     threads: Vec<JoinHandle<()>>,
     job_ended: Arc<AtomicBool>,
 }
 
-impl Relays {
+impl OutputRelays {
+    /// Starts relaying those of `child`'s streams that are pipes.
     pub fn add(&mut self, child: &mut Child) -> Result<()> {
-        child.stdout.take().map_or(Ok(()), |pipe| self.start(pipe, io::stdout()))?;
-        child.stderr.take().map_or(Ok(()), |pipe| self.start(pipe, io::stderr()))
+        if let Some(pipe) = child.stdout.take() {
+            self.start(pipe, io::stdout())?;
+        }
+        if let Some(pipe) = child.stderr.take() {
+            self.start(pipe, io::stderr())?;
+        }
+        Ok(())
     }
 
     fn start(
         &mut self,
-        from: impl Read + AsFd + Send + 'static,
-        to: impl Write + Send + 'static,
+        pipe: impl Read + AsFd + Send + 'static,
+        output: impl Write + Send + 'static,
     ) -> Result<()> {
         let job_ended = Arc::clone(&self.job_ended);
-        // If our own output has closed, the pipe closes too, and the rank finds out as it would alone.
-        self.threads.push(spawn_thread(move || drop(relay(from, to, &job_ended)))?);
+        let thread = std::thread::Builder::new().spawn(move || {
+            // If the launcher's own output is closed, the relay ends and closes the pipe. The rank
+            // then sees a broken pipe, as it would without a launcher.
+            let _ = relay(pipe, output, &job_ended);
+        });
+        self.threads.push(thread.map_err(|cause| Error::system("start a thread", cause))?);
         Ok(())
     }
 }
 
-impl Drop for Relays {
+impl Drop for OutputRelays {
     fn drop(&mut self) {
         self.job_ended.store(true, Ordering::Release);
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
     }
 }
 
-fn relay(mut from: impl Read + AsFd, mut to: impl Write, job_ended: &AtomicBool) -> io::Result<()> {
-    // One lock for both streams, which are often the same terminal or file.
-    static WRITING: Mutex<()> = Mutex::new(());
-    let mut emit = |bytes: &[u8]| {
-        let _lock = WRITING.lock();
-        to.write_all(bytes).and_then(|()| to.flush())
-    };
-    let (mut pending, mut chunk) = (Vec::new(), vec![0; READ_BYTES]);
-    // A daemon that a rank started may keep the pipe open for ever, so the end of the job counts too.
-    let mut reads_left = READS_AFTER_THE_END;
-    while reads_left > 0 {
-        let is_over = job_ended.load(Ordering::Acquire);
-        let pause = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-        let len = match poll(&mut [PollFd::new(&from, PollFlags::IN)], Some(&pause)) {
-            Ok(0) if is_over => 0,
-            Ok(0) | Err(rustix::io::Errno::INTR) => continue,
-            _ => from.read(&mut chunk)?,
-        };
+fn relay(
+    mut pipe: impl Read + AsFd,
+    mut output: impl Write,
+    job_ended: &AtomicBool,
+) -> io::Result<()> {
+    let poll_interval = Timespec::try_from(OUTPUT_POLL_INTERVAL).map_err(io::Error::other)?;
+    let mut chunk = vec![0; READ_BYTES];
+    // This holds the start of a line whose end has not been read yet.
+    let mut pending = Vec::new();
+    let mut reads_after_job_end = 0;
+    while reads_after_job_end < MAX_READS_AFTER_JOB_END {
+        // The flag is read before the poll, so an empty pipe then means that nothing more will come.
+        let has_job_ended = job_ended.load(Ordering::Acquire);
+        match poll(&mut [PollFd::new(&pipe, PollFlags::IN)], Some(&poll_interval)) {
+            Ok(0) if has_job_ended => break,
+            Ok(0) | Err(Errno::INTR) => continue,
+            _ => {}
+        }
+        let len = pipe.read(&mut chunk)?;
         if len == 0 {
             break;
         }
-        reads_left -= usize::from(is_over);
-        let lines =
-            chunk[..len].iter().rposition(|&byte| byte == b'\n').map(|at| pending.len() + at + 1);
-        pending.extend_from_slice(&chunk[..len]);
-        if let Some(end) = lines.or((pending.len() > LONGEST_LINE).then_some(pending.len())) {
-            emit(&pending[..end])?;
-            pending.drain(..end);
+        if has_job_ended {
+            reads_after_job_end += 1;
         }
+
+        let chunk_start = pending.len();
+        pending.extend_from_slice(&chunk[..len]);
+        let write_len = match chunk[..len].iter().rposition(|&byte| byte == b'\n') {
+            Some(last_newline) => chunk_start + last_newline + 1,
+            None if pending.len() > MAX_LINE_BYTES => pending.len(),
+            None => continue,
+        };
+        write_exclusively(&mut output, &pending[..write_len])?;
+        pending.drain(..write_len);
     }
-    if pending.is_empty() { Ok(()) } else { emit(&[&pending[..], b"\n"].concat()) }
+    if !pending.is_empty() {
+        pending.push(b'\n');
+        write_exclusively(&mut output, &pending)?;
+    }
+    Ok(())
+}
+
+fn write_exclusively(output: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
+    // stdout and stderr share this lock, because they are often the same terminal or file.
+    static OUTPUT_LOCK: Mutex<()> = Mutex::new(());
+    let _guard = OUTPUT_LOCK.lock();
+    output.write_all(bytes)?;
+    output.flush()
 }

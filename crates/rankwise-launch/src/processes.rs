@@ -1,97 +1,109 @@
-//! The processes of a job, and the guarantee that none is left behind.
+//! Starts the ranks' processes, and makes sure that none outlives the launcher.
+//!
+//! The launcher cannot clean up after a SIGKILL, so two mechanisms work without it:
+//!
+//! - The ranks and their descendants share a process group with a small shell, the group leader. That
+//!   shell kills the whole group when its stdin, a pipe from the launcher, closes.
+//! - Each rank asks the kernel for a SIGKILL when its parent dies (`PR_SET_PDEATHSIG`). This covers a
+//!   rank that has left the process group.
 
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rankwise_backend::{Error, ErrorKind, Result};
 use rustix::process::{self, Pid, Signal};
 
-/// Waits for its input to close, which happens however the launcher ends, and kills its group.
-const GUARDIAN: &str = "trap '' INT TERM HUP; read _; kill -KILL 0";
+/// The group leader ignores the signals that are sent to stop the ranks, so that it outlives them.
+const GROUP_LEADER_SCRIPT: &str = "trap '' INT TERM HUP; read _; kill -KILL 0";
 
-/// All ranks, and whatever they start, are in the guardian's process group.
-pub struct Ranks {
-    guardian: Child,
+/// The processes of a job. Dropping this kills and reaps them.
+pub struct RankProcesses {
+    group_leader: Child,
+    /// The ranks' processes, indexed by rank.
     children: Vec<Child>,
 }
 
-impl Ranks {
+impl RankProcesses {
     pub fn new() -> Result<Self> {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", GUARDIAN]).process_group(0);
+        command.args(["-c", GROUP_LEADER_SCRIPT]).process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let guardian = command.spawn().map_err(|cause| Error::system("start /bin/sh", cause))?;
-        Ok(Self { guardian, children: Vec::new() })
+        let group_leader =
+            command.spawn().map_err(|cause| Error::system("start /bin/sh", cause))?;
+        Ok(Self { group_leader, children: Vec::new() })
     }
 
     pub fn len(&self) -> usize {
         self.children.len()
     }
 
+    /// Starts the next rank.
     pub fn spawn(&mut self, mut command: Command) -> Result<&mut Child> {
         let launcher = process::getpid();
-        // This reaches a rank that has left the process group.
         let die_with_launcher = move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if process::getppid() == Some(launcher) {
-                Ok(())
-            } else {
-                Err(io::ErrorKind::Other.into())
+            // If the launcher died before that call, the signal will never come.
+            if process::getppid() != Some(launcher) {
+                return Err(io::ErrorKind::Other.into());
             }
+            Ok(())
         };
-        // SAFETY: between fork and exec it makes two system calls and allocates nothing.
+        // SAFETY: `pre_exec` requires the closure to be async-signal-safe, because it runs between
+        // `fork` and `exec`. It makes only the `prctl` and `getppid` system calls, and its errors are
+        // plain codes, so it neither allocates nor takes a lock.
         unsafe { command.pre_exec(die_with_launcher) };
-        let child = command.process_group(self.guardian.id() as i32).spawn().map_err(|cause| {
-            let kind = match cause.kind() {
-                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
-                    ErrorKind::InvalidArgument
-                }
-                _ => ErrorKind::System,
-            };
-            let program = std::path::Path::new(command.get_program());
-            let is_bare = !program.as_os_str().as_encoded_bytes().contains(&b'/');
-            let hint = is_bare.then(|| match program.is_file() {
-                true => format!("; write ./{}", program.display()),
-                false => "; a name without a / is looked for in PATH alone".into(),
-            });
-            Error::new(
-                kind,
-                format!("cannot start {program:?}: {cause}{}", hint.unwrap_or_default()),
-            )
-        })?;
+        command.process_group(self.group_leader.id() as i32);
+        let child = command.spawn().map_err(|cause| spawn_error(&command, &cause))?;
         let rank = self.children.len();
         self.children.push(child);
         Ok(&mut self.children[rank])
     }
 
-    /// Collects a rank that has exited.
+    /// Returns the exit status of a rank that has exited, and frees its process id.
     pub fn reap(&mut self, rank: usize) -> io::Result<ExitStatus> {
         self.children[rank].wait()
     }
 
-    /// Only processes that have not been reaped are signalled, so no id can have been reused.
+    /// Sends `signal` to the process group, and to each running rank that has left it.
+    ///
+    /// Only processes that have not been reaped are signalled, so none of the ids can have been reused.
     pub fn signal(&mut self, signal: Signal) {
-        let group = Pid::from_child(&self.guardian);
+        let group = Pid::from_child(&self.group_leader);
         let _ = process::kill_process_group(group, signal);
         for child in &mut self.children {
             let pid = Pid::from_child(child);
-            if matches!(child.try_wait(), Ok(None)) && process::getpgid(Some(pid)) != Ok(group) {
+            let is_running = matches!(child.try_wait(), Ok(None));
+            if is_running && process::getpgid(Some(pid)) != Ok(group) {
                 let _ = process::kill_process(pid, signal);
             }
         }
     }
 }
 
-impl Drop for Ranks {
+impl Drop for RankProcesses {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
-        for child in self.children.iter_mut().chain([&mut self.guardian]) {
+        for child in &mut self.children {
             let _ = child.wait();
         }
+        let _ = self.group_leader.wait();
     }
 }
 
-pub fn spawn_thread(work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
-    std::thread::Builder::new().spawn(work).map_err(|cause| Error::system("start a thread", cause))
+fn spawn_error(command: &Command, cause: &io::Error) -> Error {
+    let kind = match cause.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => ErrorKind::InvalidArgument,
+        _ => ErrorKind::System,
+    };
+    let program = Path::new(command.get_program());
+    let hint = if program.as_os_str().as_encoded_bytes().contains(&b'/') {
+        String::new()
+    } else if program.is_file() {
+        format!("; write ./{}", program.display())
+    } else {
+        "; a name without a / is looked for in PATH alone".into()
+    };
+    Error::new(kind, format!("cannot start {program:?}: {cause}{hint}"))
 }

@@ -1,4 +1,7 @@
-//! Waits for the ranks, and ends the job when one fails.
+//! Waits for the ranks to exit, and stops the job after a failure, a signal or its time limit.
+//!
+//! Stopping has two steps. The ranks first get SIGTERM, or the signal that the launcher received. Those
+//! that are left get SIGKILL after [`EXIT_TIMEOUT`], or at once if a second signal arrives.
 
 use std::process::Child;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -7,20 +10,18 @@ use std::time::{Duration, Instant};
 use rankwise_backend::{Error, Result};
 use rankwise_store::__private::{blamed, exit_key};
 use rankwise_store::{Store, TcpStore};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
 
-use crate::Outcome;
-use crate::ranks::{Ranks, spawn_thread};
-
-/// Time for the other ranks to notice a failure and say what they saw.
-const TIME_TO_REPORT: Duration = Duration::from_secs(2);
-/// Time to clean up after a signal.
-const TIME_TO_EXIT: Duration = Duration::from_secs(5);
+use crate::outcome::{Outcome, RankFailure};
+use crate::processes::RankProcesses;
+use crate::timeouts::{EXIT_TIMEOUT, FAILURE_REPORT_TIMEOUT};
 
 enum Event {
+    /// This rank has exited, and has not been reaped yet.
     Exited(usize),
+    /// The launcher has received this signal.
     Signalled(Signal),
 }
 
@@ -28,87 +29,159 @@ pub struct Supervisor {
     store: TcpStore,
     sender: Sender<Event>,
     events: Receiver<Event>,
+    /// Ends the thread that listens for signals, if there is one.
     signals: Option<Handle>,
 }
 
 impl Supervisor {
     pub fn new(store: TcpStore, forward_signals: bool) -> Result<Self> {
         let (sender, events) = mpsc::channel();
-        let mut supervisor = Self { store, sender: sender.clone(), events, signals: None };
+        let mut supervisor = Self { store, sender, events, signals: None };
         if forward_signals {
-            let signals = Signals::new([SIGINT, SIGTERM]);
-            let mut signals = signals.map_err(|cause| Error::system("catch Ctrl-C", cause))?;
-            supervisor.signals = Some(signals.handle());
-            spawn_thread(move || {
-                for signal in signals.forever().filter_map(Signal::from_named_raw) {
-                    let _ = sender.send(Event::Signalled(signal));
-                }
-            })?;
+            supervisor.listen_for_signals()?;
         }
         Ok(supervisor)
     }
 
-    /// A thread for each rank, so that exits are heard in the order in which they happen.
-    pub fn watch(&self, rank: usize, child: &Child) -> Result<()> {
-        let (pid, sender) = (Pid::from_child(child), self.sender.clone());
-        let wait = move || {
-            let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-            let _ =
-                rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), options));
-            let _ = sender.send(Event::Exited(rank));
-        };
-        spawn_thread(wait).map(drop)
+    fn listen_for_signals(&mut self) -> Result<()> {
+        let mut signals = Signals::new([SIGINT, SIGTERM])
+            .map_err(|cause| Error::system("catch Ctrl-C", cause))?;
+        self.signals = Some(signals.handle());
+        let sender = self.sender.clone();
+        spawn("signal", move || {
+            for signal in signals.forever().filter_map(Signal::from_named_raw) {
+                let _ = sender.send(Event::Signalled(signal));
+            }
+        })
     }
 
-    pub fn wait(&self, ranks: &mut Ranks, keep_going: bool, limit: Option<Duration>) -> Outcome {
-        let after = |delay, signal| Instant::now().checked_add(delay).map(|at| (at, signal));
-        let mut outcome = Outcome::default();
-        let mut next_signal = limit.and_then(|limit| after(limit, Signal::TERM));
-        let (mut running, mut is_stopping) = (ranks.len(), false);
-        while running > 0 {
-            let patience = next_signal.map_or(Duration::MAX, |(at, _)| at - Instant::now());
-            let signal = match self.events.recv_timeout(patience) {
-                Ok(Event::Exited(rank)) => {
-                    running -= 1;
-                    let status = ranks.reap(rank).map_err(|cause| cause.to_string());
-                    let how = status.as_ref().map_or_else(Clone::clone, ToString::to_string);
-                    // Without it the others wait longer, and no more.
-                    let _ = self.store.set(&exit_key(rank), how.as_bytes());
-                    if is_stopping {
-                        outcome.stopped.push(rank);
-                    } else if !status.is_ok_and(|status| status.success()) {
-                        if outcome.failures.is_empty() {
-                            outcome.blamed = blamed(&self.store);
-                            next_signal = after(TIME_TO_REPORT, Signal::TERM)
-                                .filter(|_| !keep_going)
-                                .or(next_signal);
-                        }
-                        outcome.failures.push((rank, how));
-                    }
-                    continue;
-                }
-                // A second Ctrl-C does not wait.
-                Ok(Event::Signalled(_)) if is_stopping => Signal::KILL,
-                Ok(Event::Signalled(signal)) => {
-                    outcome.cut_short = Some("was interrupted");
-                    signal
-                }
-                Err(_) => {
-                    if !is_stopping && (keep_going || outcome.failures.is_empty()) {
-                        outcome.cut_short = Some("ran out of time");
-                    }
-                    next_signal.map_or(Signal::KILL, |(_, signal)| signal)
-                }
+    /// Starts a thread that reports the exit of `child`. With a thread for each rank, the exits are
+    /// reported in the order in which they happen, which polling could not tell.
+    pub fn watch(&self, rank: usize, child: &Child) -> Result<()> {
+        let pid = Pid::from_child(child);
+        let sender = self.sender.clone();
+        spawn("waitid", move || {
+            // `NOWAIT` leaves the reaping to `RankProcesses`, which may still signal this process id.
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
+            let _ = sender.send(Event::Exited(rank));
+        })
+    }
+
+    /// Blocks until all ranks have exited.
+    pub fn wait(
+        &self,
+        processes: &mut RankProcesses,
+        keep_going: bool,
+        time_limit: Option<Duration>,
+    ) -> Outcome {
+        let mut job = RunningJob {
+            store: &self.store,
+            running_ranks: processes.len(),
+            processes,
+            keep_going,
+            is_stopping: false,
+            deadline: time_limit.and_then(deadline_after),
+            outcome: Outcome::default(),
+        };
+        while job.running_ranks > 0 {
+            let timeout = match job.deadline {
+                Some(deadline) => deadline.saturating_duration_since(Instant::now()),
+                None => Duration::MAX,
             };
-            ranks.signal(signal);
-            (next_signal, is_stopping) = (after(TIME_TO_EXIT, Signal::KILL), true);
+            match self.events.recv_timeout(timeout) {
+                Ok(Event::Exited(rank)) => job.on_exit(rank),
+                Ok(Event::Signalled(signal)) => job.on_signal(signal),
+                // The channel cannot disconnect, since `self` holds a sender.
+                Err(_) => job.on_deadline(),
+            }
         }
-        outcome
+        job.outcome
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        self.signals.iter().for_each(Handle::close);
+        if let Some(signals) = &self.signals {
+            signals.close();
+        }
     }
+}
+
+/// The state of [`Supervisor::wait`].
+struct RunningJob<'a> {
+    store: &'a TcpStore,
+    processes: &'a mut RankProcesses,
+    keep_going: bool,
+    running_ranks: usize,
+    /// Whether the ranks have been signalled. From then on, an exit does not count as a failure.
+    is_stopping: bool,
+    /// When the ranks get their next signal: SIGTERM at first, and SIGKILL once `is_stopping` is set.
+    deadline: Option<Instant>,
+    outcome: Outcome,
+}
+
+impl RunningJob<'_> {
+    fn on_exit(&mut self, rank: usize) {
+        self.running_ranks -= 1;
+        let exit = self.processes.reap(rank);
+        let status = match &exit {
+            Ok(status) => status.to_string(),
+            Err(cause) => cause.to_string(),
+        };
+        // The other ranks learn of the exit from this key. If it cannot be set, they only find out later.
+        let _ = self.store.set(&exit_key(rank), status.as_bytes());
+
+        if self.is_stopping {
+            self.outcome.stopped.push(rank);
+            return;
+        }
+        if exit.is_ok_and(|status| status.success()) {
+            return;
+        }
+        if self.outcome.failures.is_empty() {
+            self.outcome.blamed = blamed(self.store);
+            if !self.keep_going {
+                self.deadline = deadline_after(FAILURE_REPORT_TIMEOUT);
+            }
+        }
+        self.outcome.failures.push(RankFailure { rank, status });
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        if self.is_stopping {
+            // A user who presses Ctrl-C again does not want to wait.
+            self.stop_ranks(Signal::KILL);
+        } else {
+            self.outcome.stop_reason = Some("was interrupted");
+            self.stop_ranks(signal);
+        }
+    }
+
+    fn on_deadline(&mut self) {
+        if self.is_stopping {
+            self.stop_ranks(Signal::KILL);
+            return;
+        }
+        // Unless a failure set this deadline, it is the job's time limit.
+        if self.keep_going || self.outcome.failures.is_empty() {
+            self.outcome.stop_reason = Some("ran out of time");
+        }
+        self.stop_ranks(Signal::TERM);
+    }
+
+    fn stop_ranks(&mut self, signal: Signal) {
+        self.processes.signal(signal);
+        self.is_stopping = true;
+        self.deadline = deadline_after(EXIT_TIMEOUT);
+    }
+}
+
+/// A delay that is too long for an `Instant` gives no deadline.
+fn deadline_after(delay: Duration) -> Option<Instant> {
+    Instant::now().checked_add(delay)
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    rankwise_util::thread::spawn(name, work).map_err(|cause| Error::system("start a thread", cause))
 }

@@ -1,41 +1,18 @@
-//! What a case has to work with.
+//! What a running case uses: its groups, its device, and a barrier that bypasses the backend.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise::{AnyBackend, Device, DeviceBuffer, Element, ProcessGroup, Rejected, Store};
+use rankwise::{AnyBackend, Device, DeviceBuffer, Element, ProcessGroup, Store};
 
-/// Why a case failed on this rank.
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error(transparent)]
-    Error(#[from] rankwise::Error),
-    #[error("{0}")]
-    Wrong(String),
-}
+use crate::failure::{CaseResult, ensure};
+use crate::timeouts::STORE_BARRIER_POLL_INTERVAL;
 
-impl<T> From<Rejected<T>> for Failure {
-    fn from(rejected: Rejected<T>) -> Self {
-        Self::Error(rejected.into())
-    }
-}
-
-pub type Checked<T = ()> = Result<T, Failure>;
-
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err($crate::context::Failure::Wrong(format!($($message)*)));
-        }
-    };
-}
-pub(crate) use ensure;
-
-/// One rank of a run.
+/// The part of a rank's state that is the same for all cases.
 #[derive(Debug)]
-pub struct Member {
+pub struct RankInfo {
     pub backend: AnyBackend,
     pub device: Device,
     pub store: Arc<dyn Store>,
@@ -43,98 +20,125 @@ pub struct Member {
     pub size: usize,
 }
 
-impl Member {
-    /// Counts this rank in at `key`; the last to come sets the key that is returned.
-    pub fn arrive(&self, key: &str) -> rankwise::Result<String> {
-        let all_here = format!("{key}/all");
-        if self.store.add(key, 1)? == self.size as i64 {
-            self.store.set(&all_here, b"1")?;
+impl RankInfo {
+    /// Enters the store barrier called `name`, without waiting. Returns the key to wait for, which the
+    /// last rank to enter sets.
+    pub fn enter_barrier(&self, name: &str) -> rankwise::Result<String> {
+        let release_key = format!("{name}/all");
+        let arrived = self.store.add(name, 1)?;
+        if arrived == self.size as i64 {
+            self.store.set(&release_key, b"1")?;
         }
-        Ok(all_here)
+        Ok(release_key)
     }
 }
 
-/// One rank of one case.
+/// One rank's state for one case. The case's thread and the runner share it.
 #[derive(Debug)]
 pub struct Context {
-    pub member: Arc<Member>,
-    /// Unique to the case.
+    pub info: Arc<RankInfo>,
+    /// A name that is unique to this run of the case. It prefixes the case's keys and groups.
     pub name: String,
     timeout: Duration,
-    /// Passed on from case to case for as long as they pass, since making one can take seconds.
-    pub shared: Mutex<Option<ProcessGroup>>,
-    own: Mutex<Vec<ProcessGroup>>,
-    next_id: AtomicUsize,
-    abandoned: AtomicBool,
+    /// Creating a group can take seconds, so cases hand this one on for as long as they pass.
+    shared_group: Mutex<Option<ProcessGroup>>,
+    /// The groups that end with this case, in the order of their creation.
+    own_groups: Mutex<Vec<ProcessGroup>>,
+    next_name_id: AtomicUsize,
+    is_cancelled: AtomicBool,
 }
 
 impl Context {
     pub fn new(
-        member: &Arc<Member>,
+        info: Arc<RankInfo>,
         name: String,
         timeout: Duration,
-        shared: Option<ProcessGroup>,
+        shared_group: Option<ProcessGroup>,
     ) -> Self {
-        let (member, shared) = (Arc::clone(member), Mutex::new(shared));
-        let (own, next_id, abandoned) = Default::default();
-        Self { member, name, timeout, shared, own, next_id, abandoned }
+        Self {
+            info,
+            name,
+            timeout,
+            shared_group: Mutex::new(shared_group),
+            own_groups: Mutex::new(Vec::new()),
+            next_name_id: AtomicUsize::new(0),
+            is_cancelled: AtomicBool::new(false),
+        }
     }
 
-    fn unique(&self) -> String {
-        format!("{}/{}", self.name, self.next_id.fetch_add(1, Ordering::Relaxed))
+    /// All ranks ask for names in the same order, so they get the same ones.
+    fn unique_name(&self) -> String {
+        format!("{}/{}", self.name, self.next_name_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    fn build(&self, name: String) -> Checked<ProcessGroup> {
-        let Member { backend, device, store, rank, size } = &*self.member;
+    fn build_group(&self, name: String) -> CaseResult<ProcessGroup> {
+        let RankInfo { backend, device, store, rank, size } = &*self.info;
         let builder = ProcessGroup::builder(device.clone()).rank(*rank, *size, Arc::clone(store));
         Ok(builder.name(name).timeout(self.timeout).build_with(backend.clone())?)
     }
 
-    /// A group of all ranks, which earlier cases may have used.
-    pub fn group(&self) -> Checked<ProcessGroup> {
-        let existing = self.shared.lock().clone();
-        let group = existing.map_or_else(|| self.build(format!("{} onwards", self.name)), Ok)?;
-        Ok(self.shared.lock().insert(group).clone())
+    /// A group of all ranks, which earlier cases may have used and later ones will.
+    pub fn group(&self) -> CaseResult<ProcessGroup> {
+        if let Some(group) = &*self.shared_group.lock() {
+            return Ok(group.clone());
+        }
+        // The lock is not held here, because building can hang and `cancel` needs the lock.
+        let group = self.build_group(format!("{} onwards", self.name))?;
+        *self.shared_group.lock() = Some(group.clone());
+        Ok(group)
     }
 
-    /// A group of all ranks that has done nothing yet, and that the case may ruin.
-    pub fn fresh_group(&self) -> Checked<ProcessGroup> {
-        Ok(self.keep(self.build(self.unique())?))
+    /// Takes the group that [`group`](Self::group) returned, for the next case.
+    pub fn take_shared_group(&self) -> Option<ProcessGroup> {
+        self.shared_group.lock().take()
     }
 
-    /// Has `group` aborted if the case fails.
-    pub fn keep(&self, group: ProcessGroup) -> ProcessGroup {
-        self.own.lock().push(group.clone());
-        group
+    /// A new group of all ranks, which the case may abort or destroy.
+    pub fn fresh_group(&self) -> CaseResult<ProcessGroup> {
+        let group = self.build_group(self.unique_name())?;
+        self.track(group.clone());
+        Ok(group)
     }
 
-    /// Destroys the case's own groups, which all ranks do in the same order.
-    pub fn finish(&self) -> Checked {
-        let groups = self.own.lock().clone();
-        for group in groups.iter().rev().filter(|group| group.check().is_ok()) {
-            group.destroy()?;
+    /// Arranges for `group` to be destroyed if the case passes, and aborted if it fails.
+    pub fn track(&self, group: ProcessGroup) {
+        self.own_groups.lock().push(group);
+    }
+
+    /// Destroys those of the case's own groups that are still usable, newest first on every rank.
+    pub fn destroy_own_groups(&self) -> CaseResult {
+        let groups = self.own_groups.lock().clone();
+        for group in groups.iter().rev() {
+            if group.check().is_ok() {
+                group.destroy()?;
+            }
         }
         Ok(())
     }
 
-    /// Releases the case from whatever it waits for. A broken backend can block this.
-    pub fn abandon(&self) {
-        self.abandoned.store(true, Ordering::Relaxed);
-        let mut groups = self.own.lock().clone();
-        groups.extend(self.shared.lock().clone());
-        groups.iter().for_each(|group| group.abort("the case failed"));
+    /// Unblocks the case's thread after a failure. This can hang if the backend's `abort` is broken.
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Ordering::Relaxed);
+        let mut groups = self.own_groups.lock().clone();
+        if let Some(shared) = &*self.shared_group.lock() {
+            groups.push(shared.clone());
+        }
+        for group in &groups {
+            group.abort("the case failed");
+        }
     }
 
-    /// A barrier that does not involve the backend.
-    pub fn meet(&self) -> Checked {
-        let all_here = self.member.arrive(&self.unique())?;
-        while self.member.store.wait(&all_here, Duration::from_millis(100))?.is_none() {
-            ensure!(!self.abandoned.load(Ordering::Relaxed), "another rank failed");
+    /// A barrier that goes through the store, and so works whatever state the backend is in.
+    pub fn store_barrier(&self) -> CaseResult {
+        let release_key = self.info.enter_barrier(&self.unique_name())?;
+        while self.info.store.wait(&release_key, STORE_BARRIER_POLL_INTERVAL)?.is_none() {
+            ensure!(!self.is_cancelled.load(Ordering::Relaxed), "another rank failed");
         }
         Ok(())
     }
 
-    pub fn upload<T: Element>(&self, values: &[T]) -> Checked<DeviceBuffer> {
-        Ok(DeviceBuffer::from_slice(&self.member.device, values)?)
+    /// Copies `values` into a new buffer on this rank's device.
+    pub fn upload<T: Element>(&self, values: &[T]) -> CaseResult<DeviceBuffer> {
+        Ok(DeviceBuffer::from_slice(&self.info.device, values)?)
     }
 }

@@ -8,14 +8,17 @@
 //! # Ok::<(), rankwise::Error>(())
 //! ```
 //!
-//! Results are compared with a reference that shares no code with any backend. Ranks agree on each
-//! verdict through the store, so a broken backend cannot hide a failure; a case that hangs fails by
-//! name; and a run in which nothing passed is no success.
+//! Results are compared with a reference that shares no code with any backend. The ranks agree on each
+//! case's result through the store, so a broken backend cannot hide a failure. A case that hangs is
+//! reported as failed, and a run in which no case passed does not count as a success.
 
 mod cases;
 mod context;
+mod failure;
 mod report;
+mod runner;
 mod suite;
+mod timeouts;
 // For `rankwise bench`; no part of the API.
 #[doc(hidden)]
 pub mod workload;

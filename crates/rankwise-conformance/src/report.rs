@@ -1,16 +1,17 @@
-//! What a run found.
+//! The results of a run, and how they are printed.
 
 use std::fmt;
 
-/// How a case ended; the same on all ranks.
+/// The result of a case. All ranks get the same one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "outcome")]
 pub enum Verdict {
-    /// It passed on every rank.
+    /// The case passed on every rank.
     Passed,
-    /// It failed or hung, with the first rank's account of how.
+    /// The case failed or hung. The text comes from the first rank to report that.
     Failed(String),
-    /// It did not run, and why.
+    /// The case did not run, for the reason given.
     Skipped(String),
 }
 
@@ -18,9 +19,9 @@ pub enum Verdict {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CaseReport {
-    /// Its name, such as `all_reduce/sizes`.
+    /// The case's name, such as `all_reduce/sizes`.
     pub name: String,
-    /// How it ended.
+    /// The case's result.
     pub verdict: Verdict,
 }
 
@@ -28,8 +29,8 @@ impl fmt::Display for CaseReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.verdict {
             Verdict::Passed => write!(f, "ok      {}", self.name),
-            Verdict::Failed(how) => write!(f, "FAILED  {}: {how}", self.name),
-            Verdict::Skipped(why) => write!(f, "skipped {}: {why}", self.name),
+            Verdict::Failed(reason) => write!(f, "FAILED  {}: {reason}", self.name),
+            Verdict::Skipped(reason) => write!(f, "skipped {}: {reason}", self.name),
         }
     }
 }
@@ -39,7 +40,7 @@ impl fmt::Display for CaseReport {
 #[non_exhaustive]
 #[must_use]
 pub struct Report {
-    /// In the order in which they ran.
+    /// The cases, in the order in which they ran.
     pub cases: Vec<CaseReport>,
 }
 
@@ -72,8 +73,11 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut notable = self.cases.iter().filter(|case| case.verdict != Verdict::Passed);
-        notable.try_for_each(|case| writeln!(f, "{case}"))?;
+        for case in &self.cases {
+            if case.verdict != Verdict::Passed {
+                writeln!(f, "{case}")?;
+            }
+        }
         f.write_str(&self.summary())
     }
 }

@@ -1,22 +1,18 @@
-//! Runs the cases, and has the ranks agree on each verdict.
+//! The suite's options and entry points.
+//!
+//! The backend's type is erased on the way in, so the cases are compiled once, in this crate, and not
+//! again for every backend and test program.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rankwise::{
-    AnyBackend, CommBackend, Device, Error, ErrorKind, MemoryStore, ProcessGroup, Result, Store,
-};
+use rankwise::{AnyBackend, CommBackend, Device, MemoryStore, Result, Store};
 
-use crate::cases::{self, Case};
-use crate::context::{Context, Member};
-use crate::{CaseReport, Report, Verdict};
-
-const POLL: Duration = Duration::from_millis(50);
-/// How long a failed case gets to unwind before its thread is left behind.
-const TIME_TO_UNWIND: Duration = Duration::from_secs(5);
-const HANG_HINT: &str = "a call that waits must end once `deadline.check()` fails or `abort` is \
-                         called, and `abort`, `dump` and `health` must not wait for it";
+use crate::cases;
+use crate::context::RankInfo;
+use crate::report::{CaseReport, Report};
+use crate::runner::Runner;
+use crate::timeouts::DEFAULT_CASE_TIMEOUT;
 
 /// The conformance suite for one backend.
 #[derive(Clone, Debug)]
@@ -28,11 +24,11 @@ pub struct Suite {
 }
 
 impl Suite {
-    /// All cases, on `backend`.
+    /// A suite that runs all cases on `backend`.
     pub fn new(backend: impl CommBackend) -> Self {
         Self {
             backend: AnyBackend::new(backend),
-            timeout: Duration::from_secs(120),
+            timeout: DEFAULT_CASE_TIMEOUT,
             filter: String::new(),
         }
     }
@@ -42,7 +38,7 @@ impl Suite {
         Self { timeout, ..self }
     }
 
-    /// Only the cases whose names contain `text`.
+    /// Runs only the cases whose names contain `text`.
     pub fn only(self, text: impl Into<String>) -> Self {
         Self { filter: text.into(), ..self }
     }
@@ -50,25 +46,32 @@ impl Suite {
     /// Runs with `ranks` threads as the ranks. On a device backend, rank `r` has device `r`, with a
     /// stream of its own.
     pub fn run_threads(&self, ranks: usize) -> Result<Report> {
-        let devices =
-            (0..ranks).map(|rank| Device::for_backend(&self.backend, rank)?.with_new_stream());
-        let devices = devices.collect::<Result<Vec<_>>>()?;
+        let mut devices = Vec::new();
+        for rank in 0..ranks {
+            devices.push(Device::for_backend(&self.backend, rank)?.with_new_stream()?);
+        }
         let store: Arc<dyn Store> = Arc::new(MemoryStore::new());
-        let reports: Vec<_> = std::thread::scope(|scope| {
-            let start = |(rank, device)| {
+        let results: Vec<_> = std::thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (rank, device) in devices.into_iter().enumerate() {
                 let store = Arc::clone(&store);
-                scope.spawn(move || self.run_rank(rank, ranks, store, device, |_| {}))
-            };
-            let threads: Vec<_> = devices.into_iter().enumerate().map(start).collect();
+                threads
+                    .push(scope.spawn(move || self.run_rank(rank, ranks, store, device, |_| {})));
+            }
             threads.into_iter().map(|thread| thread.join()).collect()
         });
-        let first = reports.into_iter().next().unwrap_or_else(|| Ok(Ok(Report::default())));
-        first.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        // The ranks agree on every case, so rank 0's report stands for all of them.
+        match results.into_iter().next() {
+            Some(Ok(report)) => report,
+            Some(Err(panic)) => std::panic::resume_unwind(panic),
+            None => Ok(Report::default()),
+        }
     }
 
-    /// Runs as one of `size` ranks that meet in `store`, and tells `progress` of each case as it ends.
+    /// Runs as one of `size` ranks that share `store`, and calls `progress` after each case.
     ///
-    /// An error means that the run itself broke down.
+    /// A failed case is part of the report. An error means that the run could not go on, for example
+    /// because a rank died.
     pub fn run_rank(
         &self,
         rank: usize,
@@ -77,90 +80,23 @@ impl Suite {
         device: Device,
         mut progress: impl FnMut(&CaseReport),
     ) -> Result<Report> {
-        let run = store.add(&format!("check/runs/{rank}"), 1)?;
-        let member = Arc::new(Member { backend: self.backend.clone(), device, store, rank, size });
-        let (mut report, mut shared) = (Report::default(), None);
-        let cases = cases::all().into_iter().filter(|case| case.name.contains(&self.filter));
-        let mut cases = cases.peekable();
-        while let Some(case) = cases.next() {
+        let info = RankInfo { backend: self.backend.clone(), device, store, rank, size };
+        self.run_cases(info, &mut progress)
+    }
+
+    fn run_cases(&self, info: RankInfo, progress: &mut dyn FnMut(&CaseReport)) -> Result<Report> {
+        let mut runner = Runner::new(info, self.timeout)?;
+        let mut cases = cases::all();
+        cases.retain(|case| case.name.contains(&self.filter));
+        let case_count = cases.len();
+        let mut report = Report::default();
+        for (index, case) in cases.into_iter().enumerate() {
             let name = case.name.clone();
-            let verdict = if size < case.least_ranks {
-                Verdict::Skipped(format!("it needs {} ranks", case.least_ranks))
-            } else {
-                let context = Context::new(
-                    &member,
-                    format!("check {run}/{name}"),
-                    self.timeout,
-                    shared.take(),
-                );
-                let is_last = cases.peek().is_none();
-                let verdict;
-                (verdict, shared) = self.run_case(case, Arc::new(context), is_last)?;
-                verdict
-            };
-            let case = CaseReport { name, verdict };
-            progress(&case);
-            report.cases.push(case);
+            let is_last = index + 1 == case_count;
+            let case_report = CaseReport { name, verdict: runner.run(case, is_last)? };
+            progress(&case_report);
+            report.cases.push(case_report);
         }
         Ok(report)
     }
-
-    /// Returns the verdict, and the shared group if it can be used again.
-    fn run_case(
-        &self,
-        case: Case,
-        context: Arc<Context>,
-        is_last: bool,
-    ) -> Result<(Verdict, Option<ProcessGroup>)> {
-        let (member, start) = (Arc::clone(&context.member), Instant::now());
-        let failure_key = format!("{}/failure", context.name);
-        let (sender, ended) = mpsc::channel();
-        let inner = Arc::clone(&context);
-        spawn(move || {
-            let result = (case.run)(&inner).and_then(|()| {
-                if let Some(group) = inner.shared.lock().take_if(|_| is_last) {
-                    inner.keep(group);
-                }
-                inner.finish()
-            });
-            let _ = sender.send(result.map_err(|failure| failure.to_string()));
-        })?;
-
-        let result = loop {
-            match ended.recv_timeout(POLL) {
-                Ok(result) => break result,
-                Err(RecvTimeoutError::Disconnected) => break Err("it panicked".into()),
-                Err(_) if start.elapsed() >= self.timeout => {
-                    break Err(format!("it hung for {:?}; {HANG_HINT}", self.timeout));
-                }
-                // Another rank's failure is the verdict; this one would only wait for that rank.
-                Err(_) if member.store.get(&failure_key)?.is_some() => break Ok(()),
-                Err(_) => {}
-            }
-        };
-        if let Err(how) = result {
-            member.store.compare_set(
-                &failure_key,
-                b"",
-                format!("rank {}: {how}", member.rank).as_bytes(),
-            )?;
-        }
-        let all_here = member.arrive(&format!("{}/ended", context.name))?;
-        if member.store.wait(&all_here, self.timeout.saturating_add(2 * TIME_TO_UNWIND))?.is_none()
-        {
-            let message = format!("a rank died or froze in {}", context.name);
-            return Err(Error::new(ErrorKind::PeerLost, message));
-        }
-        let Some(how) = member.store.get(&failure_key)? else {
-            return Ok((Verdict::Passed, context.shared.lock().take()));
-        };
-        spawn(move || context.abandon())?;
-        let _ = ended.recv_timeout(TIME_TO_UNWIND.min(self.timeout));
-        Ok((Verdict::Failed(String::from_utf8_lossy(&how).into()), None))
-    }
-}
-
-fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name("rankwise-check".into()).spawn(work);
-    thread.map(drop).map_err(|cause| Error::system("start a thread", cause))
 }

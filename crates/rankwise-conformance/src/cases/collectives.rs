@@ -1,22 +1,23 @@
-//! Every operation in every form, type, reduction, size and root.
+//! Cases that run every operation in every form, type, reduction, size and root.
 
-use std::time::Duration;
+use rankwise::{DType, DeviceBuffer, ReduceOp, Work};
 
-use rankwise::{DType, ReduceOp};
-
-use super::{Case, case, judge, verify};
-use crate::context::{Checked, Context, ensure};
+use super::case::Case;
+use super::checks::{check_buffer, check_trial, run_and_check};
+use crate::context::Context;
+use crate::failure::{CaseResult, ensure};
+use crate::timeouts::LATE_RANK_DELAY;
 use crate::workload::{Form, Operation, Workload};
 
-/// Past the size at which any backend is likely to change its method for the last time.
+/// Backends switch algorithms by size. This is above the last threshold that any is likely to have.
 const LARGE_BYTES: usize = 9 << 20;
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for &operation in Operation::ALL.iter().filter(|&&operation| operation != Operation::Barrier) {
-        let mut add = |aspect, least_ranks, run: fn(&Context, Operation) -> Checked| {
+        let mut add = |aspect, min_ranks, run: fn(&Context, Operation) -> CaseResult| {
             let name = format!("{}/{aspect}", operation.name());
-            cases.push(case(name, least_ranks, move |context| run(context, operation)));
+            cases.push(Case::new(name, min_ranks, move |context| run(context, operation)));
         };
         add("types", 1, types);
         add("sizes", 1, sizes);
@@ -28,18 +29,18 @@ pub fn cases() -> Vec<Case> {
             add("roots", 2, roots);
         }
     }
-    cases.push(case("barrier/waits", 1, barrier_waits));
-    cases.push(case("order/started_then_borrowed", 1, started_then_borrowed));
+    cases.push(Case::new("barrier/waits", 1, barrier_waits));
+    cases.push(Case::new("order/started_then_borrowed", 1, started_then_borrowed));
     cases
 }
 
-fn types(context: &Context, operation: Operation) -> Checked {
+fn types(context: &Context, operation: Operation) -> CaseResult {
     let group = context.group()?;
     let reductions = if operation.reduces() { ReduceOp::ALL } else { &[ReduceOp::Sum] };
     for &dtype in DType::ALL {
         for &reduction in reductions.iter().filter(|reduction| reduction.supports(dtype)) {
             for &form in operation.forms() {
-                verify(
+                run_and_check(
                     &group,
                     Workload { reduction, ..Workload::new(operation, form, dtype, 333) },
                 )?;
@@ -49,35 +50,36 @@ fn types(context: &Context, operation: Operation) -> Checked {
     Ok(())
 }
 
-fn sizes(context: &Context, operation: Operation) -> Checked {
+fn sizes(context: &Context, operation: Operation) -> CaseResult {
     let group = context.group()?;
     let parts = if operation.divides() { group.size() } else { 1 };
+    // The count has 3 added, so that it is unlikely to be a whole number of chunks.
     let large = LARGE_BYTES / 4 / parts + 3;
     let floats = [0, 1, 2, 13, 1024, 4099, 70_001, large].map(|count| (DType::F32, count));
     let bytes = [1, 48, 49, 65_537].map(|count| (DType::U8, count));
     for (dtype, count) in floats.into_iter().chain(bytes) {
         for &form in operation.forms().iter().filter(|&&form| form != Form::Uneven) {
-            verify(&group, Workload::new(operation, form, dtype, count))?;
+            run_and_check(&group, Workload::new(operation, form, dtype, count))?;
         }
     }
     Ok(())
 }
 
-fn uneven(context: &Context, operation: Operation) -> Checked {
+fn uneven(context: &Context, operation: Operation) -> CaseResult {
     let group = context.group()?;
     for (seed, count) in [0, 1, 1, 1, 9, 9, 5000, 5000, 150_000].into_iter().enumerate() {
         let workload = Workload::new(operation, Form::Uneven, DType::I32, count);
-        verify(&group, Workload { seed, root: seed % group.size(), ..workload })?;
+        run_and_check(&group, Workload { seed, root: seed % group.size(), ..workload })?;
     }
     Ok(())
 }
 
-fn roots(context: &Context, operation: Operation) -> Checked {
+fn roots(context: &Context, operation: Operation) -> CaseResult {
     let group = context.group()?;
     for root in 0..group.size() {
         for &form in operation.forms() {
             for count in [5, 40_003] {
-                verify(
+                run_and_check(
                     &group,
                     Workload { root, ..Workload::new(operation, form, DType::I64, count) },
                 )?;
@@ -87,48 +89,67 @@ fn roots(context: &Context, operation: Operation) -> Checked {
     Ok(())
 }
 
-fn started(context: &Context, operation: Operation) -> Checked {
+/// Runs the operation through `start`, which is `async_op=True`, and then waits for it.
+fn started(context: &Context, operation: Operation) -> CaseResult {
     let group = context.group()?;
     for &form in operation.forms() {
-        let (root, reduction) = (group.size() - 1, ReduceOp::Max);
+        let root = group.size() - 1;
+        let reduction = ReduceOp::Max;
         let workload =
             Workload { root, reduction, ..Workload::new(operation, form, DType::F64, 20_011) };
-        judge(&group, workload, &workload.prepare(&group)?.start_and_wait(&group)?)?;
+        let trial = workload.prepare(&group)?.start_and_wait(&group)?;
+        check_trial(&group, workload, &trial)?;
     }
     Ok(())
 }
 
-/// Each rank in turn comes late, and leaves a note first that all must find afterwards.
-fn barrier_waits(context: &Context) -> Checked {
-    let (group, store) = (context.group()?, &context.member.store);
-    for late in 0..group.size().min(8) {
-        let note = format!("{}/note {late}", context.name);
-        if group.rank() == late {
-            std::thread::sleep(Duration::from_millis(30));
-            store.set(&note, b"1")?;
-        }
-        if late % 2 == 0 { group.barrier() } else { group.start().barrier()?.wait() }?;
-        ensure!(store.get(&note)?.is_some(), "a barrier ended before rank {late} had begun it");
-    }
-    Ok(())
-}
-
-/// Ranks mix started and borrowed calls differently, so only the order of issue can match them up.
-fn started_then_borrowed(context: &Context) -> Checked {
+/// Each rank in turn enters the barrier late, and sets a key just before. All ranks must see that key
+/// after the barrier.
+fn barrier_waits(context: &Context) -> CaseResult {
     let group = context.group()?;
-    let mut results = Vec::new();
+    let store = &context.info.store;
+    for late in 0..group.size().min(8) {
+        let key = format!("{}/note {late}", context.name);
+        if group.rank() == late {
+            std::thread::sleep(LATE_RANK_DELAY);
+            store.set(&key, b"1")?;
+        }
+        if late % 2 == 0 {
+            group.barrier()?;
+        } else {
+            group.start().barrier()?.wait()?;
+        }
+        ensure!(store.get(&key)?.is_some(), "a barrier ended before rank {late} had begun it");
+    }
+    Ok(())
+}
+
+/// Each rank makes a different mix of blocking and started calls. They can only match up if the group
+/// launches both kinds in the order in which they were issued.
+fn started_then_borrowed(context: &Context) -> CaseResult {
+    enum Issued {
+        Blocking(DeviceBuffer),
+        Started(Work<DeviceBuffer>),
+    }
+
+    let group = context.group()?;
+    let mut calls = Vec::new();
     for step in 0..12 {
         let mut buffer = context.upload(&vec![step as u32 + 1; 1000 + step])?;
-        results.push(if (step + group.rank()) % 3 == 0 {
-            group.all_reduce(&mut buffer, ReduceOp::Sum).map(|()| Ok(buffer))?
+        if (step + group.rank()) % 3 == 0 {
+            group.all_reduce(&mut buffer, ReduceOp::Sum)?;
+            calls.push(Issued::Blocking(buffer));
         } else {
-            Err(group.start().all_reduce(buffer, ReduceOp::Sum)?)
-        });
+            calls.push(Issued::Started(group.start().all_reduce(buffer, ReduceOp::Sum)?));
+        }
     }
-    for (step, result) in results.into_iter().enumerate().rev() {
-        let buffer = result.or_else(|work| work.stream_wait(group.device()))?;
+    for (step, call) in calls.into_iter().enumerate().rev() {
+        let buffer = match call {
+            Issued::Blocking(buffer) => buffer,
+            Issued::Started(work) => work.stream_wait(group.device())?,
+        };
         let sum = ((step + 1) * group.size()) as u32;
-        super::expect(&format!("operation {step}"), &buffer, &vec![sum; 1000 + step])?;
+        check_buffer(&format!("operation {step}"), &buffer, &vec![sum; 1000 + step])?;
     }
     Ok(group.synchronize()?)
 }

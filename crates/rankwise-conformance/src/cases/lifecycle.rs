@@ -1,29 +1,29 @@
-//! Destroy, abort and dump.
+//! Cases for `destroy`, `abort` and `dump`.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rankwise::{DeviceBuffer, ErrorKind, OperationState, ProcessGroup, ReduceOp};
 
-use super::{Case, case, expect};
-use crate::context::{Checked, Context, Failure, ensure};
-
-/// Generous for a call that must not wait, so that a busy machine does not fail it.
-const AT_ONCE: Duration = Duration::from_secs(2);
+use super::case::Case;
+use super::checks::check_buffer;
+use crate::context::Context;
+use crate::failure::{CaseResult, Failure, ensure};
+use crate::timeouts::{DUMP_POLL_INTERVAL, NONBLOCKING_CALL_TIMEOUT, STUCK_CALL_DELAY};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case("dump/records", 1, dump_records),
-        case("destroy/work_in_flight", 1, work_in_flight),
-        case("abort/stuck_collective", 2, |context| {
+        Case::new("dump/records", 1, dump_records),
+        Case::new("destroy/work_in_flight", 1, work_in_flight),
+        Case::new("abort/stuck_collective", 2, |context| {
             abort_while_stuck(context, |group, buffer| group.all_reduce(buffer, ReduceOp::Sum))
         }),
-        case("abort/stuck_receive", 2, |context| {
+        Case::new("abort/stuck_receive", 2, |context| {
             abort_while_stuck(context, |group, buffer| group.recv(buffer, 1))
         }),
     ]
 }
 
-fn dump_records(context: &Context) -> Checked {
+fn dump_records(context: &Context) -> CaseResult {
     let group = context.group()?;
     let mut buffer = context.upload(&[1.0_f32; 3])?;
     let line = line!() + 1;
@@ -31,14 +31,17 @@ fn dump_records(context: &Context) -> Checked {
     group.synchronize()?;
     let dump = group.dump();
     let is_right = dump.operations.last().is_some_and(|last| {
-        (&*last.call, last.line, last.label.as_deref(), last.state)
-            == ("all_reduce(min) f32[3]", line, Some("probe"), OperationState::Completed)
+        last.call == "all_reduce(min) f32[3]"
+            && last.line == line
+            && last.label.as_deref() == Some("probe")
+            && last.state == OperationState::Completed
     });
     ensure!(is_right && dump.failure.is_none(), "the dump ends with {:?}", dump.operations.last());
     Ok(())
 }
 
-fn work_in_flight(context: &Context) -> Checked {
+/// `destroy` must let the started operations finish, and must be harmless when it is repeated.
+fn work_in_flight(context: &Context) -> CaseResult {
     let group = context.fresh_group()?;
     let mut works = Vec::new();
     for step in 0..4_u32 {
@@ -46,7 +49,7 @@ fn work_in_flight(context: &Context) -> Checked {
     }
     group.destroy()?;
     for (step, work) in works.into_iter().enumerate() {
-        expect(
+        check_buffer(
             "work from before the destroy",
             &work.wait()?,
             &vec![(step * group.size()) as u32; 300_000],
@@ -65,13 +68,13 @@ fn work_in_flight(context: &Context) -> Checked {
 fn abort_while_stuck(
     context: &Context,
     stuck: fn(&ProcessGroup, &mut DeviceBuffer) -> rankwise::Result<()>,
-) -> Checked {
+) -> CaseResult {
     let group = context.fresh_group()?;
     group.barrier()?;
     let mut buffer = context.upload(&[1_i32; 1000])?;
-    context.meet()?;
+    context.store_barrier()?;
     if group.rank() != 0 {
-        context.meet()?;
+        context.store_barrier()?;
         group.abort("on purpose");
         return Ok(());
     }
@@ -79,25 +82,31 @@ fn abort_while_stuck(
     let result = std::thread::scope(|scope| {
         let call = scope.spawn(|| stuck(&group, &mut buffer).and_then(|()| group.synchronize()));
         while group.dump().operations.len() == calls_before && !call.is_finished() {
-            std::thread::sleep(Duration::from_millis(5));
+            std::thread::sleep(DUMP_POLL_INTERVAL);
         }
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(STUCK_CALL_DELAY);
         ensure!(!call.is_finished(), "a call that no other rank matched came to an end");
         let start = Instant::now();
         let state = group.dump().operations.last().map(|last| last.state);
         group.abort("on purpose");
+        // A second abort must be harmless.
         group.abort("on purpose");
-        ensure!(start.elapsed() < AT_ONCE, "dump and abort took {:?}", start.elapsed());
+        ensure!(
+            start.elapsed() < NONBLOCKING_CALL_TIMEOUT,
+            "dump and abort took {:?}",
+            start.elapsed()
+        );
         let is_pending = matches!(state, Some(OperationState::Running | OperationState::Queued));
         ensure!(is_pending, "the dump shows the stuck call as {state:?}");
-        context.meet()?;
-        call.join().map_err(|_| Failure::Wrong("the stuck call panicked".into()))
+        context.store_barrier()?;
+        call.join().map_err(|_| Failure::Assertion("the stuck call panicked".into()))
     })?;
     for (what, result) in [("the stuck call", result), ("a later call", group.barrier())] {
         let kind = result.map_err(|error| error.kind());
         ensure!(kind == Err(ErrorKind::Aborted), "after the abort, {what} gave {kind:?}");
     }
     ensure!(group.dump().failure.is_some(), "the dump of an aborted group shows no failure");
-    // This returns only if the stream has drained.
-    Ok(buffer.to_vec::<i32>().map(drop)?)
+    // This copy hangs if the aborted operation still blocks the stream.
+    buffer.to_vec::<i32>()?;
+    Ok(())
 }

@@ -8,6 +8,7 @@ use rankwise::{DType, ReduceOp, bf16, f16};
 /// The data repeats after this many elements. It is prime, so no chunk size is a multiple of it.
 const PERIOD: usize = 8191;
 
+/// A pseudo-random number that depends only on `words`, so every rank can compute any rank's data.
 pub fn hash(words: &[usize]) -> u64 {
     words.iter().fold(0x243f_6a88_85a3_08d3, |state: u64, &word| {
         let state = (state ^ word as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -16,37 +17,44 @@ pub fn hash(words: &[usize]) -> u64 {
     })
 }
 
-/// Whose data a stretch of a buffer holds.
+/// Whose data a segment of a buffer holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Source {
+    /// The input of this rank.
     Rank(usize),
+    /// The reduction of all ranks' inputs.
     Reduced,
     /// What an output holds before the operation.
     Filler,
 }
 
-/// `len` elements of `source`, from its index `start`.
+/// A contiguous range of a buffer, which holds `len` elements of `source`, from its index `start`.
 #[derive(Clone, Copy, Debug)]
-pub struct Stretch {
+pub struct Segment {
     pub source: Source,
     pub start: usize,
     pub len: usize,
 }
 
+/// Generates the elements of each [`Source`].
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
     pub dtype: DType,
-    /// `None` if the data is only moved, and can be any bits.
+    /// This is `None` if the operation only moves data, which can then have any bits.
     pub reduction: Option<ReduceOp>,
     pub ranks: usize,
     pub seed: usize,
 }
 
 impl Pattern {
-    pub fn bytes(&self, stretches: &[Stretch]) -> Vec<u8> {
-        let (size, mut bytes) = (self.dtype.size(), Vec::new());
-        for &Stretch { source, start, len } in stretches {
-            let (begin, end) = (bytes.len(), bytes.len() + len * size);
+    /// The contents of a buffer that consists of `segments`.
+    pub fn bytes(&self, segments: &[Segment]) -> Vec<u8> {
+        let size = self.dtype.size();
+        let mut bytes = Vec::new();
+        for &Segment { source, start, len } in segments {
+            let begin = bytes.len();
+            let end = begin + len * size;
+            // Only the first period is computed, and the rest is copied from it.
             for index in start..start + len.min(PERIOD) {
                 bytes.extend(&self.element(source, index % PERIOD).to_le_bytes()[..size]);
             }
@@ -57,62 +65,84 @@ impl Pattern {
         bytes
     }
 
-    /// The indices at which `actual` is not what `stretches` describe.
-    pub fn differences(&self, stretches: &[Stretch], actual: &[u8]) -> Vec<usize> {
-        let (size, expected) = (self.dtype.size(), self.bytes(stretches));
+    /// The indices at which `actual` is not what `segments` describe.
+    pub fn differences(&self, segments: &[Segment], actual: &[u8]) -> Vec<usize> {
+        let expected = self.bytes(segments);
         if expected == actual {
             return Vec::new();
         }
+        let size = self.dtype.size();
         let sources =
-            stretches.iter().flat_map(|stretch| std::iter::repeat_n(stretch.source, stretch.len));
-        let pairs = expected.chunks(size).zip(actual.chunks(size)).zip(sources).enumerate();
-        let is_close = |a, b| {
-            self.dtype.is_float() && (self.decode(a) - self.decode(b)).abs() <= self.tolerance()
-        };
-        pairs
-            .filter(|&(_, ((a, b), source))| {
-                a != b && !(source == Source::Reduced && is_close(a, b))
-            })
-            .map(|(index, _)| index)
-            .collect()
+            segments.iter().flat_map(|segment| std::iter::repeat_n(segment.source, segment.len));
+        let elements = expected.chunks(size).zip(actual.chunks(size));
+        let mut indices = Vec::new();
+        for (index, ((expected, actual), source)) in elements.zip(sources).enumerate() {
+            if !self.is_acceptable(source, expected, actual) {
+                indices.push(index);
+            }
+        }
+        indices
     }
 
-    /// The element of `bytes` at `index`; an integer in hexadecimal, where a stray byte stands out.
-    pub fn show(&self, bytes: &[u8], index: usize) -> String {
+    /// Only a floating-point reduction may differ from the expected bits, and only within tolerance.
+    fn is_acceptable(&self, source: Source, expected: &[u8], actual: &[u8]) -> bool {
+        if expected == actual {
+            return true;
+        }
+        source == Source::Reduced
+            && self.dtype.is_float()
+            && (self.decode(expected) - self.decode(actual)).abs() <= self.tolerance()
+    }
+
+    /// Formats the element of `bytes` at `index`. Integers are in hexadecimal, where a stray byte
+    /// stands out.
+    pub fn format_element(&self, bytes: &[u8], index: usize) -> String {
         let element = &bytes[index * self.dtype.size()..][..self.dtype.size()];
-        match self.dtype.is_float() {
-            true => format!("{:?}", self.decode(element)),
-            false => format!("{:#x}", bits(element)),
+        if self.dtype.is_float() {
+            format!("{:?}", self.decode(element))
+        } else {
+            format!("{:#x}", bits(element))
         }
     }
 
-    /// The element's bits, in the low bytes.
+    /// The bits of one element, in the low bytes of the result.
     fn element(&self, source: Source, index: usize) -> u64 {
-        let floats = || (0..self.ranks).map(|rank| self.float(rank, index));
-        let integers = || (0..self.ranks).map(|rank| self.integer(rank, index));
-        match (source, self.reduction) {
-            (Source::Filler, _) => hash(&[self.seed, usize::MAX, index]),
-            (Source::Rank(rank), Some(_)) if self.dtype.is_float() => {
+        let is_float = self.dtype.is_float();
+        match source {
+            Source::Filler => hash(&[self.seed, usize::MAX, index]),
+            Source::Rank(rank) if is_float && self.reduction.is_some() => {
                 self.encode(self.float(rank, index))
             }
-            (Source::Rank(rank), _) => self.integer(rank, index) as u64,
-            (Source::Reduced, op) if self.dtype.is_float() => self.encode(match op {
-                Some(ReduceOp::Prod) => floats().product(),
-                Some(ReduceOp::Min) => floats().fold(f64::INFINITY, f64::min),
-                Some(ReduceOp::Max) => floats().fold(f64::NEG_INFINITY, f64::max),
-                Some(ReduceOp::Avg) => floats().sum::<f64>() / self.ranks as f64,
-                _ => floats().sum(),
-            }),
-            (Source::Reduced, Some(ReduceOp::Prod)) => {
-                integers().fold(1, i128::wrapping_mul) as u64
-            }
-            (Source::Reduced, Some(ReduceOp::Min)) => integers().fold(i128::MAX, i128::min) as u64,
-            (Source::Reduced, Some(ReduceOp::Max)) => integers().fold(i128::MIN, i128::max) as u64,
-            (Source::Reduced, _) => integers().sum::<i128>() as u64,
+            Source::Rank(rank) => self.integer(rank, index) as u64,
+            Source::Reduced if is_float => self.encode(self.reduce_floats(index)),
+            // The truncation makes sums and products wrap, as they do in the element's own type.
+            Source::Reduced => self.reduce_integers(index) as u64,
         }
     }
 
-    /// Anywhere in the type's range; odd in a product, which would otherwise wrap to zero.
+    fn reduce_floats(&self, index: usize) -> f64 {
+        let operands = (0..self.ranks).map(|rank| self.float(rank, index));
+        match self.reduction {
+            Some(ReduceOp::Prod) => operands.product(),
+            Some(ReduceOp::Min) => operands.fold(f64::INFINITY, f64::min),
+            Some(ReduceOp::Max) => operands.fold(f64::NEG_INFINITY, f64::max),
+            Some(ReduceOp::Avg) => operands.sum::<f64>() / self.ranks as f64,
+            _ => operands.sum(),
+        }
+    }
+
+    fn reduce_integers(&self, index: usize) -> i128 {
+        let operands = (0..self.ranks).map(|rank| self.integer(rank, index));
+        match self.reduction {
+            Some(ReduceOp::Prod) => operands.fold(1, i128::wrapping_mul),
+            Some(ReduceOp::Min) => operands.fold(i128::MAX, i128::min),
+            Some(ReduceOp::Max) => operands.fold(i128::MIN, i128::max),
+            _ => operands.sum(),
+        }
+    }
+
+    /// An integer operand from anywhere in the type's range. The factors of a product are odd, since
+    /// even ones would soon make it wrap to zero.
     fn integer(&self, rank: usize, index: usize) -> i128 {
         let unused = 64 - 8 * self.dtype.size() as u32;
         let bits = hash(&[self.seed, rank, index]);
@@ -123,18 +153,20 @@ impl Pattern {
         value | i128::from(self.reduction == Some(ReduceOp::Prod))
     }
 
+    /// A floating-point operand. Most factors of a product are powers of two, and those of the later
+    /// ranks are 1, so that the product is exact and in range even for 16-bit types.
     fn float(&self, rank: usize, index: usize) -> f64 {
         let bits = hash(&[self.seed, rank, index]);
         let magnitude = match self.reduction {
             Some(ReduceOp::Prod) if rank < 4 => [0.5, 1.0, 2.0, 3.0][(bits >> 1) as usize % 4],
             Some(ReduceOp::Prod) if rank < 10 => [0.5, 1.0, 2.0][(bits >> 1) as usize % 3],
             Some(ReduceOp::Prod) => 1.0,
-            _ => (1 + (bits >> 1) % self.largest()) as f64,
+            _ => (1 + (bits >> 1) % self.max_magnitude()) as f64,
         };
         if bits & 1 == 0 { magnitude } else { -magnitude }
     }
 
-    fn precision(&self) -> i32 {
+    fn significand_bits(&self) -> i32 {
         match self.dtype {
             DType::BF16 => 8,
             DType::F16 => 11,
@@ -143,16 +175,20 @@ impl Pattern {
         }
     }
 
-    fn largest(&self) -> u64 {
-        ((1 << self.precision()) / self.ranks as u64).max(1)
+    /// The largest whole operand for which a sum over all ranks is still exact.
+    fn max_magnitude(&self) -> u64 {
+        ((1 << self.significand_bits()) / self.ranks as u64).max(1)
     }
 
-    /// Allows for scaling each operand before the sum, with a rounding at every step.
+    /// The allowed error. A backend may compute an average by scaling each operand before the sum,
+    /// which rounds at every step.
     fn tolerance(&self) -> f64 {
         if self.reduction != Some(ReduceOp::Avg) {
             return 0.0;
         }
-        (self.ranks + 2) as f64 * self.largest() as f64 * 0.5_f64.powi(self.precision())
+        (self.ranks + 2) as f64
+            * self.max_magnitude() as f64
+            * 0.5_f64.powi(self.significand_bits())
     }
 
     fn encode(&self, value: f64) -> u64 {
@@ -175,6 +211,7 @@ impl Pattern {
     }
 }
 
+/// Reads a little-endian element of up to 8 bytes.
 fn bits(element: &[u8]) -> u64 {
     element.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))
 }

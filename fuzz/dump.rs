@@ -1,10 +1,10 @@
-//! What `rankwise trace` does with dumps. Each line of the input is one.
+//! Fuzzes the parsing and analysis of dumps, as `rankwise trace` does them. Each input line is one dump.
 #![no_main]
 
-#[path = "../crates/rankwise-cli/src/trace/lateness.rs"]
-mod lateness;
 #[path = "../crates/rankwise-cli/src/trace/perfetto.rs"]
 mod perfetto;
+#[path = "../crates/rankwise-cli/src/trace/straggler.rs"]
+mod straggler;
 
 use rankwise::GroupDump;
 
@@ -15,6 +15,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         assert_eq!(GroupDump::from_json(&json).unwrap().to_json(), json);
         let _ = rankwise::__private::diagnose(&dump.group, &dumps).map(|error| error.to_string());
     }
-    let _ = lateness::find(&Vec::from_iter(&dumps)).map(|late| late.to_string());
+    let _ = straggler::find(&Vec::from_iter(&dumps)).map(|found| found.to_string());
     perfetto::timeline(&dumps);
 });

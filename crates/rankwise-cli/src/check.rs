@@ -1,14 +1,18 @@
-//! `rankwise check`.
+//! `rankwise check`: runs the conformance suite on a backend.
 
 use std::time::Duration;
 
-use rankwise::{CommBackend, Result};
-use rankwise_conformance::{CaseReport, Suite, Verdict};
+use rankwise::{CommBackend, Result, Store};
+use rankwise_conformance::{CaseReport, Report, Suite, Verdict};
 use rankwise_store::__private::parse_duration;
 use serde_json::json;
 
-use crate::job::{self, Rank};
-use crate::{complain, say};
+use crate::job::{self, RankContext};
+use crate::output::{print_error, print_line};
+
+/// How long the rank that hosts the store waits for the others to finish with it. They have only one
+/// read left, so a rank that takes longer has died.
+const STORE_RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -26,38 +30,32 @@ pub fn main(args: &Args, as_rank: bool) -> Result<bool> {
     args.job.run(as_rank, |_| Ok(()), |rank| check(args, rank, as_rank))
 }
 
-fn check(args: &Args, Rank { env, backend, device }: Rank, as_rank: bool) -> Result<bool> {
-    let (info, is_speaker) = (backend.info(), env.rank() == 0);
+fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
+    let RankContext { env, backend, device } = context;
+    let info = backend.info();
+    let is_rank_zero = env.rank() == 0;
     let filter = args.filter.as_deref().unwrap_or_default().trim();
     let suite = Suite::new(backend).timeout(args.timeout).only(filter);
     let store = env.store(args.timeout)?;
-    if is_speaker && !args.job.json {
-        say(format_args!("checking {info} with {} ranks on {}", env.size(), device.id()))?;
+    if is_rank_zero && !args.job.json {
+        print_line(format_args!("checking {info} with {} ranks on {}", env.size(), device.id()))?;
     }
     let report = suite.run_rank(env.rank(), env.size(), store.clone(), device, |case| {
-        if is_speaker {
-            // If the reader has gone, the summary below reports it.
-            let _ = if args.job.json { say(to_json(case)) } else { say(case) };
+        if is_rank_zero {
+            // If stdout is closed, printing the totals fails too, and reports it.
+            let _ = if args.job.json { print_line(to_json(case)) } else { print_line(case) };
         }
     })?;
-    // The store may live in rank 0, which must not take it away from a rank that is still reading.
-    if store.add("check/left", 1)? % env.size() as i64 == 0 {
-        let _ = store.set("check/left/all", b"1");
-    } else if store.is_served_by_this_process() {
-        store.wait("check/left/all", Duration::from_secs(5))?;
-    }
-    if !is_speaker {
-        // Our own launcher would take the first exit for the cause, and name an innocent rank.
+    release_store(&*store, env.size())?;
+
+    if !is_rank_zero {
+        // Under `--ranks`, only rank 0 exits with a failure. The launcher reports the first rank to
+        // fail, which would otherwise look like the rank at fault.
         return Ok(as_rank || report.is_success());
     }
-    if report.passed() + report.failed() == 0 {
-        complain(format_args!("no case ran, which is a failure (the filter is {filter:?})"));
-    }
-    if env.size() == 1 && report.skipped() > 0 {
-        complain("there is only one rank; add --ranks 3 to run the cases that were skipped");
-    }
+    print_hints(&report, filter, env.size());
     if args.job.json {
-        say(json!({
+        print_line(json!({
             "backend": info.name,
             "ranks": env.size(),
             "passed": report.passed(),
@@ -65,16 +63,39 @@ fn check(args: &Args, Rank { env, backend, device }: Rank, as_rank: bool) -> Res
             "skipped": report.skipped(),
         }))?;
     } else {
-        say(report.summary())?;
+        print_line(report.summary())?;
     }
     Ok(report.is_success())
+}
+
+/// Keeps the rank that hosts the store from exiting while another rank is still reading from it.
+fn release_store(store: &dyn Store, ranks: usize) -> Result<()> {
+    let finished = store.add("check/left", 1)?;
+    // The counter is not reset between runs that share a store.
+    let is_last = finished % ranks as i64 == 0;
+    if is_last {
+        // The host may exit as soon as it sees this key, before it has sent the reply.
+        let _ = store.set("check/left/all", b"1");
+    } else if store.is_served_by_this_process() {
+        store.wait("check/left/all", STORE_RELEASE_TIMEOUT)?;
+    }
+    Ok(())
+}
+
+fn print_hints(report: &Report, filter: &str, ranks: usize) {
+    if report.passed() + report.failed() == 0 {
+        print_error(format_args!("no case ran, which is a failure (the filter is {filter:?})"));
+    }
+    if ranks == 1 && report.skipped() > 0 {
+        print_error("there is only one rank; add --ranks 3 to run the cases that were skipped");
+    }
 }
 
 fn to_json(case: &CaseReport) -> serde_json::Value {
     let (result, reason) = match &case.verdict {
         Verdict::Passed => ("passed", None),
-        Verdict::Skipped(why) => ("skipped", Some(why.clone())),
-        Verdict::Failed(how) => ("failed", Some(how.clone())),
+        Verdict::Skipped(reason) => ("skipped", Some(reason.clone())),
+        Verdict::Failed(reason) => ("failed", Some(reason.clone())),
         other => ("failed", Some(format!("{other:?}"))),
     };
     json!({ "case": case.name, "result": result, "reason": reason })

@@ -5,11 +5,13 @@ use std::ffi::OsString;
 use rankwise::{AnyBackend, CommBackend, Device, Env, Result};
 use rankwise_launch::Job;
 
+use crate::output::print_error;
+
 #[derive(Debug, clap::Args)]
 #[group(id = "job")]
 pub struct Args {
     /// Start N ranks on this machine [default: be one rank of the job in the environment]
-    #[arg(long, value_name = "N", value_parser = count)]
+    #[arg(long, value_name = "N", value_parser = parse_positive)]
     ranks: Option<usize>,
     /// The backend: a name such as shm or nccl, nccl:/path/libnccl.so.2, or a plugin's path
     /// [default: RANKWISE_BACKEND, or shm]
@@ -23,52 +25,57 @@ pub struct Args {
     pub json: bool,
 }
 
-/// This process's part in the job.
-pub struct Rank {
+/// What a rank needs to build its group.
+pub struct RankContext {
     pub env: Env,
     pub backend: AnyBackend,
     pub device: Device,
 }
 
 impl Args {
-    /// Runs `rank` here, or in as many copies of this program as `--ranks` asks for.
+    /// Runs `run_rank` in this process, or starts the copies of this program that `--ranks` asks for.
+    /// Each copy gets the same arguments, and comes back here with `as_rank` set.
     ///
-    /// `validate` gets the number of ranks before any is started.
+    /// `validate` is called with the number of ranks before any is started, so that a mistake in the
+    /// arguments is reported once.
     pub fn run(
         &self,
         as_rank: bool,
         validate: impl FnOnce(usize) -> Result<()>,
-        rank: impl FnOnce(Rank) -> Result<bool>,
+        run_rank: impl FnOnce(RankContext) -> Result<bool>,
     ) -> Result<bool> {
         let backend = AnyBackend::open(self.backend.as_deref())?;
-        let Some(ranks) = self.ranks.filter(|_| !as_rank) else {
-            let env = Env::read()?;
-            validate(env.size())?;
-            return rank(Rank {
-                device: Device::for_backend(&backend, env.local_rank())?,
-                env,
-                backend,
-            });
-        };
-        validate(ranks)?;
-        launch(Job::of_this_program("--as-rank", ranks)?.share_gpu(self.share_gpu))
+        if let Some(ranks) = self.ranks
+            && !as_rank
+        {
+            validate(ranks)?;
+            return launch(Job::of_this_program("--as-rank", ranks)?.share_gpu(self.share_gpu));
+        }
+        let env = Env::read()?;
+        validate(env.size())?;
+        let device = Device::for_backend(&backend, env.local_rank())?;
+        run_rank(RankContext { env, backend, device })
     }
 }
 
+/// Runs `job`, reports a failure on stderr, and returns whether the job succeeded.
 pub fn launch(job: Job) -> Result<bool> {
-    // For the store, which is in this process.
+    // The launcher builds no group, but it hosts the store, whose warnings `RANKWISE_LOG` should show.
     rankwise::__private::start_logging()?;
     let outcome = job.forward_signals(true).run()?;
     if !outcome.is_success() {
-        crate::complain(&outcome);
+        print_error(&outcome);
     }
     Ok(outcome.is_success())
 }
 
-pub fn whole_number(text: &str) -> Result<usize, &'static str> {
+pub fn parse_whole_number(text: &str) -> Result<usize, &'static str> {
     text.trim().parse().map_err(|_| "expected a whole number")
 }
 
-pub fn count(text: &str) -> Result<usize, &'static str> {
-    whole_number(text).ok().filter(|&count| count > 0).ok_or("expected a whole number above 0")
+pub fn parse_positive(text: &str) -> Result<usize, &'static str> {
+    match parse_whole_number(text) {
+        Ok(number) if number > 0 => Ok(number),
+        _ => Err("expected a whole number above 0"),
+    }
 }

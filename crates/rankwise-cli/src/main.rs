@@ -1,17 +1,22 @@
 //! The `rankwise` program.
+//!
+//! Each command is a module with its `Args` and a `main`, which returns whether the job or check passed.
+//! The doc comments on clap's types are the text of `--help`.
 
 mod bench;
 mod check;
 mod doctor;
 mod job;
+mod output;
 mod run;
 mod trace;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use rankwise::{Error, ErrorKind, Result};
+use rankwise::ErrorKind;
+
+use crate::output::print_error;
 
 /// Collective communication for Rust.
 ///
@@ -50,25 +55,13 @@ fn main() -> ExitCode {
         Command::Trace(args) => trace::main(&args),
     };
     match passed {
-        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(1),
         Err(error) => {
-            complain(&error);
+            print_error(&error);
             let is_usage =
                 matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::InvalidConfig);
             ExitCode::from(if is_usage { 2 } else { 1 })
         }
     }
-}
-
-/// Prints a result. Unlike `println!`, it does not panic when the reader has gone.
-fn say(line: impl std::fmt::Display) -> Result<()> {
-    writeln!(std::io::stdout(), "{line}").map_err(|cause| Error::system("write the results", cause))
-}
-
-fn complain(problem: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("rankwise: {problem}\n").as_bytes());
-}
-
-fn usage(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
 }

@@ -1,4 +1,4 @@
-//! `rankwise run`.
+//! `rankwise run`: starts the ranks of a program on this machine.
 
 use std::ffi::OsString;
 
@@ -9,7 +9,7 @@ use rankwise_launch::Job;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = crate::job::count)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::job::parse_positive)]
     ranks: usize,
     /// Set RANKWISE_BACKEND in the ranks
     #[arg(long, value_name = "B")]
@@ -26,9 +26,15 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<bool> {
-    let job = Job::new(&args.command[0], &args.command[1..], args.ranks);
-    let job = args.backend.iter().fold(job, |job, backend| job.env("RANKWISE_BACKEND", backend));
-    // So that the ranks find the plugins that are installed beside this program, as `doctor` does.
-    let job = program_folder().into_iter().fold(job, |job, folder| job.env(INSTALL_DIR, folder));
-    crate::job::launch(job.keep_going(args.keep_going).share_gpu(args.share_gpu))
+    let mut job = Job::new(&args.command[0], &args.command[1..], args.ranks)
+        .keep_going(args.keep_going)
+        .share_gpu(args.share_gpu);
+    if let Some(backend) = &args.backend {
+        job = job.env("RANKWISE_BACKEND", backend);
+    }
+    // The ranks should find the plugins that are installed beside this program, as `doctor` does.
+    if let Some(folder) = program_folder() {
+        job = job.env(INSTALL_DIR, folder);
+    }
+    crate::job::launch(job)
 }

@@ -1,50 +1,51 @@
 //! The flags of `bench`, which are those of nccl-tests.
 
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use clap::ValueEnum;
-use rankwise::{DType, Env, Error, ReduceOp, Result};
+use rankwise::{DType, Env, ReduceOp, Result};
 use rankwise_conformance::workload::{Form, Operation};
 
-use super::plot::COLOURS;
-use crate::job::{self, count, whole_number};
-use crate::usage;
+use super::parse::{OneOrAll, parse_gpu_count, parse_one_or_all, parse_operation, parse_size};
+use super::plot::MAX_LINES;
+use crate::job::{self, parse_positive, parse_whole_number};
+use crate::output::usage_error;
 
-const DEFAULT_SIZES: (usize, usize) = (8, 64 << 20);
+const DEFAULT_MIN_BYTES: usize = 8;
+const DEFAULT_MAX_BYTES: usize = 64 << 20;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// all_reduce, reduce, broadcast, all_gather, reduce_scatter, all_to_all, gather, scatter,
     /// sendrecv or barrier
-    #[arg(value_name = "OP", value_parser = operation)]
+    #[arg(value_name = "OP", value_parser = parse_operation)]
     pub operation: Operation,
     /// The smallest size, such as 8, 64K or 1MiB: a rank's largest buffer [default: 8]
-    #[arg(short = 'b', long, value_name = "SIZE", value_parser = size)]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = parse_size)]
     minbytes: Option<usize>,
     /// The largest size [default: 64M]
-    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size)]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = parse_size)]
     maxbytes: Option<usize>,
     /// Multiply the size by this at each step
-    #[arg(short = 'f', long, value_name = "N", default_value = "2", value_parser = count)]
+    #[arg(short = 'f', long, value_name = "N", default_value = "2", value_parser = parse_positive)]
     stepfactor: usize,
     /// Add this to the size at each step instead
-    #[arg(short = 'i', long, value_name = "SIZE", value_parser = size, conflicts_with = "stepfactor")]
+    #[arg(short = 'i', long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "stepfactor")]
     stepbytes: Option<usize>,
     /// Calls per sample [default: enough for 500 us]
-    #[arg(short = 'n', long, value_name = "N", value_parser = count)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_positive)]
     pub iters: Option<usize>,
     /// Calls before the timing
-    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value = "1", value_parser = whole_number)]
+    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value = "1", value_parser = parse_whole_number)]
     pub warmup_iters: usize,
     /// The element type, such as f32, float or bf16, or all
-    #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32", value_parser = choice::<DType>)]
-    datatype: Choice<DType>,
+    #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32", value_parser = parse_one_or_all::<DType>)]
+    datatype: OneOrAll<DType>,
     /// The reduction: sum, prod, min, max, avg or all
-    #[arg(short = 'o', long, value_name = "OP", default_value = "sum", value_parser = choice::<ReduceOp>)]
-    op: Choice<ReduceOp>,
+    #[arg(short = 'o', long, value_name = "OP", default_value = "sum", value_parser = parse_one_or_all::<ReduceOp>)]
+    op: OneOrAll<ReduceOp>,
     /// The root [default: 0; a broadcast's rotates, so that calls cannot pipeline]
-    #[arg(short = 'r', long, value_name = "RANK", value_parser = whole_number)]
+    #[arg(short = 'r', long, value_name = "RANK", value_parser = parse_whole_number)]
     pub root: Option<usize>,
     /// Time only one placement
     #[arg(long, value_enum, ignore_case = true)]
@@ -53,10 +54,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
     /// As in nccl-tests; each rank has one GPU
-    #[arg(short = 'g', long, hide = true, value_parser = one_gpu)]
+    #[arg(short = 'g', long, hide = true, value_parser = parse_gpu_count)]
     ngpus: Option<usize>,
     /// As in nccl-tests; the results are always verified
-    #[arg(short = 'c', long, hide = true, value_parser = whole_number)]
+    #[arg(short = 'c', long, hide = true, value_parser = parse_whole_number)]
     check: Option<usize>,
     #[command(flatten)]
     pub job: job::Args,
@@ -68,168 +69,143 @@ enum Placement {
     InPlace,
 }
 
+/// An element type and a reduction to run all sizes with.
 #[derive(Clone, Copy, Debug)]
-enum Choice<T> {
-    One(T),
-    All,
-}
-
-impl<T> Choice<T> {
-    fn among<'a>(&'a self, all: &'a [T]) -> &'a [T] {
-        match self {
-            Self::One(one) => std::slice::from_ref(one),
-            Self::All => all,
-        }
-    }
+pub struct Series {
+    pub dtype: DType,
+    /// Operations that do not reduce have `Sum` here, and ignore it.
+    pub reduction: ReduceOp,
 }
 
 impl Args {
+    /// Checks the flags against each other, and against the number of ranks.
     pub fn validate(&self, ranks: usize) -> Result<()> {
-        let (name, (first, last)) = (self.operation.name(), self.range());
-        let problem = if first > last {
-            format!("-b {first} is larger than -e {last}")
-        } else if first < last && self.stepbytes.map_or(self.stepfactor == 1, |step| step == 0) {
-            "the size would never grow; use -f 2 or more, or -i with a size above 0".into()
-        } else if let Some(root) = self.root.filter(|&root| root >= ranks) {
-            format!("root {root} is out of range: the ranks are 0 to {}", ranks - 1)
-        } else if self.types().next().is_none() {
-            "avg needs a floating-point type".into()
-        } else if self.forms() == [None; 2] {
-            format!("{name} does not have that placement")
-        } else {
-            return self.plot.iter().try_for_each(|file| self.validate_plot(file));
+        let min_bytes = self.min_bytes();
+        let max_bytes = self.max_bytes();
+        if min_bytes > max_bytes {
+            return Err(usage_error(format!("-b {min_bytes} is larger than -e {max_bytes}")));
+        }
+        let size_grows = match self.stepbytes {
+            Some(step) => step > 0,
+            None => self.stepfactor > 1,
         };
-        Err(usage(problem))
-    }
-
-    fn validate_plot(&self, file: &Path) -> Result<()> {
-        let (lines, most) =
-            (self.types().count() * self.forms().iter().flatten().count(), COLOURS.len());
-        let folder = file.parent().filter(|folder| *folder != Path::new(""));
-        // The other ranks may be on machines without that folder.
-        let is_writer = Env::read()?.rank() == 0;
-        let problem = if !file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("svg"))
+        if min_bytes < max_bytes && !size_grows {
+            let message = "the size would never grow; use -f 2 or more, or -i with a size above 0";
+            return Err(usage_error(message));
+        }
+        if let Some(root) = self.root
+            && root >= ranks
         {
-            "it draws SVG, so end the name in .svg".into()
-        } else if self.sizes().all(|size| size == 0) {
-            "there is no size above 0 to draw against".into()
-        } else if lines > most {
-            format!("it has room for {most} lines, not {lines}; choose one -d, -o or --placement")
-        } else if is_writer && file.is_dir() {
-            "that is a folder".into()
-        } else if let Some(folder) = folder.filter(|folder| is_writer && !folder.is_dir()) {
-            format!("there is no folder {}", folder.display())
-        } else {
+            let message = format!("root {root} is out of range: the ranks are 0 to {}", ranks - 1);
+            return Err(usage_error(message));
+        }
+        if self.series().is_empty() {
+            return Err(usage_error("avg needs a floating-point type"));
+        }
+        if self.forms().is_empty() {
+            let name = self.operation.name();
+            return Err(usage_error(format!("{name} does not have that placement")));
+        }
+        if let Some(file) = &self.plot {
+            self.validate_plot(file)?;
+        }
+        Ok(())
+    }
+
+    /// Checks `--plot` now, so that a mistake does not show only after the whole benchmark has run.
+    fn validate_plot(&self, file: &Path) -> Result<()> {
+        let fail =
+            |problem: &str| Err(usage_error(format!("--plot {}: {problem}", file.display())));
+        let rank = Env::read()?.rank();
+        if !file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+            return fail("it draws SVG, so end the name in .svg");
+        }
+        if self.sizes().all(|size| size == 0) {
+            return fail("there is no size above 0 to draw against");
+        }
+        let lines = self.series().len() * self.forms().len();
+        if lines > MAX_LINES {
+            return fail(&format!(
+                "it has room for {MAX_LINES} lines, not {lines}; choose one -d, -o or --placement"
+            ));
+        }
+        // Only rank 0 writes the file, and the other ranks may be on machines without its folder.
+        if rank != 0 {
             return Ok(());
-        };
-        Err(usage(format!("--plot {}: {problem}", file.display())))
-    }
-
-    fn range(&self) -> (usize, usize) {
-        match (self.minbytes, self.maxbytes) {
-            _ if self.operation == Operation::Barrier => (0, 0),
-            (Some(first), last) => (first, last.unwrap_or(first.max(DEFAULT_SIZES.1))),
-            (None, Some(last)) => (last.min(DEFAULT_SIZES.0), last),
-            (None, None) => DEFAULT_SIZES,
         }
+        if file.is_dir() {
+            return fail("that is a folder");
+        }
+        if let Some(folder) = file.parent()
+            && folder != Path::new("")
+            && !folder.is_dir()
+        {
+            return fail(&format!("there is no folder {}", folder.display()));
+        }
+        Ok(())
     }
 
+    /// The default gives way to a smaller `-e`, so that `-e` alone is never an error.
+    fn min_bytes(&self) -> usize {
+        if self.operation == Operation::Barrier {
+            return 0;
+        }
+        self.minbytes.unwrap_or(DEFAULT_MIN_BYTES.min(self.maxbytes.unwrap_or(usize::MAX)))
+    }
+
+    /// The default gives way to a larger `-b`, so that `-b` alone is never an error.
+    fn max_bytes(&self) -> usize {
+        if self.operation == Operation::Barrier {
+            return 0;
+        }
+        self.maxbytes.unwrap_or(DEFAULT_MAX_BYTES.max(self.minbytes.unwrap_or(0)))
+    }
+
+    /// The sizes to measure, in bytes.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        let (first, last) = self.range();
-        let next = |&size: &usize| {
-            let next = match self.stepbytes {
-                Some(step) => size.checked_add(step)?,
-                None => size.checked_mul(self.stepfactor)?.max(1),
-            };
-            (next > size).then_some(next)
+        let max_bytes = self.max_bytes();
+        std::iter::successors(Some(self.min_bytes()), |&size| self.size_after(size))
+            .take_while(move |&size| size <= max_bytes)
+    }
+
+    /// Returns `None` if the size would overflow or stay the same.
+    fn size_after(&self, size: usize) -> Option<usize> {
+        let next = match self.stepbytes {
+            Some(step) => size.checked_add(step)?,
+            None => size.checked_mul(self.stepfactor)?.max(1),
         };
-        std::iter::successors(Some(first), next).take_while(move |&size| size <= last)
+        (next > size).then_some(next)
     }
 
-    pub fn types(&self) -> impl Iterator<Item = (DType, ReduceOp)> {
-        let ops =
-            if self.operation.reduces() { self.op.among(ReduceOp::ALL) } else { &[ReduceOp::Sum] };
-        let dtypes = self.datatype.among(DType::ALL).iter();
-        dtypes
-            .flat_map(|&dtype| ops.iter().map(move |&op| (dtype, op)))
-            .filter(|(dtype, op)| op.supports(*dtype))
-    }
-
-    /// The table's two halves, where they are to be timed.
-    pub fn forms(&self) -> [Option<Form>; 2] {
-        [(Placement::OutOfPlace, Form::OutOfPlace), (Placement::InPlace, Form::InPlace)].map(
-            |(placement, form)| {
-                let is_wanted = self.placement.is_none_or(|only| only == placement);
-                (is_wanted && self.operation.forms().contains(&form)).then_some(form)
-            },
-        )
-    }
-}
-
-/// Also takes `allreduce`, `All-Reduce` and nccl-tests' `alltoall_perf`.
-fn operation(text: &str) -> Result<Operation, String> {
-    let letters = |name: &str| name.to_ascii_lowercase().replace(['_', '-', ' '], "");
-    let wanted = letters(text);
-    let found = Operation::ALL
-        .iter()
-        .find(|known| letters(known.name()) == wanted.trim_end_matches("perf"));
-    found.copied().ok_or_else(|| {
-        let names: Vec<_> = Operation::ALL.iter().map(|known| known.name()).collect();
-        format!("expected one of {}", names.join(", "))
-    })
-}
-
-fn one_gpu(text: &str) -> Result<usize, &'static str> {
-    count(text).ok().filter(|&gpus| gpus == 1).ok_or("each rank has one GPU; use --ranks for more")
-}
-
-fn choice<T: FromStr<Err = Error>>(text: &str) -> Result<Choice<T>> {
-    if text.trim().eq_ignore_ascii_case("all") {
-        Ok(Choice::All)
-    } else {
-        text.parse().map(Choice::One)
-    }
-}
-
-/// As in nccl-tests, K, M and G are powers of 1024 however they are spelled.
-fn size(text: &str) -> Result<usize, &'static str> {
-    let lower = text.trim().to_ascii_lowercase();
-    let number = lower.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let shift = match &lower[number.len()..] {
-        "" | "b" => Some(0),
-        "k" | "kb" | "ki" | "kib" => Some(10),
-        "m" | "mb" | "mi" | "mib" => Some(20),
-        "g" | "gb" | "gi" | "gib" => Some(30),
-        "t" | "tb" | "ti" | "tib" => Some(40),
-        _ => None,
-    };
-    let bytes = shift
-        .zip(number.trim().parse::<f64>().ok())
-        .map(|(shift, count)| count * 2_f64.powi(shift));
-    let bytes = bytes.filter(|bytes| (0.0..=2_f64.powi(40)).contains(bytes));
-    bytes
-        .map(|bytes| bytes.round() as usize)
-        .ok_or("expected a size up to 1T, such as 4096, 64K or 1.5MiB")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_read_as_people_type_them() {
-        for text in ["64M", "64m", "64MiB", " 64 MB ", "65536K", "0.0625G", "67108864"] {
-            assert_eq!(size(text), Ok(64 << 20), "{text}");
+    /// The valid combinations of `-d` and `-o`.
+    pub fn series(&self) -> Vec<Series> {
+        let reductions =
+            if self.operation.reduces() { self.op.select(ReduceOp::ALL) } else { &[ReduceOp::Sum] };
+        let mut series = Vec::new();
+        for &dtype in self.datatype.select(DType::ALL) {
+            for &reduction in reductions {
+                if reduction.supports(dtype) {
+                    series.push(Series { dtype, reduction });
+                }
+            }
         }
-        for text in ["", "M", "-1", "64X", "1,024", "nan", "1e30"] {
-            assert!(size(text).is_err(), "{text}");
-        }
+        series
     }
 
-    #[test]
-    fn operations_have_their_other_spellings() {
-        for text in ["all_to_all", "alltoall_perf", " All-To-All "] {
-            assert_eq!(operation(text), Ok(Operation::AllToAll));
-        }
+    /// The placements that were asked for and that the operation has, with out-of-place first.
+    pub fn forms(&self) -> Vec<Form> {
+        let mut forms = match self.placement {
+            Some(Placement::OutOfPlace) => vec![Form::OutOfPlace],
+            Some(Placement::InPlace) => vec![Form::InPlace],
+            None => vec![Form::OutOfPlace, Form::InPlace],
+        };
+        forms.retain(|form| self.operation.forms().contains(form));
+        forms
+    }
+
+    /// Whether each call has a different root. With a fixed root, broadcasts would pipeline, and the
+    /// benchmark would show their throughput and not their latency.
+    pub fn rotates_root(&self) -> bool {
+        self.operation == Operation::Broadcast && self.root.is_none()
     }
 }

@@ -1,72 +1,96 @@
 //! Times one workload.
 //!
-//! A sample is a barrier and then a batch of back-to-back calls; its value is the slowest rank's time
-//! per call. The result is the median sample. Every element is checked before and after.
+//! A sample is a barrier and then a batch of back-to-back calls. Its value is the slowest rank's time
+//! per call, and the result is the median sample. Every element is checked before and after the timing.
 
 use std::time::Instant;
 
 use rankwise::{DeviceBuffer, ProcessGroup, ReduceOp, Result};
-use rankwise_conformance::workload::{Operation, Trial, Workload};
+use rankwise_conformance::workload::{Form, Trial, Workload};
 
-use super::Args;
+use super::args::Args;
 
-const SAMPLE_SECONDS: f64 = 500e-6;
-const LONGEST_BATCH: usize = 4096;
-const TOTAL_SECONDS: f64 = 0.15;
-const SAMPLES: (usize, usize) = (7, 2001);
+/// A batch grows until it takes this long, so that the barrier and the clock cost little beside it.
+const MIN_SAMPLE_SECONDS: f64 = 500e-6;
+const MAX_BATCH_CALLS: usize = 4096;
+/// Sampling goes on for this long, within the following limits on the number of samples.
+const SAMPLING_SECONDS: f64 = 0.15;
+const MIN_SAMPLES: usize = 7;
+const MAX_SAMPLES: usize = 2001;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Measurement {
+    pub form: Form,
     pub median_us: f64,
-    /// The host's time to queue one call; only on a device.
+    /// The host's time to enqueue one call. It is only measured on a device.
     pub enqueue_us: Option<f64>,
-    /// Over all ranks.
+    /// The number of wrong elements, summed over all ranks.
     pub wrong: u64,
 }
 
-struct Timer<'a> {
+/// The times of one batch. Each is the maximum over the ranks, so all ranks decide alike when to stop.
+struct Sample {
+    /// The time until the last call had completed.
+    complete_seconds: f64,
+    /// The time until the last call had returned.
+    enqueue_seconds: f64,
+    /// The time from the start of sampling to the end of this sample.
+    elapsed_seconds: f64,
+}
+
+struct Benchmark<'a> {
     group: &'a ProcessGroup,
     trial: Trial,
     root: usize,
-    rotates: bool,
+    rotates_root: bool,
 }
 
 pub fn measure(group: &ProcessGroup, workload: Workload, args: &Args) -> Result<Measurement> {
-    let rotates = workload.operation == Operation::Broadcast && args.root.is_none();
-    let mut timer = Timer { group, trial: workload.prepare(group)?, root: workload.root, rotates };
-    let wrong_before = timer.verify()?;
-    timer.trial.zero_output()?;
-    timer.calls(args.warmup_iters)?;
-    let batch = args.iters.map_or_else(|| timer.find_batch(), Ok)?;
-
-    let (start, mut samples) = (Instant::now(), Vec::new());
-    loop {
-        let [total, enqueue, elapsed] = timer.sample(batch, start)?;
-        samples.push([total, enqueue].map(|seconds| seconds / batch as f64 * 1e6));
-        if samples.len() >= SAMPLES.1 || samples.len() >= SAMPLES.0 && elapsed >= TOTAL_SECONDS {
-            break;
-        }
-    }
-    timer.trial.reset()?;
-    let wrong = wrong_before.max(timer.verify()?);
-    let mut median = |column: usize| {
-        samples.sort_by(|a, b| a[column].total_cmp(&b[column]));
-        samples[samples.len() / 2][column]
+    let mut benchmark = Benchmark {
+        group,
+        trial: workload.prepare(group)?,
+        root: workload.root,
+        rotates_root: args.rotates_root(),
     };
-    let enqueue_us = (!group.device().is_host()).then(|| median(1));
-    Ok(Measurement { median_us: median(0), enqueue_us, wrong })
+    let wrong_before = benchmark.count_wrong_elements()?;
+    benchmark.trial.zero_output()?;
+    benchmark.run_calls(args.warmup_iters)?;
+    let batch = match args.iters {
+        Some(calls) => calls,
+        None => benchmark.choose_batch_size()?,
+    };
+    let samples = benchmark.collect_samples(batch)?;
+    benchmark.trial.reset()?;
+    let wrong_after = benchmark.count_wrong_elements()?;
+
+    let median_us_per_call = |seconds_of: fn(&Sample) -> f64| {
+        let mut seconds: Vec<_> = samples.iter().map(seconds_of).collect();
+        seconds.sort_by(f64::total_cmp);
+        seconds[seconds.len() / 2] / batch as f64 * 1e6
+    };
+    let is_on_device = !group.device().is_host();
+    Ok(Measurement {
+        form: workload.form,
+        median_us: median_us_per_call(|sample| sample.complete_seconds),
+        enqueue_us: is_on_device.then(|| median_us_per_call(|sample| sample.enqueue_seconds)),
+        wrong: wrong_before.max(wrong_after),
+    })
 }
 
-impl Timer<'_> {
-    fn verify(&mut self) -> Result<u64> {
+impl Benchmark<'_> {
+    /// Makes one call, and counts the wrong elements of all ranks.
+    fn count_wrong_elements(&mut self) -> Result<u64> {
         self.trial.call(self.group)?;
-        let wrong = self.trial.wrong(self.group)?.iter().map(Vec::len).sum::<usize>();
-        Ok(self.combine([wrong as f64], ReduceOp::Sum)?[0] as u64)
+        let [wrong_outputs, changed_inputs] = self.trial.wrong(self.group)?;
+        let on_this_rank = wrong_outputs.len() + changed_inputs.len();
+        let [total] = self.all_reduce([on_this_rank as f64], ReduceOp::Sum)?;
+        Ok(total as u64)
     }
 
-    fn calls(&mut self, count: usize) -> Result<()> {
+    fn run_calls(&mut self, count: usize) -> Result<()> {
         for _ in 0..count {
-            if self.rotates {
+            if self.rotates_root {
+                // This loop is timed, so it avoids the division that `%` would cost.
                 self.root = if self.root + 1 == self.group.size() { 0 } else { self.root + 1 };
             }
             self.trial.call_with_root(self.group, self.root)?;
@@ -74,30 +98,50 @@ impl Timer<'_> {
         Ok(())
     }
 
-    /// The seconds to complete `batch` calls, to queue them, and since `epoch`, on the slowest rank.
-    fn sample(&mut self, batch: usize, epoch: Instant) -> Result<[f64; 3]> {
+    fn sample(&mut self, batch: usize, sampling_start: Instant) -> Result<Sample> {
         self.group.barrier()?;
         let start = Instant::now();
-        self.calls(batch)?;
-        let queued = start.elapsed();
+        self.run_calls(batch)?;
+        let enqueued = start.elapsed();
         self.group.synchronize()?;
-        let times = [start.elapsed(), queued, epoch.elapsed()];
-        self.combine(times.map(|time| time.as_secs_f64()), ReduceOp::Max)
+        let times = [start.elapsed(), enqueued, sampling_start.elapsed()];
+        let [complete_seconds, enqueue_seconds, elapsed_seconds] =
+            self.all_reduce(times.map(|time| time.as_secs_f64()), ReduceOp::Max)?;
+        Ok(Sample { complete_seconds, enqueue_seconds, elapsed_seconds })
     }
 
-    fn find_batch(&mut self) -> Result<usize> {
-        let (mut batch, epoch) = (1, Instant::now());
-        // A second sample keeps one stall from stopping the growth.
-        while batch < LONGEST_BATCH
-            && (self.sample(batch, epoch)?[0] < SAMPLE_SECONDS
-                || self.sample(batch, epoch)?[0] < SAMPLE_SECONDS)
-        {
+    fn collect_samples(&mut self, batch: usize) -> Result<Vec<Sample>> {
+        let start = Instant::now();
+        let mut samples = Vec::new();
+        while samples.len() < MAX_SAMPLES {
+            let sample = self.sample(batch, start)?;
+            let is_time_up = sample.elapsed_seconds >= SAMPLING_SECONDS;
+            samples.push(sample);
+            if is_time_up && samples.len() >= MIN_SAMPLES {
+                break;
+            }
+        }
+        Ok(samples)
+    }
+
+    fn choose_batch_size(&mut self) -> Result<usize> {
+        let start = Instant::now();
+        let mut batch = 1;
+        while batch < MAX_BATCH_CALLS {
+            let first = self.sample(batch, start)?;
+            if first.complete_seconds >= MIN_SAMPLE_SECONDS {
+                // One sample may be slow only because a rank was descheduled, so it is confirmed.
+                let second = self.sample(batch, start)?;
+                if second.complete_seconds >= MIN_SAMPLE_SECONDS {
+                    break;
+                }
+            }
             batch *= 2;
         }
         Ok(batch)
     }
 
-    fn combine<const N: usize>(&self, mut values: [f64; N], op: ReduceOp) -> Result<[f64; N]> {
+    fn all_reduce<const N: usize>(&self, mut values: [f64; N], op: ReduceOp) -> Result<[f64; N]> {
         let mut buffer = DeviceBuffer::from_slice(self.group.device(), &values)?;
         self.group.all_reduce(&mut buffer, op)?;
         self.group.synchronize()?;

@@ -1,46 +1,56 @@
-//! `rankwise bench`.
+//! `rankwise bench`: times and verifies one operation over a range of sizes, as nccl-tests does.
 
 mod args;
 mod measure;
+mod parse;
 mod plot;
-mod table;
+mod report;
 
 use rankwise::{ProcessGroup, Result};
 use rankwise_conformance::workload::Workload;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub use self::args::Args;
-use self::table::Table;
-use crate::job::Rank;
+use self::report::{Reporter, Row};
+use crate::job::RankContext;
 
 pub fn main(args: &Args, as_rank: bool) -> Result<bool> {
     args.job.run(as_rank, |ranks| args.validate(ranks), |rank| bench(args, rank))
 }
 
-fn bench(args: &Args, Rank { env, backend, device }: Rank) -> Result<bool> {
+fn bench(args: &Args, context: RankContext) -> Result<bool> {
+    let RankContext { env, backend, device } = context;
     if device.is_host() {
         bind_to_core(env.rank(), env.size());
     }
     let group = ProcessGroup::builder(device).env(env).build_with(backend)?;
     let parts = if args.operation.divides() { group.size() } else { 1 };
-    let mut table = Table::begin(&group, args)?;
-    for (dtype, reduction) in args.types() {
-        // Small sizes can round to the same count.
-        let mut previous = None;
-        let counts = args.sizes().map(|bytes| bytes.div_ceil(dtype.size() * parts));
-        for count in counts.filter(|&count| previous.replace(count) != Some(count)) {
-            let mut results = [None, None];
-            for (result, form) in results.iter_mut().zip(args.forms()) {
-                let Some(form) = form else { continue };
-                let mut workload = Workload::new(args.operation, form, dtype, count);
-                (workload.reduction, workload.root) = (reduction, args.root.unwrap_or(0));
-                *result = Some(measure::measure(&group, workload, args)?);
+    let mut reporter = Reporter::new(&group, args);
+    reporter.print_header()?;
+    for series in args.series() {
+        let mut previous_count = None;
+        for size in args.sizes() {
+            let count = size.div_ceil(series.dtype.size() * parts);
+            // Small sizes can round up to the same count.
+            if previous_count == Some(count) {
+                continue;
             }
-            table.row(count, count * parts * dtype.size(), (dtype, reduction), results)?;
+            previous_count = Some(count);
+
+            let bytes = count * parts * series.dtype.size();
+            let mut row = Row { series, count, bytes, measurements: Vec::new() };
+            for form in args.forms() {
+                let mut workload = Workload::new(args.operation, form, series.dtype, count);
+                workload.reduction = series.reduction;
+                workload.root = args.root.unwrap_or(0);
+                row.measurements.push(measure::measure(&group, workload, args)?);
+            }
+            reporter.add_row(&row)?;
         }
     }
-    let is_right = table.end()?;
-    group.destroy().map(|()| is_right)
+    let is_correct = reporter.finish()?;
+    group.destroy()?;
+    Ok(is_correct)
 }
 
 /// Gives each rank a core of its own if there are enough, as `mpirun --bind-to core` does.
@@ -50,7 +60,7 @@ fn bind_to_core(rank: usize, ranks: usize) {
     if (2..=cores.len()).contains(&ranks) {
         let mut own = CpuSet::new();
         own.set(cores[rank]);
-        // Unbound, the figures are only noisier.
+        // If binding fails, the benchmark still works, and its figures are only noisier.
         let _ = sched_setaffinity(None, &own);
     }
 }

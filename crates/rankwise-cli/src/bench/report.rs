@@ -1,15 +1,30 @@
 //! Prints results as nccl-tests' table, or as JSON lines, and keeps them for the plot.
 
-use rankwise::{DType, Error, ProcessGroup, ReduceOp, Result};
-use rankwise_conformance::workload::Operation;
+use std::path::Path;
+
+use rankwise::{Error, ProcessGroup, Result};
+use rankwise_conformance::workload::{Form, Operation};
 use serde::Serialize;
 
-use super::Args;
+use super::args::{Args, Series};
 use super::measure::Measurement;
 use super::plot::{self, Point};
+use crate::output::print_line;
 
+/// The results for one size.
+pub struct Row {
+    pub series: Series,
+    /// The number of elements, for each rank if the operation divides its buffer.
+    pub count: usize,
+    /// The size of a rank's largest buffer.
+    pub bytes: usize,
+    /// One measurement for each placement that was timed.
+    pub measurements: Vec<Measurement>,
+}
+
+/// One measurement, with the figures that are derived from it. It is also a line of `--json`.
 #[derive(Serialize)]
-struct Line<'a> {
+struct Record<'a> {
     op: &'a str,
     backend: &'a str,
     ranks: usize,
@@ -26,131 +41,169 @@ struct Line<'a> {
     enqueue_us: Option<f64>,
 }
 
-pub struct Table<'a> {
+/// Every rank keeps the totals, so that all exit with the same status. Only rank 0 prints.
+pub struct Reporter<'a> {
     group: &'a ProcessGroup,
     args: &'a Args,
-    wrong: u64,
+    total_wrong: u64,
     points: Vec<Point>,
 }
 
-/// What the busiest link carries, as a multiple of the size.
-fn bus_factor(operation: Operation, ranks: usize) -> f64 {
-    let others = (ranks - 1) as f64 / ranks as f64;
-    match operation {
-        Operation::AllReduce => 2.0 * others,
-        _ if operation.divides() => others,
-        _ => 1.0,
+impl<'a> Reporter<'a> {
+    pub fn new(group: &'a ProcessGroup, args: &'a Args) -> Self {
+        Self { group, args, total_wrong: 0, points: Vec::new() }
+    }
+
+    pub fn print_header(&self) -> Result<()> {
+        let name = self.args.operation.name();
+        let ranks = self.group.size();
+        let device = self.group.device().id();
+        let info = self.group.backend_info();
+        self.print_text(&format!("# {name} with {ranks} ranks on {device}, {info}\n#"))?;
+        self.print_text(&format!("#{:53}{:^37}{:^37}", "", "out-of-place", "in-place"))?;
+
+        let left = size_columns(["size", "count", "type", "redop", "root"]);
+        let results = result_columns(["time", "algbw", "busbw", "#wrong"]);
+        self.print_text(&format!("#{left}{results}{results}"))?;
+        let left = size_columns(["(B)", "(elements)", "", "", ""]);
+        let results = result_columns(["(us)", "(GB/s)", "(GB/s)", ""]);
+        self.print_text(&format!("#{left}{results}{results}"))
+    }
+
+    pub fn add_row(&mut self, row: &Row) -> Result<()> {
+        let mut out_of_place = result_columns(["N/A"; 4]);
+        let mut in_place = out_of_place.clone();
+        for measurement in &row.measurements {
+            let record = self.record(row, measurement);
+            self.total_wrong += record.wrong;
+            self.points.push(record.to_point());
+            self.print_json(&record)?;
+            if record.in_place {
+                in_place = record.to_columns();
+            } else {
+                out_of_place = record.to_columns();
+            }
+        }
+        let left = size_columns([
+            &row.bytes.to_string(),
+            &row.count.to_string(),
+            &row.series.dtype.to_string(),
+            self.reduction_name(row).as_deref().unwrap_or("none"),
+            &self.root_column(),
+        ]);
+        self.print_text(&format!(" {left}{out_of_place}{in_place}"))
+    }
+
+    /// Prints the footer, draws the plot, and returns whether every element was right.
+    pub fn finish(self) -> Result<bool> {
+        let is_correct = self.total_wrong == 0;
+        let status = if is_correct { "OK" } else { "FAILED" };
+        let busbw_sum: f64 = self.points.iter().map(|point| point.busbw_gbps).sum();
+        let busbw_mean = busbw_sum / self.points.len() as f64;
+        self.print_text(&format!("# Out of bounds values : {} {status}", self.total_wrong))?;
+        self.print_text(&format!("# Avg bus bandwidth    : {busbw_mean:.4}"))?;
+        if let Some(file) = &self.args.plot
+            && self.group.rank() == 0
+        {
+            self.write_plot(file)?;
+        }
+        Ok(is_correct)
+    }
+
+    fn record(&self, row: &Row, measurement: &Measurement) -> Record<'a> {
+        let algbw_gbps = row.bytes as f64 / measurement.median_us / 1e3;
+        Record {
+            op: self.args.operation.name(),
+            backend: &self.group.backend_info().name,
+            ranks: self.group.size(),
+            bytes: row.bytes,
+            dtype: row.series.dtype.to_string(),
+            redop: self.reduction_name(row),
+            in_place: measurement.form == Form::InPlace,
+            median_us: measurement.median_us,
+            algbw_gbps,
+            busbw_gbps: algbw_gbps * bus_factor(self.args.operation, self.group.size()),
+            wrong: measurement.wrong,
+            enqueue_us: measurement.enqueue_us,
+        }
+    }
+
+    fn reduction_name(&self, row: &Row) -> Option<String> {
+        self.args.operation.reduces().then(|| row.series.reduction.to_string())
+    }
+
+    fn root_column(&self) -> String {
+        if !self.args.operation.has_root() {
+            "-1".into()
+        } else if self.args.rotates_root() {
+            "all".into()
+        } else {
+            self.args.root.unwrap_or(0).to_string()
+        }
+    }
+
+    fn write_plot(&self, file: &Path) -> Result<()> {
+        let name = self.args.operation.name();
+        let info = self.group.backend_info();
+        let title = format!("{name}, {} ranks, {} {}", self.group.size(), info.name, info.version);
+        let svg = plot::draw(&title, &self.points).map_err(|cause| Error::system("draw", cause))?;
+        std::fs::write(file, svg)
+            .map_err(|cause| Error::system(format!("write {}", file.display()), cause))
+    }
+
+    fn print_text(&self, line: &str) -> Result<()> {
+        if self.group.rank() != 0 || self.args.job.json {
+            return Ok(());
+        }
+        print_line(line.trim_end())
+    }
+
+    fn print_json(&self, record: &Record<'_>) -> Result<()> {
+        if self.group.rank() != 0 || !self.args.job.json {
+            return Ok(());
+        }
+        let json = serde_json::to_string(record);
+        print_line(json.map_err(|cause| Error::system("write JSON", cause))?)
     }
 }
 
-impl<'a> Table<'a> {
-    pub fn begin(group: &'a ProcessGroup, args: &'a Args) -> Result<Self> {
-        let table = Self { group, args, wrong: 0, points: Vec::new() };
-        let (name, info, device) =
-            (args.operation.name(), group.backend_info(), group.device().id());
-        table.text(format!("# {name} with {} ranks on {device}, {info}\n#", group.size()))?;
-        table.text(format!("#{:53}{:^37}{:^37}", "", "out-of-place", "in-place"))?;
-        for (left, half) in [
-            (["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"]),
-            (["(B)", "(elements)", "", "", ""], ["(us)", "(GB/s)", "(GB/s)", ""]),
-        ] {
-            let half = half.map(String::from);
-            table.columns('#', left.map(String::from), [half.clone(), half])?;
-        }
-        Ok(table)
+impl Record<'_> {
+    fn to_columns(&self) -> String {
+        result_columns([
+            &format!("{:.2}", self.median_us),
+            &format!("{:.2}", self.algbw_gbps),
+            &format!("{:.2}", self.busbw_gbps),
+            &self.wrong.to_string(),
+        ])
     }
 
-    pub fn row(
-        &mut self,
-        count: usize,
-        bytes: usize,
-        (dtype, reduction): (DType, ReduceOp),
-        results: [Option<Measurement>; 2],
-    ) -> Result<()> {
-        let (operation, ranks) = (self.args.operation, self.group.size());
-        let redop = operation.reduces().then(|| reduction.to_string());
-        let mut halves = [(); 2].map(|()| ["N/A"; 4].map(String::from));
-        for ((half, result), in_place) in halves.iter_mut().zip(results).zip([false, true]) {
-            let Some(Measurement { median_us, enqueue_us, wrong }) = result else { continue };
-            let algbw_gbps = bytes as f64 / median_us / 1e3;
-            let busbw_gbps = algbw_gbps * bus_factor(operation, ranks);
-            self.wrong += wrong;
-            let placement = if in_place { "in-place" } else { "out-of-place" };
-            let combined = redop.as_ref().map_or(String::new(), |redop| format!(" {redop}"));
-            let line = format!("{dtype}{combined}, {placement}");
-            self.points.push(Point { line, bytes, median_us, busbw_gbps });
-            let [time, algbw, busbw] =
-                [median_us, algbw_gbps, busbw_gbps].map(|x| format!("{x:.2}"));
-            *half = [time, algbw, busbw, wrong.to_string()];
-            if self.args.job.json && self.group.rank() == 0 {
-                let (op, backend) = (operation.name(), &*self.group.backend_info().name);
-                let (dtype, redop) = (dtype.to_string(), redop.clone());
-                let line = Line {
-                    op,
-                    backend,
-                    ranks,
-                    bytes,
-                    dtype,
-                    redop,
-                    in_place,
-                    median_us,
-                    algbw_gbps,
-                    busbw_gbps,
-                    wrong,
-                    enqueue_us,
-                };
-                let line = serde_json::to_string(&line);
-                crate::say(line.map_err(|cause| Error::system("write JSON", cause))?)?;
-            }
-        }
-        let root = match self.args.root {
-            _ if !operation.has_root() => "-1".into(),
-            None if operation == Operation::Broadcast => "all".into(),
-            root => root.unwrap_or(0).to_string(),
+    fn to_point(&self) -> Point {
+        let placement = if self.in_place { "in-place" } else { "out-of-place" };
+        let line = match &self.redop {
+            Some(redop) => format!("{} {redop}, {placement}", self.dtype),
+            None => format!("{}, {placement}", self.dtype),
         };
-        let redop = redop.unwrap_or_else(|| "none".into());
-        self.columns(
-            ' ',
-            [bytes.to_string(), count.to_string(), dtype.to_string(), redop, root],
-            halves,
-        )
+        Point { line, bytes: self.bytes, median_us: self.median_us, busbw_gbps: self.busbw_gbps }
     }
+}
 
-    /// Prints the footer, draws the plot, and says whether every element was right.
-    pub fn end(self) -> Result<bool> {
-        let verdict = if self.wrong == 0 { "OK" } else { "FAILED" };
-        let mean = self.points.iter().map(|point| point.busbw_gbps).sum::<f64>()
-            / self.points.len() as f64;
-        self.text(format!("# Out of bounds values : {} {verdict}", self.wrong))?;
-        self.text(format!("# Avg bus bandwidth    : {mean:.4}"))?;
-        if let Some(file) = self.args.plot.as_ref().filter(|_| self.group.rank() == 0) {
-            let (name, info) = (self.args.operation.name(), self.group.backend_info());
-            let title =
-                format!("{name}, {} ranks, {} {}", self.group.size(), info.name, info.version);
-            let svg =
-                plot::draw(&title, &self.points).map_err(|cause| Error::system("draw", cause))?;
-            std::fs::write(file, svg)
-                .map_err(|cause| Error::system(format!("write {}", file.display()), cause))?;
-        }
-        Ok(self.wrong == 0)
-    }
+/// The columns at the left of the table, which say what was measured.
+fn size_columns([size, count, dtype, redop, root]: [&str; 5]) -> String {
+    format!("{size:>12} {count:>13} {dtype:>9} {redop:>8} {root:>7}")
+}
 
-    fn columns(&self, mark: char, left: [String; 5], halves: [[String; 4]; 2]) -> Result<()> {
-        let [size, count, dtype, redop, root] = left;
-        let halves = halves.map(|[time, algbw, busbw, wrong]| {
-            format!(" {time:>11} {algbw:>8} {busbw:>8} {wrong:>6}")
-        });
-        self.text(format!(
-            "{mark}{size:>12} {count:>13} {dtype:>9} {redop:>8} {root:>7}{}",
-            halves.concat()
-        ))
-    }
+/// The columns of one placement.
+fn result_columns([time, algbw, busbw, wrong]: [&str; 4]) -> String {
+    format!(" {time:>11} {algbw:>8} {busbw:>8} {wrong:>6}")
+}
 
-    fn text(&self, line: String) -> Result<()> {
-        if self.args.job.json || self.group.rank() != 0 {
-            Ok(())
-        } else {
-            crate::say(line.trim_end())
-        }
+/// The ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it: what the busiest link
+/// carries, as a multiple of the size.
+fn bus_factor(operation: Operation, ranks: usize) -> f64 {
+    let remote_fraction = (ranks - 1) as f64 / ranks as f64;
+    match operation {
+        Operation::AllReduce => 2.0 * remote_fraction,
+        _ if operation.divides() => remote_fraction,
+        _ => 1.0,
     }
 }

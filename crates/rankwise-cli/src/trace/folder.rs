@@ -7,63 +7,80 @@ use std::{fmt, fs};
 use rankwise::{Error, ErrorKind, GroupDump, Result};
 use serde::Serialize;
 
-use crate::usage;
+use crate::output::usage_error;
 
-pub struct Folder {
-    /// Not empty.
+pub struct DumpFolder {
+    /// At least one dump, sorted by rank in the job.
     pub dumps: Vec<GroupDump>,
-    pub skipped: Vec<Skipped>,
+    pub skipped: Vec<SkippedFile>,
 }
 
+/// A file that is named like a dump, but was not used.
 #[derive(Serialize)]
-pub struct Skipped {
+pub struct SkippedFile {
     file: String,
     reason: String,
 }
 
-impl Folder {
+impl DumpFolder {
     pub fn read(folder: &Path) -> Result<Self> {
-        let way_out = "name the folder that RANKWISE_DUMP_DIR named";
-        let entries = folder.read_dir().map_err(|cause| {
-            usage(format!("cannot read {}: {cause}; {way_out}", folder.display()))
-        })?;
-        let mut files: Vec<_> =
-            entries.flatten().map(|entry| entry.file_name().display().to_string()).collect();
-        files.retain(|file| file.starts_with("rank-") && file.ends_with(".json"));
-        files.sort();
-
-        let (mut found, mut skipped) = (Vec::new(), Vec::new());
-        for file in files {
+        let mut parsed = Vec::new();
+        let mut skipped = Vec::new();
+        for file in dump_file_names(folder)? {
             match read_dump(&folder.join(&file)) {
-                Ok(dump) => found.push((file, dump)),
-                Err(reason) => skipped.push(Skipped { file, reason }),
+                Ok(dump) => parsed.push((file, dump)),
+                Err(reason) => skipped.push(SkippedFile { file, reason }),
             }
         }
-        found.sort_by_key(|(_, dump)| std::cmp::Reverse(dump.time_ns));
-        let mut latest = HashMap::new();
-        let (mut dumps, mut seats) = (Vec::new(), HashSet::new());
-        for (file, dump) in found {
-            if *latest.entry(dump.root.clone()).or_insert(dump.job) != dump.job {
-                skipped.push(Skipped { file, reason: "it is from an earlier run".into() });
-            } else if !seats.insert((dump.group.clone(), dump.rank)) {
-                skipped.push(Skipped { file, reason: "its rank has another dump".into() });
-            } else {
+
+        // The newest dump under each root group decides which run of that group is the latest.
+        parsed.sort_by_key(|(_, dump)| std::cmp::Reverse(dump.time_ns));
+        let mut latest_job_by_root = HashMap::new();
+        let mut seen_ranks = HashSet::new();
+        let mut dumps = Vec::new();
+        for (file, dump) in parsed {
+            let latest_job = *latest_job_by_root.entry(dump.root.clone()).or_insert(dump.job);
+            if dump.job != latest_job {
+                skipped.push(SkippedFile { file, reason: "it is from an earlier run".into() });
+                continue;
+            }
+            let is_first_of_rank = seen_ranks.insert((dump.group.clone(), dump.rank));
+            if is_first_of_rank {
                 dumps.push(dump);
+            } else {
+                skipped.push(SkippedFile { file, reason: "its rank has another dump".into() });
             }
         }
+
         if dumps.is_empty() {
-            let reasons: String = skipped.iter().map(|file| format!("\n  {file}")).collect();
-            let message = format!("{} holds no usable dump", folder.display());
-            return Err(match skipped.len() {
-                0 => usage(format!(
-                    "{message}; a group writes them to RANKWISE_DUMP_DIR when it fails, or on save_dump"
-                )),
-                _ => Error::new(ErrorKind::Unavailable, message + &reasons),
-            });
+            return Err(no_dump_error(folder, &skipped));
         }
         dumps.sort_by_key(GroupDump::job_rank);
         Ok(Self { dumps, skipped })
     }
+}
+
+fn dump_file_names(folder: &Path) -> Result<Vec<String>> {
+    let hint = "name the folder that RANKWISE_DUMP_DIR named";
+    let entries = folder.read_dir().map_err(|cause| {
+        usage_error(format!("cannot read {}: {cause}; {hint}", folder.display()))
+    })?;
+    let mut names: Vec<_> =
+        entries.flatten().map(|entry| entry.file_name().display().to_string()).collect();
+    names.retain(|name| name.starts_with("rank-") && name.ends_with(".json"));
+    names.sort();
+    Ok(names)
+}
+
+fn no_dump_error(folder: &Path, skipped: &[SkippedFile]) -> Error {
+    let message = format!("{} holds no usable dump", folder.display());
+    if skipped.is_empty() {
+        return usage_error(format!(
+            "{message}; a group writes them to RANKWISE_DUMP_DIR when it fails, or on save_dump"
+        ));
+    }
+    let reasons: String = skipped.iter().map(|file| format!("\n  {file}")).collect();
+    Error::new(ErrorKind::Unavailable, message + &reasons)
 }
 
 fn read_dump(file: &Path) -> Result<GroupDump, String> {
@@ -75,7 +92,7 @@ fn read_dump(file: &Path) -> Result<GroupDump, String> {
     GroupDump::from_json(&json).map_err(|error| error.to_string())
 }
 
-impl fmt::Display for Skipped {
+impl fmt::Display for SkippedFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "skipped {}: {}", self.file, self.reason)
     }

@@ -1,3 +1,5 @@
+//! `rankwise bench`: its figures, its table and its plot.
+
 use crate::{PROGRAM, rankwise};
 
 #[test]
@@ -14,12 +16,17 @@ fn every_operation_verifies_and_has_nccl_tests_bus_bandwidth() {
         ("scatter", 1, divided),
         ("sendrecv", 1, 1.0),
     ] {
-        let ran = rankwise(
+        let output = rankwise(
             &format!("bench {op} --ranks 3 -b 3K -e 3KiB -n 2 -d half -o max --json"),
             &[],
         );
-        assert_eq!((ran.code, ran.json().len()), (Some(0), placements), "{op}: {}", ran.stderr);
-        for line in ran.json() {
+        assert_eq!(
+            (output.code, output.json().len()),
+            (Some(0), placements),
+            "{op}: {}",
+            output.stderr
+        );
+        for line in output.json() {
             let number = |key: &str| line[key].as_f64().unwrap();
             assert_eq!(
                 ["op", "backend", "dtype"].map(|key| line[key].as_str()),
@@ -35,32 +42,32 @@ fn every_operation_verifies_and_has_nccl_tests_bus_bandwidth() {
 
 #[test]
 fn as_ranks_of_a_launched_job_it_prints_one_table() {
-    let ran = rankwise(
+    let output = rankwise(
         "run --ranks 2 --",
         &[PROGRAM, "bench", "gather", "-b8", "-e200", "-f4", "-n1", "-r1"],
     );
-    let rows = ran.stdout.lines().filter(|line| !line.starts_with('#'));
+    let rows = output.stdout.lines().filter(|line| !line.starts_with('#'));
     let rows: Vec<Vec<_>> = rows.map(|row| row.split_whitespace().collect()).collect();
     assert_eq!(
         rows.iter().map(|row| row[0]).collect::<Vec<_>>(),
         ["8", "32", "128"],
         "{}",
-        ran.stderr
+        output.stderr
     );
     assert_eq!(
         (&rows[2][1..5], &rows[2][8..10]),
         (&["16", "f32", "none", "1"][..], &["0", "N/A"][..])
     );
-    assert!(ran.stdout.contains("# Out of bounds values : 0 OK"));
+    assert!(output.stdout.contains("# Out of bounds values : 0 OK"));
 }
 
 #[test]
 fn the_plot_has_a_point_for_each_result_in_both_panels() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("a & b.SVG");
-    let ran =
+    let output =
         rankwise("bench all_reduce --ranks 2 -b 1K -e 4K --json --plot", &[file.to_str().unwrap()]);
-    assert_eq!((ran.code, ran.json().len()), (Some(0), 6), "{}", ran.stderr);
+    assert_eq!((output.code, output.json().len()), (Some(0), 6), "{}", output.stderr);
     let svg = std::fs::read_to_string(file).unwrap();
     assert_eq!(svg.matches("<circle").count(), 2 * 6);
     for text in ["all_reduce, 2 ranks, shm", "f32 sum, in-place", "2 KiB", "Latency", "bandwidth"] {

@@ -1,10 +1,12 @@
+//! `rankwise check`: its output and exit status. `plugins.rs` has what it catches.
+
 use crate::rankwise;
 
 #[test]
 fn json_has_a_line_for_each_case_and_ends_with_the_totals() {
-    let ran = rankwise("check link --ranks 2 --json", &[]);
-    assert_eq!(ran.code, Some(0), "{}", ran.stderr);
-    let [passed, skipped, totals] = &ran.json()[..] else { panic!("{}", ran.stdout) };
+    let output = rankwise("check link --ranks 2 --json", &[]);
+    assert_eq!(output.code, Some(0), "{}", output.stderr);
+    let [passed, skipped, totals] = &output.json()[..] else { panic!("{}", output.stdout) };
     assert_eq!(
         (&passed["result"], &skipped["reason"]),
         (&"passed".into(), &"it needs 3 ranks".into())
@@ -17,7 +19,7 @@ fn json_has_a_line_for_each_case_and_ends_with_the_totals() {
 
 #[test]
 fn a_run_of_no_cases_fails() {
-    let ran = rankwise("check nothing", &[]);
-    assert_eq!(ran.code, Some(1));
-    assert!(ran.stderr.contains("no case ran"), "{}", ran.stderr);
+    let output = rankwise("check nothing", &[]);
+    assert_eq!(output.code, Some(1));
+    assert!(output.stderr.contains("no case ran"), "{}", output.stderr);
 }

@@ -1,3 +1,5 @@
+//! `rankwise doctor`, with good and broken plugins, libraries and variables.
+
 use rankwise_tests::{compile_library, plugin};
 
 use crate::{rankwise, rankwise_with};
@@ -10,9 +12,9 @@ fn it_lists_good_and_broken_plugins() {
     std::fs::write(folder.path().join("librankwise_\"odd\".so"), "no library").unwrap();
     let variables = [("RANKWISE_PLUGIN_PATH", folder.path())];
 
-    let ran = rankwise_with(&variables, "doctor --json --backend", &[" C-Acme "]);
-    let report = &ran.json()[0];
-    assert_eq!((ran.code, &report["requested"]["path"]), (Some(0), &good.to_str().into()));
+    let output = rankwise_with(&variables, "doctor --json --backend", &[" C-Acme "]);
+    let report = &output.json()[0];
+    assert_eq!((output.code, &report["requested"]["path"]), (Some(0), &good.to_str().into()));
     assert_eq!(report["plugin_folders"][0], folder.path().to_str().unwrap());
     assert_eq!(report["plugins"][0]["selection"], "\"odd\"");
     assert!(report["plugins"][0]["error"].as_str().unwrap().contains("not a shared library"));
@@ -32,9 +34,13 @@ fn a_backend_that_cannot_be_loaded_is_status_1() {
         ("shm:", "colon"),
         (&panics, "panicked"),
     ] {
-        let ran = rankwise("doctor --backend", &[backend]);
-        assert_eq!(ran.code, Some(1), "{backend}");
-        assert!(ran.stderr.contains(reason) && ran.stdout.contains("ok  shm"), "{}", ran.stderr);
+        let output = rankwise("doctor --backend", &[backend]);
+        assert_eq!(output.code, Some(1), "{backend}");
+        assert!(
+            output.stderr.contains(reason) && output.stdout.contains("ok  shm"),
+            "{}",
+            output.stderr
+        );
     }
 }
 
@@ -45,7 +51,7 @@ fn it_loads_nccl_without_a_gpu_or_says_where_it_looked() {
     let variables = [("LD_LIBRARY_PATH", folder.path()), ("NCCL_HOME", "".as_ref())];
     let doctor = || rankwise_with(&variables, "doctor --json --backend nccl", &[]);
     let before = doctor();
-    // Unless this machine has an NCCL of its own.
+    // The failure can only be tested on a machine that has no NCCL of its own.
     if before.json()[0]["nccl"][0].is_null() {
         assert_eq!(before.code, Some(1));
         assert!(
@@ -73,18 +79,18 @@ fn it_outlives_a_plugin_that_crashes_and_reports_bad_variables() {
     compile_library(folder.path(), "librankwise_Crash.so", source, &[]);
     let path = format!("{}:/nonexistent", folder.path().display());
     let variables = [("RANKWISE_PLUGIN_PATH", &*path), ("RANK", "1"), ("RANKWISE_TIMEOUT", "soon")];
-    let ran = rankwise_with(&variables.map(|(name, text)| (name, text.as_ref())), "doctor", &[]);
+    let output = rankwise_with(&variables.map(|(name, text)| (name, text.as_ref())), "doctor", &[]);
     for text in
         ["NO  Crash: loading it ends", "SIGABRT", "WORLD_SIZE", "\"soon\"", "/nonexistent, which"]
     {
-        assert!(ran.stdout.contains(text), "{text}: {}", ran.stdout);
+        assert!(output.stdout.contains(text), "{text}: {}", output.stdout);
     }
 }
 
 #[test]
 fn it_knows_the_variable_that_run_sets() {
-    let ran =
+    let output =
         rankwise_with(&[("RANKWISE_INSTALL_DIR", "/nonexistent".as_ref())], "doctor --json", &[]);
     let complaint = "RANKWISE_INSTALL_DIR lists /nonexistent, which is not a folder";
-    assert_eq!(ran.json()[0]["environment"], serde_json::json!([complaint]));
+    assert_eq!(output.json()[0]["environment"], serde_json::json!([complaint]));
 }

@@ -10,13 +10,15 @@ mod trace;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-struct Ran {
+/// The exit status and output of one run of the program.
+struct RunOutput {
     code: Option<i32>,
     stdout: String,
     stderr: String,
 }
 
-impl Ran {
+impl RunOutput {
+    /// Parses each line of stdout.
     fn json(&self) -> Vec<serde_json::Value> {
         self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
@@ -24,19 +26,19 @@ impl Ran {
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_rankwise");
 
-/// Runs the program with the words of `flags`, and then `rest`.
-fn rankwise(flags: &str, rest: &[&str]) -> Ran {
+/// Runs the program. `flags` is split at spaces, and the arguments in `rest` follow as they are.
+fn rankwise(flags: &str, rest: &[&str]) -> RunOutput {
     rankwise_with(&[], flags, rest)
 }
 
-fn rankwise_with(variables: &[(&str, &Path)], flags: &str, rest: &[&str]) -> Ran {
+fn rankwise_with(variables: &[(&str, &Path)], flags: &str, rest: &[&str]) -> RunOutput {
     let mut command = Command::new("timeout");
     command.args(["-s", "KILL", &rankwise_tests::DEADLINE.as_secs().to_string(), PROGRAM]);
     command.envs(variables.iter().copied());
     let output = command.args(flags.split(' ')).args(rest).stdin(Stdio::null()).output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Ran { code: output.status.code(), stdout, stderr }
+    RunOutput { code: output.status.code(), stdout, stderr }
 }
 
 #[test]
@@ -59,8 +61,8 @@ fn wrong_usage_is_status_2_and_names_the_cause() {
         ("check --timeout soon", "not a duration"),
         ("trace /nonexistent", "RANKWISE_DUMP_DIR"),
     ] {
-        let ran = rankwise(flags, &[]);
-        assert_eq!((ran.code, &*ran.stdout), (Some(2), ""), "{flags}");
-        assert!(ran.stderr.contains(cause), "{flags}: {}", ran.stderr);
+        let output = rankwise(flags, &[]);
+        assert_eq!((output.code, &*output.stdout), (Some(2), ""), "{flags}");
+        assert!(output.stderr.contains(cause), "{flags}: {}", output.stderr);
     }
 }

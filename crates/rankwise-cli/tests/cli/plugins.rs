@@ -5,26 +5,26 @@ use std::process::Command;
 
 use rankwise_tests::{DEADLINE, compile_library, plugin};
 
-use crate::{Ran, rankwise};
+use crate::{RunOutput, rankwise};
 
-fn check(backend: &str, flags: &str) -> Ran {
+fn check(backend: &str, flags: &str) -> RunOutput {
     rankwise(&format!("check --json {flags} --backend"), &[backend])
 }
 
-fn passes(backend: &str, name: &str) {
-    let ran = check(backend, "--ranks 3");
-    assert_eq!(ran.code, Some(0), "{}{}", ran.stdout, ran.stderr);
-    let totals = ran.json().pop().unwrap();
+fn assert_passes(backend: &str, name: &str) {
+    let output = check(backend, "--ranks 3");
+    assert_eq!(output.code, Some(0), "{}{}", output.stdout, output.stderr);
+    let totals = output.json().pop().unwrap();
     assert_eq!((&totals["backend"], &totals["skipped"]), (&name.into(), &0.into()));
     assert!(totals["passed"].as_u64() > Some(50), "{totals}");
 }
 
 #[test]
 fn the_vendor_example_passes_when_built_outside_the_workspace() {
-    let (root, outside) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), tempfile::tempdir().unwrap());
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let outside = tempfile::tempdir().unwrap();
     std::fs::create_dir(outside.path().join("src")).unwrap();
-    // The lock file names versions that are at hand, so the build needs no network.
+    // The lock file names versions that are already downloaded, so the build needs no network.
     for (from, to) in [
         ("examples/vendor-backend/Cargo.toml", "Cargo.toml"),
         ("examples/vendor-backend/src/lib.rs", "src/lib.rs"),
@@ -42,16 +42,19 @@ fn the_vendor_example_passes_when_built_outside_the_workspace() {
     cargo.args(["build", "--offline", "--quiet", "--target-dir", "target"]);
     let built = cargo.current_dir(&outside).output().unwrap();
     assert_eq!((built.status.code(), &*String::from_utf8_lossy(&built.stderr)), (Some(0), ""));
-    passes(outside.path().join("target/debug/librankwise_acme.so").to_str().unwrap(), "acme");
+    assert_passes(
+        outside.path().join("target/debug/librankwise_acme.so").to_str().unwrap(),
+        "acme",
+    );
 }
 
 #[test]
 fn the_c_example_passes() {
-    let (folder, source) =
-        (tempfile::tempdir().unwrap(), include_str!("../../../../examples/c-plugin/acme.c"));
+    let folder = tempfile::tempdir().unwrap();
+    let source = include_str!("../../../../examples/c-plugin/acme.c");
     let library =
         compile_library(folder.path(), "a:b.so", source, &["-std=c11", "-Wextra", "-Werror"]);
-    passes(library.to_str().unwrap(), "c-acme");
+    assert_passes(library.to_str().unwrap(), "c-acme");
 }
 
 /// `just test-without-cuda` runs this in a build that has no CUDA.
@@ -59,12 +62,12 @@ fn the_c_example_passes() {
 fn a_simulated_accelerator_passes_with_its_own_device() {
     let backends = rankwise("doctor --json", &[]).json()[0]["backends"].to_string();
     assert_eq!(backends.contains("\"nccl\""), cfg!(feature = "cuda"), "{backends}");
-    passes(&plugin("sim-accelerator"), "sim-accelerator");
+    assert_passes(&plugin("sim-accelerator"), "sim-accelerator");
 }
 
 #[test]
 fn the_faulty_backend_passes_without_a_bug() {
-    passes(&plugin("faulty"), "faulty");
+    assert_passes(&plugin("faulty"), "faulty");
 }
 
 #[test]
@@ -89,14 +92,14 @@ fn each_planted_bug_is_caught() {
         ("destroy-blocks", "destroy/work_in_flight", "destroy has not returned"),
     ] {
         let timeout = if symptom == "it hung" { "4s" } else { "1m" };
-        let ran = check(
+        let output = check(
             &format!("{}:{bug}", plugin("faulty")),
             &format!("{case} --ranks 2 --timeout {timeout}"),
         );
-        let lines = ran.json();
+        let lines = output.json();
         let line = lines.iter().find(|line| line["case"] == case);
-        let line = line.unwrap_or_else(|| panic!("{bug}: {}", ran.stderr));
-        assert_eq!((ran.code, &line["result"]), (Some(1), &"failed".into()), "{bug}");
+        let line = line.unwrap_or_else(|| panic!("{bug}: {}", output.stderr));
+        assert_eq!((output.code, &line["result"]), (Some(1), &"failed".into()), "{bug}");
         assert!(line["reason"].as_str().unwrap().contains(symptom), "{bug}: {line}");
     }
 }

@@ -1,3 +1,5 @@
+//! `rankwise run`: the ranks' environment, their output, and how they are stopped.
+
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -5,9 +7,9 @@ use std::time::{Duration, Instant};
 use rankwise_tests::{DEADLINE, within_deadline};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{PROGRAM, Ran, rankwise};
+use crate::{PROGRAM, RunOutput, rankwise};
 
-fn shell(flags: &str, script: &str) -> Ran {
+fn shell(flags: &str, script: &str) -> RunOutput {
     rankwise(&format!("run {flags} -- sh -c"), &[script])
 }
 
@@ -28,34 +30,34 @@ fn ranks_get_their_variables() {
 
 #[test]
 fn arguments_stay_text() {
-    let ran = rankwise("run --ranks 1 printf %s|", &["$HOME; `id`", "--ranks", ""]);
-    assert_eq!(ran.stdout, "$HOME; `id`|--ranks||\n");
+    let output = rankwise("run --ranks 1 printf %s|", &["$HOME; `id`", "--ranks", ""]);
+    assert_eq!(output.stdout, "$HOME; `id`|--ranks||\n");
 }
 
 #[test]
 fn lines_stay_whole_and_on_their_stream() {
     let script = "for i in 1 2 3 4 5; do printf $RANK; sleep 0.01; printf %0100000d 0; echo $RANK; done; printf end$RANK >&2";
-    let ran = shell("--ranks 3", script);
+    let output = shell("--ranks 3", script);
     let expected = (0..15).map(|line| format!("{0}{1}{0}", line / 5, "0".repeat(100_000)));
-    assert!(expected.eq(sorted(&ran.stdout)));
-    assert_eq!(sorted(&ran.stderr), ["end0", "end1", "end2"]);
+    assert!(expected.eq(sorted(&output.stdout)));
+    assert_eq!(sorted(&output.stderr), ["end0", "end1", "end2"]);
 }
 
 #[test]
 fn the_first_rank_to_fail_is_reported_and_the_rest_are_stopped() {
-    let ran = shell("--ranks 3", "[ $RANK = 1 ] && exit 7; sleep 1000");
+    let output = shell("--ranks 3", "[ $RANK = 1 ] && exit 7; sleep 1000");
     assert_eq!(
-        (ran.code, &*ran.stderr),
+        (output.code, &*output.stderr),
         (Some(1), "rankwise: rank 1 failed first (exit status: 7); stopped ranks 0,2\n")
     );
 }
 
 #[test]
 fn keep_going_lets_the_rest_finish() {
-    let ran =
+    let output =
         shell("--ranks 2 --keep-going", "[ $RANK = 0 ] && kill -KILL $$; sleep 2.5; echo finished");
-    assert_eq!((ran.code, &*ran.stdout), (Some(1), "finished\n"));
-    assert!(ran.stderr.contains("rank 0 failed first (signal: 9"), "{}", ran.stderr);
+    assert_eq!((output.code, &*output.stdout), (Some(1), "finished\n"));
+    assert!(output.stderr.contains("rank 0 failed first (signal: 9"), "{}", output.stderr);
 }
 
 /// Kills the launcher if the test fails first.
@@ -63,7 +65,8 @@ struct Launcher(Child);
 
 impl Drop for Launcher {
     fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
@@ -74,12 +77,15 @@ fn signal_the_launcher(script: &'static str, signal: Signal) -> (Option<i32>, St
     command.args(["run", "--ranks", "2", "sh", "-c", script]).stdin(Stdio::null());
     let mut launcher =
         Launcher(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
-    let (pid, mut output) =
-        (Pid::from_child(&launcher.0), BufReader::new(launcher.0.stdout.take().unwrap()));
+    let pid = Pid::from_child(&launcher.0);
+    let mut output = BufReader::new(launcher.0.stdout.take().unwrap());
     let (pids, rest) = within_deadline(move || {
-        let (mut pids, mut rest) = (String::new(), String::new());
-        (0..2).for_each(|_| drop(output.read_line(&mut pids)));
+        let mut pids = String::new();
+        for _ in 0..2 {
+            output.read_line(&mut pids).unwrap();
+        }
         kill_process(pid, signal).unwrap();
+        let mut rest = String::new();
         output.read_to_string(&mut rest).unwrap();
         (pids, rest)
     });
@@ -121,18 +127,19 @@ fn nothing_outlives_a_killed_launcher() {
 
 #[test]
 fn the_store_takes_more_clients_than_the_soft_limit_on_files() {
+    // Each connection sends the handshake and a ping whose nonce is "pong", and stays open.
     let connect = r#"for n in {1..100}; do
         exec {fd}<>/dev/tcp/$MASTER_ADDR/$MASTER_PORT
         printf '\0\xce\xf7\x85\x3c\x0dpong' >&$fd; head -c 4 <&$fd
     done"#;
     let script = r#"ulimit -Sn 64; exec "$0" run --ranks 1 -- bash -c "ulimit -Sn 256; $1""#;
-    let ran = rankwise("run --ranks 1 -- sh -c", &[script, PROGRAM, connect]);
-    assert_eq!(ran.stdout.trim(), "pong".repeat(100));
+    let output = rankwise("run --ranks 1 -- sh -c", &[script, PROGRAM, connect]);
+    assert_eq!(output.stdout.trim(), "pong".repeat(100));
 }
 
 #[test]
 fn ranks_look_for_plugins_beside_the_launcher_too() {
-    let ran = rankwise("run --ranks 1 printenv RANKWISE_INSTALL_DIR", &[]);
+    let output = rankwise("run --ranks 1 printenv RANKWISE_INSTALL_DIR", &[]);
     let own = std::fs::canonicalize(crate::PROGRAM).unwrap();
-    assert_eq!(ran.stdout.trim(), own.parent().unwrap().to_str().unwrap());
+    assert_eq!(output.stdout.trim(), own.parent().unwrap().to_str().unwrap());
 }

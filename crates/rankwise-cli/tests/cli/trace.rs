@@ -1,12 +1,14 @@
+//! `rankwise trace`, on the dumps of real jobs.
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise::{Device, MemoryStore, ProcessGroup};
 
-use crate::{Ran, rankwise};
+use crate::{RunOutput, rankwise};
 
-/// Rank 2 of three is late for twelve barriers, and then each does `last`.
+/// Runs three ranks through twelve barriers, for which rank 2 is late. Each rank then runs `last`.
 fn dump_a_job(folder: &Path, last: fn(&ProcessGroup)) {
     let store = Arc::new(MemoryStore::new());
     let run = |rank| {
@@ -18,10 +20,14 @@ fn dump_a_job(folder: &Path, last: fn(&ProcessGroup)) {
         }
         last(&group);
     };
-    std::thread::scope(|scope| (0..3).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+    std::thread::scope(|scope| {
+        for rank in 0..3 {
+            scope.spawn(move || run(rank));
+        }
+    });
 }
 
-fn trace(folder: &Path, flags: &str) -> Ran {
+fn trace(folder: &Path, flags: &str) -> RunOutput {
     rankwise(format!("trace {flags}").trim(), &[folder.to_str().unwrap()])
 }
 
@@ -34,18 +40,20 @@ fn it_finds_the_first_difference_and_uses_the_rest_of_a_damaged_folder() {
     dump_a_job(folder.path(), |group| {
         assert!(group.broadcast(&mut [0], group.rank() % 2).is_err())
     });
-    let ran = trace(folder.path(), "");
+    let output = trace(folder.path(), "");
     assert!(
-        ran.stdout.contains("disagree at operation 13") && ran.stdout.contains("at fault: rank 1"),
+        output.stdout.contains("disagree at operation 13")
+            && output.stdout.contains("at fault: rank 1"),
         "{}",
-        ran.stdout
+        output.stdout
     );
-    assert_eq!(ran.code, Some(1));
+    assert_eq!(output.code, Some(1));
 
     for (bytes, reason) in [(&earlier[..100], "not a whole dump"), (&earlier, "an earlier run")] {
         std::fs::write(file(0), bytes).unwrap();
         let report = &trace(folder.path(), "--json").json()[0];
-        let (group, skipped) = (&report["groups"][0], &report["skipped"][0]);
+        let group = &report["groups"][0];
+        let skipped = &report["skipped"][0];
         assert_eq!((&group["missing"], &group["parting"]["ranks"]), (&[0].into(), &[1, 2].into()));
         assert!(
             skipped["file"] == "rank-0.world.json"
@@ -63,9 +71,9 @@ fn it_names_a_rank_that_never_called() {
         }
         assert!(group.with_timeout(Duration::from_secs(2)).barrier().is_err());
     });
-    let parting = &trace(folder.path(), "--json").json()[0]["groups"][0]["parting"];
-    assert_eq!(parting["ranks"], serde_json::json!([0]));
-    assert!(parting["message"].as_str().unwrap().contains("operation 13 of"), "{parting}");
+    let divergence = &trace(folder.path(), "--json").json()[0]["groups"][0]["parting"];
+    assert_eq!(divergence["ranks"], serde_json::json!([0]));
+    assert!(divergence["message"].as_str().unwrap().contains("operation 13 of"), "{divergence}");
 }
 
 #[test]
@@ -74,11 +82,11 @@ fn it_names_the_late_rank_of_a_healthy_job_and_draws_a_timeline() {
     assert_eq!(trace(folder.path(), "").code, Some(2));
     dump_a_job(folder.path(), |group| drop(group.save_dump()));
     let file = folder.path().join("timeline.json");
-    let ran = trace(folder.path(), &format!("--perfetto {}", file.display()));
+    let output = trace(folder.path(), &format!("--perfetto {}", file.display()));
     assert!(
-        ran.code == Some(0) && ran.stdout.contains("rank 2 is habitually late"),
+        output.code == Some(0) && output.stdout.contains("rank 2 is habitually late"),
         "{}",
-        ran.stdout
+        output.stdout
     );
 
     let timeline: serde_json::Value =

@@ -1,0 +1,74 @@
+//! Tries to load one backend, and survives a library that crashes while it loads.
+
+use std::ffi::{OsStr, OsString};
+use std::process::Command;
+
+use rankwise::{AnyBackend, BackendInfo, CommBackend, Error, ErrorKind, Result};
+use serde::Serialize;
+
+/// The result of loading one backend. Exactly one of `loaded` and `error` is set.
+#[derive(Serialize)]
+pub struct Probe {
+    /// The name or path that was loaded.
+    pub selection: String,
+    #[serde(flatten)]
+    pub loaded: Option<LoadedBackend>,
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct LoadedBackend {
+    name: String,
+    version: String,
+    vendor: Option<String>,
+    path: Option<String>,
+    device_kind: String,
+    ops: Vec<String>,
+    /// The backend's line in the text report.
+    #[serde(skip)]
+    pub summary: String,
+}
+
+impl Probe {
+    /// Loads `selection`, which is written as for `--backend`.
+    pub fn run(selection: &OsStr) -> Self {
+        let backend = load_in_child(selection).and_then(|()| AnyBackend::open(Some(selection)));
+        let selection = selection.display().to_string();
+        match backend {
+            Ok(backend) => {
+                Self { selection, loaded: Some(LoadedBackend::new(backend.info())), error: None }
+            }
+            Err(error) => Self { selection, loaded: None, error: Some(error.to_string()) },
+        }
+    }
+}
+
+impl LoadedBackend {
+    fn new(info: BackendInfo) -> Self {
+        Self {
+            summary: format!("{info}, for {} memory", info.device_kind),
+            ops: info.ops().map(|op| op.to_string()).collect(),
+            path: info.library.map(|path| path.display().to_string()),
+            name: info.name,
+            version: info.version,
+            vendor: info.vendor,
+            device_kind: info.device_kind,
+        }
+    }
+}
+
+/// Loads the backend in a copy of this program, and fails if that copy crashes.
+fn load_in_child(selection: &OsStr) -> Result<()> {
+    let mut flag = OsString::from("--probe=");
+    flag.push(selection);
+    // A child that cannot be started says nothing about the backend.
+    let Ok(output) = Command::new("/proc/self/exe").arg("doctor").arg(flag).output() else {
+        return Ok(());
+    };
+    if output.status.success() {
+        return Ok(());
+    }
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let message = format!("loading it ends the program ({})\n{stderr}", output.status);
+    Err(Error::new(ErrorKind::Unavailable, message.trim()))
+}

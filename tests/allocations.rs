@@ -9,21 +9,23 @@ use rankwise_tests::{Ranks, buffer, compile_library};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
-struct Counting;
+struct CountingAllocator;
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-// SAFETY: it is the system's allocator. The other methods lead to these two.
-unsafe impl GlobalAlloc for Counting {
+// The default `alloc_zeroed` and `realloc` call `alloc`, so they are counted too.
+// SAFETY: every block comes from `System` and goes back to it unchanged, so `System` upholds the
+// trait's contract. The counter is a constant thread-local, which neither allocates nor unwinds.
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract, passed on.
+        // SAFETY: `System` needs a layout of non-zero size, which this method's caller guarantees.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the caller got `ptr` from `alloc` with this layout, so `System` allocated it.
         unsafe { System.dealloc(ptr, layout) }
     }
 }
@@ -34,10 +36,15 @@ fn allocations_of(work: impl FnOnce()) -> usize {
     ALLOCATIONS.get() - before
 }
 
-/// The allocations in each of `rounds`. A round has more calls than the flight recorder holds.
-fn count(group: &ProcessGroup, len: usize, rounds: usize) -> Vec<usize> {
-    let (rank, size, group) = (group.rank(), group.size(), group.with_label("counted"));
-    let (next, previous, counts) = ((rank + 1) % size, (rank + size - 1) % size, &vec![len; size]);
+/// Makes every kind of call on `len` elements a rank, and counts the allocations in each round.
+/// A round has more calls than the flight recorder holds.
+fn allocations_per_round(group: &ProcessGroup, len: usize, rounds: usize) -> Vec<usize> {
+    let rank = group.rank();
+    let size = group.size();
+    let group = group.with_label("counted");
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
+    let counts = &vec![len; size];
     let [one, other, all, others] =
         &mut [1, 1, size, size].map(|parts| buffer(&group, &vec![0_f32; parts * len]));
     let mut every_call = || -> Result<()> {
@@ -67,12 +74,16 @@ fn count(group: &ProcessGroup, len: usize, rounds: usize) -> Vec<usize> {
         }
         group.barrier()
     };
-    let mut round = || (0..15).try_for_each(|_| every_call()).unwrap();
+    let mut round = || {
+        for _ in 0..15 {
+            every_call().unwrap();
+        }
+    };
     (0..rounds).map(|_| allocations_of(&mut round)).collect()
 }
 
 #[test]
-fn the_counter_counts() {
+fn the_allocator_counts_an_allocation() {
     assert_eq!(allocations_of(|| drop(std::hint::black_box(vec![0_u8; 1]))), 1);
 }
 
@@ -80,21 +91,21 @@ fn the_counter_counts() {
 fn on_shm() {
     Ranks::processes(&[2, 8]).run(|| {
         let group = ProcessGroup::from_env(Device::host()).unwrap();
-        // The first warms up: the record of each peer's latest 64 transfers has to fill.
-        count(&group, 1, 5);
+        // These rounds only warm up: the log of each peer's latest 64 transfers has to fill.
+        allocations_per_round(&group, 1, 5);
         for len in [1, 40_000] {
-            assert_eq!(count(&group, len, 1), [0], "{len} elements");
+            assert_eq!(allocations_per_round(&group, len, 1), [0], "{len} elements");
         }
     });
 }
 
-/// The lists of calls that await comparison double whenever the host gets further ahead of the monitor
+/// The logs of calls that await the desync check double whenever the host gets further ahead of the monitor
 /// than ever before. That happens a few times, whatever the number of calls.
-fn on_the_gpu(backend: &str) {
+fn assert_few_allocations_on_the_gpu(backend: &str) {
     let backend = AnyBackend::open(Some(backend.as_ref())).unwrap();
     let builder = ProcessGroup::builder(Device::cuda(0).unwrap());
     let group = builder.env(rankwise::Env::read().unwrap()).build_with(backend).unwrap();
-    let rounds = count(&group, 1, 30);
+    let rounds = allocations_per_round(&group, 1, 30);
     assert!(rounds.contains(&0) && rounds[1..].iter().sum::<usize>() < 100, "{rounds:?}");
     group.destroy().unwrap();
 }
@@ -102,15 +113,15 @@ fn on_the_gpu(backend: &str) {
 #[test]
 fn on_nccl_and_cuda_that_are_stand_ins() {
     Ranks::sharing_a_gpu(&[2]).on_the_stand_in_driver().run(|| {
-        let (folder, source) =
-            (tempfile::tempdir().unwrap(), include_str!("device/nccl_stand_in.c"));
+        let folder = tempfile::tempdir().unwrap();
+        let source = include_str!("device/nccl_stand_in.c");
         let library = compile_library(folder.path(), "libnccl.so.2", source, &[]);
-        on_the_gpu(&format!("nccl:{}", library.display()));
+        assert_few_allocations_on_the_gpu(&format!("nccl:{}", library.display()));
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn on_nccl() {
-    Ranks::sharing_a_gpu(&[2]).run(|| on_the_gpu("nccl"));
+    Ranks::sharing_a_gpu(&[2]).run(|| assert_few_allocations_on_the_gpu("nccl"));
 }

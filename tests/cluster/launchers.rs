@@ -7,31 +7,49 @@ use rankwise_tests::DEADLINE;
 
 use crate::shell::*;
 
-/// Each with its name in the log, what it needs around it, and its command for two ranks.
-fn launchers() -> [(&'static str, &'static str, String); 5] {
+struct Launcher {
+    /// What rankwise's log calls it.
+    name: &'static str,
+    /// The script that it must run under, or nothing.
+    wrapper: &'static str,
+    /// The command that starts two ranks.
+    command: String,
+}
+
+fn launchers() -> [Launcher; 5] {
+    let without_address = "env -u MASTER_ADDR -u MASTER_PORT";
     [
-        ("torchrun", "", format!("{TORCHRUN} --nproc-per-node 2")),
-        ("Open MPI's mpirun", "", OPEN_MPI.run() + " -n 2"),
-        ("MPICH's mpirun", "", MPICH.run() + " -n 2"),
-        ("srun", WITH_SLURM, "srun --nodes 1 --ntasks 2".into()),
-        ("srun", WITH_SLURM, "env -u MASTER_ADDR -u MASTER_PORT srun --nodes 2 --ntasks 2".into()),
+        Launcher {
+            name: "torchrun",
+            wrapper: "",
+            command: format!("{TORCHRUN} --nproc-per-node 2"),
+        },
+        Launcher { name: "Open MPI's mpirun", wrapper: "", command: OPEN_MPI.run() + " -n 2" },
+        Launcher { name: "MPICH's mpirun", wrapper: "", command: MPICH.run() + " -n 2" },
+        Launcher { name: "srun", wrapper: WITH_SLURM, command: "srun --nodes 1 --ntasks 2".into() },
+        Launcher {
+            name: "srun",
+            wrapper: WITH_SLURM,
+            command: format!("{without_address} srun --nodes 2 --ntasks 2"),
+        },
     ]
 }
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
-fn train_runs_under_each() {
-    for (name, wrapper, launcher) in launchers() {
-        let output = run_in(wrapper, &format!("RANKWISE_LOG=info {launcher} {TRAIN}")).succeeded();
+fn train_runs_under_each_launcher() {
+    for Launcher { name, wrapper, command } in launchers() {
+        let output = run_in(wrapper, &format!("RANKWISE_LOG=info {command} {TRAIN}")).succeeded();
         assert_trained(output.assert_count(&format!("of 2, from {name}"), 2));
     }
 }
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
-fn two_jobs_at_once_never_meet() {
+fn two_jobs_at_once_never_join_each_other() {
     if is_rank() {
-        let (env, job) = (Env::read().unwrap(), std::env::var("JOB").unwrap());
+        let env = Env::read().unwrap();
+        let job = std::env::var("JOB").unwrap();
         // Each job's rank 1 looks for a store while only the other job's could be there.
         std::fs::write(format!("started {job} {}", env.rank()), "").unwrap();
         while env.rank() == 0 && ["a", "b"].iter().any(|job| !exists(&format!("started {job} 1"))) {
@@ -44,11 +62,13 @@ fn two_jobs_at_once_never_meet() {
         }
         let mut jobs = [0_u8; 2];
         group.all_gather(job.as_bytes(), &mut jobs).unwrap();
-        return println!("gathered {}", String::from_utf8_lossy(&jobs));
+        println!("gathered {}", String::from_utf8_lossy(&jobs));
+        return;
     }
-    for (_, wrapper, launcher) in launchers() {
-        let script =
-            format!("JOB=a {launcher} sh -c '{THIS}; :' & JOB=b {launcher} {THIS}; wait $!");
+    for Launcher { wrapper, command, .. } in launchers() {
+        let script = format!(
+            "JOB=a {command} sh -c '{THIS_TEST}; :' & JOB=b {command} {THIS_TEST}; wait $!"
+        );
         let output = run_in(wrapper, &script).succeeded();
         output.assert_count("gathered aa", 2).assert_count("gathered bb", 2);
     }
@@ -60,8 +80,9 @@ fn exists(file: &str) -> bool {
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
-fn the_innermost_of_two_counts() {
-    let (torchrun, mpirun) = (format!("{TORCHRUN} --nproc-per-node"), MPICH.run() + " -n");
+fn the_inner_of_two_nested_launchers_is_used() {
+    let torchrun = format!("{TORCHRUN} --nproc-per-node");
+    let mpirun = MPICH.run() + " -n";
     for (outer, inner, name) in [
         ("srun --nodes 1 --ntasks", &*torchrun, "torchrun"),
         ("srun --nodes 1 --ntasks", &mpirun, "MPICH's mpirun"),
@@ -76,33 +97,35 @@ fn the_innermost_of_two_counts() {
 #[ignore = "`just test-cluster` runs it"]
 fn after_a_restart_torchruns_old_keys_are_not_seen() {
     if is_rank() {
-        let (env, attempt) =
-            (Env::read().unwrap(), std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap());
+        let env = Env::read().unwrap();
+        let attempt = std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap();
         let store = env.store(DEADLINE).unwrap();
         assert_eq!(
             store.compare_set("first", b"", attempt.as_bytes()).unwrap(),
             attempt.as_bytes()
         );
-        // The first attempt leaves half a meeting behind, and the second a whole group.
-        if (&*attempt, env.rank()) == ("0", 0) {
+        // The first attempt leaves half a rendezvous behind, and the second a whole group.
+        if attempt == "0" && env.rank() == 0 {
             std::thread::sleep(Duration::from_millis(500));
             rankwise_tests::raise(rustix::process::Signal::KILL);
         }
-        let (group, mut sum) = (ProcessGroup::from_env(Device::host()).unwrap(), [1]);
+        let group = ProcessGroup::from_env(Device::host()).unwrap();
+        let mut sum = [1];
         if attempt == "1" {
             rankwise_tests::raise(rustix::process::Signal::KILL);
         }
         group.all_reduce(&mut sum, ReduceOp::Sum).unwrap();
-        return println!("attempt {attempt} has {sum:?}");
+        println!("attempt {attempt} has {sum:?}");
+        return;
     }
-    let script = format!("{TORCHRUN} --nproc-per-node 2 --max-restarts 2 {THIS}");
+    let script = format!("{TORCHRUN} --nproc-per-node 2 --max-restarts 2 {THIS_TEST}");
     run(&script).succeeded().assert_count("attempt 2 has [2]", 2);
 }
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
 fn the_store_of_rankwise_run_admits_no_other_user() {
-    // A greeting, and a ping whose four bytes come back.
+    // These bytes are the store protocol's handshake, and a ping whose four bytes the server echoes.
     let ping = r#"bash -c 'exec 3<>/dev/tcp/$MASTER_ADDR/$MASTER_PORT; printf "\0\xce\xf7\x85\x3c\x0dpong" >&3; echo "$UID got <$(head -c 4 <&3)>"'"#;
     let output = run(&format!("{ping}; setpriv --reuid 65534 {ping}"));
     output.assert_count("0 got <pong>", 1).assert_count("65534 got <>", 1);

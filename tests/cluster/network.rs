@@ -3,7 +3,7 @@
 use crate::shell::*;
 
 const ADDRESS: &str = "env MASTER_ADDR=a MASTER_PORT=29500";
-const COUNTER: &str = "/sys/class/net/eth0/statistics";
+const LINK_STATISTICS: &str = "/sys/class/net/eth0/statistics";
 
 fn on_two_machines(script: &str) -> Output {
     let script = format!(
@@ -16,10 +16,11 @@ fn on_two_machines(script: &str) -> Output {
 #[ignore = "`just test-cluster` runs it"]
 fn train_sends_its_gradients_over_the_link() {
     for mpi in [OPEN_MPI, MPICH] {
-        let (launcher, backend) = (mpi.run_across(), mpi.backend());
+        let launcher = mpi.run_across();
+        let backend = mpi.backend();
         let output = on_two_machines(&format!(
             "{launcher} -n 2 {ADDRESS} {backend} {TRAIN}
-             for way in rx tx; do echo $way=$(cat {COUNTER}/${{way}}_bytes); done"
+             for way in rx tx; do echo $way=$(cat {LINK_STATISTICS}/${{way}}_bytes); done"
         ));
         let output = output.succeeded();
         assert_trained(&output);
@@ -33,14 +34,15 @@ fn train_sends_its_gradients_over_the_link() {
 #[ignore = "`just test-cluster` runs it"]
 fn after_a_cut_each_rank_logs_an_error_and_ends() {
     for mpi in [OPEN_MPI, MPICH] {
-        let (launcher, backend) = (mpi.run_across(), mpi.backend());
+        let launcher = mpi.run_across();
+        let backend = mpi.backend();
         let train = TRAIN.replace("40", "1000000");
-        // Into files, since output from the far side of the cut is lost. The shell outlives its rank,
+        // The logs go into files, since output from the far side of the cut is lost. The shell outlives its rank,
         // so that the launcher, which hangs by then, has no reason to end the other.
         let output = on_two_machines(&format!(
             r#"{launcher} -n 2 {ADDRESS} {backend} RANKWISE_HEARTBEAT_TIMEOUT=5 sh -c \
                  '"$@" 2> log-$(hostname); echo $? > status-$(hostname); sleep 600' sh {train} > /dev/null &
-               until [ $(cat {COUNTER}/rx_bytes) -gt 5000000 ]; do sleep 0.1; done
+               until [ $(cat {LINK_STATISTICS}/rx_bytes) -gt 5000000 ]; do sleep 0.1; done
                ip link set eth0 down
                until [ -s status-a -a -s status-b ]; do sleep 0.1; done
                for machine in a b; do echo "$machine=$(cat status-$machine) $(grep ^train: log-$machine)"; done"#
@@ -67,10 +69,10 @@ fn without_an_address_the_error_says_what_to_set() {
     }
 }
 
-/// That both ranks get this error shows that they have met.
+/// A rank can get this error only after the rendezvous has succeeded.
 #[test]
 #[ignore = "`just test-cluster` runs it"]
-fn ranks_meet_at_any_kind_of_address_and_shm_names_mpi() {
+fn the_rendezvous_works_at_any_kind_of_address_and_shm_suggests_mpi() {
     for address in ["10.0.0.1", "fd00::1", "[fd00::1]", "a", "a6"] {
         let output = on_two_machines(&format!(
             r#"export WORLD_SIZE=2 MASTER_ADDR='{address}' MASTER_PORT=29500

@@ -11,12 +11,13 @@ use rankwise_tests::{assert_error, threads};
 
 use crate::stream_order::{delay, produce_slowly};
 
-/// A slow kernel.
+/// Enqueues a slow kernel that adds one to the buffer's first element.
 fn add_one(buffer: DeviceBuffer, device: &Device) -> Result<DeviceBuffer> {
     buffer.use_on(device, |raw| {
         let address = raw.ptr().expose_provenance();
         delay(device);
-        // SAFETY: the buffer is lent for this stream.
+        // SAFETY: `use_on` orders this stream's work before any later use of the buffer and before it
+        // is freed, so the address is valid, and nothing else accesses it, while the kernel runs.
         SimDevice(device.id())
             .enqueue(device.stream(), move || unsafe { *(address as *mut u32) += 1 })
     })?;
@@ -53,6 +54,7 @@ fn a_continuation_does_not_hold_up_the_callers_stream() {
     });
 }
 
+/// The group and a subgroup of both its ranks, each on a new stream.
 fn two_groups(group: &ProcessGroup<Sim>) -> [ProcessGroup<Sim>; 2] {
     let other = group.subgroup(&[0, 1]).unwrap();
     [group, &other]
@@ -60,53 +62,65 @@ fn two_groups(group: &ProcessGroup<Sim>) -> [ProcessGroup<Sim>; 2] {
 }
 
 #[test]
-fn derived_groups_take_turns_unless_one_runs_apart() {
-    let looked = Arc::new(Barrier::new(2));
+fn derived_groups_share_one_launch_order_until_run_apart() {
+    let checked = Barrier::new(2);
     threads(Sim, 2, move |group| {
-        let groups = two_groups(&group);
-        let start = |index: usize| groups[index].start().barrier().unwrap();
-        for (is_apart, patience) in [(false, Duration::from_millis(300)), (true, Duration::MAX)] {
-            if is_apart {
-                groups[1].run_apart().unwrap();
-            }
-            // The first group's operation is stuck on rank 0 until rank 1 comes to it.
-            let (stuck, mut second) = ((group.rank() == 0).then(|| start(0)), None);
-            if is_apart || group.rank() == 0 {
-                assert_eq!(second.insert(start(1)).wait_for(patience), Ok(is_apart));
-            }
-            looked.wait();
-            let both = stuck.unwrap_or_else(|| start(0)).join(second.unwrap_or_else(|| start(1)));
-            both.wait().unwrap();
+        let [parent, child] = two_groups(&group);
+        let start = |group: &ProcessGroup<Sim>| group.start().barrier().unwrap();
+
+        // The parent's operation is stuck on rank 0 until rank 1 starts it, and holds up the child's.
+        if group.rank() == 0 {
+            let stuck = start(&parent);
+            let mut behind = start(&child);
+            assert_eq!(behind.wait_for(Duration::from_millis(300)), Ok(false));
+            checked.wait();
+            stuck.join(behind).wait().unwrap();
+        } else {
+            checked.wait();
+            start(&parent).join(start(&child)).wait().unwrap();
         }
+
+        // Now the child's operation completes on both ranks while the parent's is stuck.
+        child.run_apart().unwrap();
+        let stuck = (group.rank() == 0).then(|| start(&parent));
+        let mut independent = start(&child);
+        assert_eq!(independent.wait_for(Duration::MAX), Ok(true));
+        checked.wait();
+        stuck.unwrap_or_else(|| start(&parent)).join(independent).wait().unwrap();
     });
 }
 
 #[test]
-fn in_opposite_orders_they_wait_on_each_other() {
+fn derived_groups_that_are_called_in_opposite_orders_deadlock() {
     threads(Sim, 2, |group| {
         let groups = two_groups(&group.with_timeout(Duration::from_secs(1)));
         let works =
             [group.rank(), 1 - group.rank()].map(|index| groups[index].start().barrier().unwrap());
-        works.into_iter().for_each(|work| drop(assert_error(work.wait(), Timeout, "in a cycle")));
+        for work in works {
+            assert_error(work.wait(), Timeout, "in a cycle");
+        }
     });
 }
 
 #[test]
 fn a_failure_ends_the_groups_that_share_an_order_and_no_others() {
-    let both = Barrier::new(2);
+    let both_ranks = Barrier::new(2);
     threads(Sim, 2, move |group| {
         let [world, child] = two_groups(&group);
-        let apart = group.subgroup(&[1, 0]).unwrap();
-        apart.run_apart().and_then(|()| child.barrier()).and_then(|()| apart.barrier()).unwrap();
-        both.wait();
+        let independent = group.subgroup(&[1, 0]).unwrap();
+        independent.run_apart().unwrap();
+        child.barrier().unwrap();
+        independent.barrier().unwrap();
+        both_ranks.wait();
         if group.rank() == 1 {
             child.abort("on purpose");
         }
-        assert_eq!(assert_error(world.barrier(), Aborted, "on purpose").ranks(), [1]);
-        apart.barrier().unwrap();
+        let error = assert_error(world.barrier(), Aborted, "on purpose");
+        assert_eq!(error.ranks(), [1]);
+        independent.barrier().unwrap();
         // A shrink ends all derived groups, on the other rank too.
-        both.wait();
-        world.shrink().and_then(|shrunk| shrunk.barrier()).unwrap();
+        both_ranks.wait();
+        world.shrink().unwrap().barrier().unwrap();
     });
 }
 
@@ -114,7 +128,8 @@ fn a_failure_ends_the_groups_that_share_an_order_and_no_others() {
 fn a_captured_operation_runs_at_its_replay_which_has_a_deadline() {
     threads(Sim, 2, |group| {
         let [group, _] = two_groups(&group);
-        let (device, stream) = (SimDevice(group.device().id()), group.device().stream());
+        let device = SimDevice(group.device().id());
+        let stream = group.device().stream();
         let mut buffer = Some(produce_slowly(group.device(), 1));
         let mut capture = || {
             device.capture(stream, || {
@@ -123,25 +138,25 @@ fn a_captured_operation_runs_at_its_replay_which_has_a_deadline() {
                 buffer = work.map(Some).stream_wait(group.device()).unwrap();
             })
         };
-        let (graph, lonely) = (capture(), capture());
+        let graph = capture();
+        let unmatched_graph = capture();
         group.synchronize().unwrap();
         assert_eq!(first(buffer.as_ref().unwrap()), 1);
-        group.replay(|| device.enqueue(stream, graph)).and_then(|()| group.synchronize()).unwrap();
+        group.replay(|| device.enqueue(stream, graph)).unwrap();
+        group.synchronize().unwrap();
         assert_eq!(first(buffer.as_ref().unwrap()), 4);
 
         if group.rank() == 0 {
             group
                 .with_timeout(Duration::from_millis(200))
-                .replay(|| device.enqueue(stream, lonely))
+                .replay(|| device.enqueue(stream, unmatched_graph))
                 .unwrap();
         }
         while group.check().is_ok() {
             std::thread::sleep(Duration::from_millis(10));
         }
-        assert_eq!(
-            assert_error(group.check(), Timeout, "replay at tests/device/continuations.rs:")
-                .ranks(),
-            [1]
-        );
+        let error =
+            assert_error(group.check(), Timeout, "replay at tests/device/continuations.rs:");
+        assert_eq!(error.ranks(), [1]);
     });
 }

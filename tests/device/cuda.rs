@@ -15,11 +15,13 @@ fn world(stream: &Arc<CudaStream>) -> ProcessGroup {
     ProcessGroup::from_env(Device::cuda_stream(stream).unwrap()).unwrap()
 }
 
-/// On the backend in `RANKWISE_BACKEND`, or else `nccl`.
+/// Runs the conformance suite as one rank, on the backend in `RANKWISE_BACKEND` or else on `nccl`.
 pub fn conforms() {
     let selection = std::env::var_os("RANKWISE_BACKEND").unwrap_or_else(|| "nccl".into());
-    let (env, backend) = (Env::read().unwrap(), AnyBackend::open(Some(&selection)).unwrap());
-    let (store, device) = (env.store(DEADLINE).unwrap(), Device::for_backend(&backend, 0).unwrap());
+    let env = Env::read().unwrap();
+    let backend = AnyBackend::open(Some(&selection)).unwrap();
+    let store = env.store(DEADLINE).unwrap();
+    let device = Device::for_backend(&backend, 0).unwrap();
     let suite = Suite::new(backend).timeout(Duration::from_secs(60));
     let report = suite.run_rank(env.rank(), env.size(), store, device, |_| {}).unwrap();
     assert!(report.is_success(), "{report}");
@@ -40,8 +42,8 @@ fn nccl_conforms_when_the_environment_makes_it_nonblocking() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_ncclx_plugin_conforms_over_a_stand_in_that_forwards_to_nccl() {
-    let (folder, nccl) =
-        (tempfile::tempdir().unwrap(), Nccl::open(None).unwrap().info().library.unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let nccl = Nccl::open(None).unwrap().info().library.unwrap();
     let selection = match std::env::var("RANKWISE_BACKEND") {
         Ok(in_a_rank) if in_a_rank.starts_with("ncclx:") => in_a_rank,
         _ => {
@@ -72,7 +74,8 @@ fn slices_views_and_raw_pointers_are_buffers() {
         let mut gathered = stream.alloc_zeros::<f32>(4).unwrap();
         group.all_gather(&data.slice(0..2), &mut gathered).unwrap();
         let ptr = data.device_ptr_mut(&stream).0 as *mut f32;
-        // SAFETY: the last two elements of `data`, which lives on and is next used on this stream.
+        // SAFETY: these are the last two elements of `data`. They are initialised, and every later use
+        // of `data`, and its release, is ordered after the all-reduce by the group's stream.
         let mut raw = unsafe { RawSlice::new(ptr.wrapping_add(4), 2, group.device().id()) };
         group.all_reduce(&mut raw, ReduceOp::Max).unwrap();
         assert_error(
@@ -91,14 +94,15 @@ fn slices_views_and_raw_pointers_are_buffers() {
 
 /// A slice that holds `value` only once `stream` has got through a long delay.
 fn produce_slowly(stream: &Arc<CudaStream>, value: u32) -> CudaSlice<u32> {
-    extern "C" fn dawdle(_: *mut std::ffi::c_void) {
+    extern "C" fn sleep_100_ms(_: *mut std::ffi::c_void) {
         std::thread::sleep(Duration::from_millis(100));
     }
     let source = stream.clone_htod(&[value; 64]).unwrap();
     let mut slice = stream.alloc_zeros(64).unwrap();
     stream.synchronize().unwrap();
-    // SAFETY: the stream is alive, and the function only sleeps.
-    unsafe { sys::cuLaunchHostFunc(stream.cu_stream(), Some(dawdle), std::ptr::null_mut()) }
+    // SAFETY: `stream` keeps the handle valid. A host function must not call CUDA, and this one only
+    // sleeps and ignores its null argument.
+    unsafe { sys::cuLaunchHostFunc(stream.cu_stream(), Some(sleep_100_ms), std::ptr::null_mut()) }
         .result()
         .unwrap();
     stream.memcpy_dtod(&source, &mut slice).unwrap();
@@ -116,7 +120,8 @@ fn an_operation_is_ordered_with_its_buffers_own_stream() {
         group.barrier().unwrap();
         for is_tracked in [true, false] {
             if !is_tracked {
-                // SAFETY: each slice is used on its own stream only, apart from the group's work.
+                // SAFETY: without tracking, the caller must order a slice's uses across streams. Each
+                // slice is used only on its own stream and by the group, which orders its own work.
                 unsafe { context.disable_event_tracking() };
             }
             for stream in &streams {
@@ -137,13 +142,13 @@ fn an_operation_is_ordered_with_its_buffers_own_stream() {
 #[test]
 #[ignore = "needs a GPU"]
 fn pinned_memory_has_been_read_when_a_write_returns() {
-    // The driver may put a small copy's bytes into its queue.
+    // The buffer is large because the driver may read a small one at once, which would hide the bug.
     const LEN: usize = 1 << 20;
     let context = CudaContext::new(0).unwrap();
     let stream = context.new_stream().unwrap();
     let device = Device::cuda_stream(&stream).unwrap();
     let mut buffer = DeviceBuffer::from_slice(&device, &vec![0_u8; LEN]).unwrap();
-    // SAFETY: it is filled before it is read.
+    // SAFETY: the memory is uninitialised, and `fill` writes all of it before anything reads it.
     let mut pinned = unsafe { context.alloc_pinned::<u8>(LEN) }.unwrap();
     let bytes = pinned.as_mut_slice().unwrap();
     bytes.fill(1);
@@ -153,8 +158,9 @@ fn pinned_memory_has_been_read_when_a_write_returns() {
     assert!(buffer.to_vec::<u8>().unwrap() == vec![1; LEN]);
 }
 
-/// Rank 1 stays away from `call` until rank 0 has timed out in it.
-fn times_out(
+/// Rank 0 makes `call` alone and must time out. If `is_connected`, both ranks make it once before,
+/// so that NCCL has connected them and it is the kernel that gets stuck.
+fn assert_times_out(
     is_connected: bool,
     call: fn(&ProcessGroup, &mut DeviceBuffer) -> rankwise::Result<()>,
 ) {
@@ -162,11 +168,12 @@ fn times_out(
     let store = Env::read().unwrap().store(DEADLINE).unwrap();
     let mut buffer = DeviceBuffer::from_slice(group.device(), &[1_u8; 8]).unwrap();
     if is_connected {
-        call(&group, &mut buffer).and_then(|()| group.synchronize()).unwrap();
+        call(&group, &mut buffer).unwrap();
+        group.synchronize().unwrap();
     }
     if group.rank() == 0 {
-        let hasty = group.with_timeout(Duration::from_millis(500));
-        let result = call(&hasty, &mut buffer).and_then(|()| group.synchronize());
+        let with_short_timeout = group.with_timeout(Duration::from_millis(500));
+        let result = call(&with_short_timeout, &mut buffer).and_then(|()| group.synchronize());
         assert_error(result, ErrorKind::Timeout, "cuda.rs");
         assert_eq!(buffer.to_vec::<u8>().unwrap().len(), 8);
         store.set("done", b"1").unwrap();
@@ -180,7 +187,7 @@ fn times_out(
 #[ignore = "needs a GPU"]
 fn a_stuck_first_connection_ends_at_the_deadline() {
     Ranks::sharing_a_gpu(&[2]).run(|| {
-        times_out(false, |group, buffer| group.send(buffer, 1));
+        assert_times_out(false, |group, buffer| group.send(buffer, 1));
     });
 }
 
@@ -188,15 +195,16 @@ fn a_stuck_first_connection_ends_at_the_deadline() {
 #[ignore = "needs a GPU"]
 fn a_stuck_kernel_ends_at_the_deadline() {
     Ranks::sharing_a_gpu(&[2])
-        .run(|| times_out(true, |group, buffer| group.all_reduce(buffer, ReduceOp::Sum)));
+        .run(|| assert_times_out(true, |group, buffer| group.all_reduce(buffer, ReduceOp::Sum)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn too_few_gpus_are_an_error_that_names_the_way_out() {
+fn too_few_gpus_are_an_error_that_suggests_sharing_one() {
     assert_error(Device::cuda(4096), ErrorKind::Unavailable, "--share-gpu");
     let result = rankwise::local(2, |_| Device::cuda(0), |_| Ok(()));
-    assert_eq!(assert_error(result, ErrorKind::InvalidConfig, "--share-gpu").ranks(), [0, 1]);
+    let error = assert_error(result, ErrorKind::InvalidConfig, "--share-gpu");
+    assert_eq!(error.ranks(), [0, 1]);
 }
 
 #[test]

@@ -14,17 +14,36 @@ use crate::cuda_streams::Copier;
 const FLAGS: CUgraphInstantiate_flags =
     CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
 
-/// A graph that multiplies the first slice by four, and copies it to the second.
-fn capture() -> (ProcessGroup, CudaGraph, ([CudaSlice<u32>; 2], Copier)) {
+/// What a captured graph uses. It must outlive the graph's replays.
+struct GraphResources {
+    _kernel: Copier,
+    output: CudaSlice<u32>,
+    _values: CudaSlice<u32>,
+}
+
+struct Captured {
+    resources: GraphResources,
+    graph: CudaGraph,
+    group: ProcessGroup,
+}
+
+/// Captures a graph that multiplies some values by four, in two all-reduces, and copies them to
+/// `output`.
+fn capture() -> Captured {
     let context = CudaContext::new(0).unwrap();
-    // SAFETY: there is one stream. cudarc's own events would end the capture.
+    // cudarc's own events would invalidate the capture.
+    // SAFETY: without tracking, the caller must order a slice's uses across streams. This test has
+    // one stream of its own, and the group orders its work with that stream.
     unsafe { context.disable_event_tracking() };
-    let (stream, copier) = (context.new_stream().unwrap(), Copier::new(&context));
+    let stream = context.new_stream().unwrap();
+    let copier = Copier::new(&context);
     let group = ProcessGroup::from_env(Device::cuda_stream(&stream).unwrap()).unwrap();
     let [mut values, mut copy] = [0, 1].map(|_| stream.clone_htod(&[1_u32; 8]).unwrap());
-    group.all_reduce(&mut copy, Sum).and_then(|()| group.synchronize()).unwrap();
+    group.all_reduce(&mut copy, Sum).unwrap();
+    group.synchronize().unwrap();
 
-    // The watchdog has an event to query, and a buffer to free, all through the capture.
+    // This dropped work gives the watchdog an event to query and a buffer to free during the capture.
+    // Neither may invalidate the capture.
     let mut other = stream.alloc_zeros(8).unwrap();
     copier.copy(&stream, &mut other, &values, Duration::from_millis(150));
     drop(group.start().all_reduce(other, Sum).unwrap());
@@ -33,26 +52,28 @@ fn capture() -> (ProcessGroup, CudaGraph, ([CudaSlice<u32>; 2], Copier)) {
     std::thread::sleep(Duration::from_millis(600));
     let work = group.start().all_reduce(values, Sum).unwrap().then(move |values, device| {
         copier.copy(device.as_cuda_stream().unwrap(), &mut copy, &values, Duration::ZERO);
-        Ok(([values, copy], copier))
+        Ok(GraphResources { _kernel: copier, output: copy, _values: values })
     });
-    let slices = work.stream_wait(group.device()).unwrap();
+    let resources = work.stream_wait(group.device()).unwrap();
     let graph = stream.end_capture(FLAGS);
-    (group, graph.unwrap().unwrap(), slices)
+    Captured { group, graph: graph.unwrap().unwrap(), resources }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_graph_replays_and_may_outlive_its_group() {
     Ranks::sharing_a_gpu(&[2]).run(|| {
-        let (group, graph, ([_values, copy], _kernel)) = capture();
+        let Captured { group, graph, resources } = capture();
+        let output = &resources.output;
         for expected in [4, 16, 64] {
-            group.replay(|| graph.launch()).and_then(|()| group.synchronize()).unwrap();
-            assert_eq!(copy.stream().clone_dtoh(&copy).unwrap(), [expected; 8]);
+            group.replay(|| graph.launch()).unwrap();
+            group.synchronize().unwrap();
+            assert_eq!(output.stream().clone_dtoh(output).unwrap(), [expected; 8]);
             group.barrier().unwrap();
         }
         drop(group);
         drop(graph);
-        assert_eq!(copy.stream().clone_dtoh(&copy).unwrap(), [64; 8]);
+        assert_eq!(output.stream().clone_dtoh(output).unwrap(), [64; 8]);
     });
 }
 
@@ -60,7 +81,8 @@ fn a_graph_replays_and_may_outlive_its_group() {
 #[ignore = "needs a GPU"]
 fn a_replay_that_no_peer_matches_ends_at_the_deadline() {
     Ranks::sharing_a_gpu(&[2]).run(|| {
-        let (group, graph, ([_values, copy], _kernel)) = capture();
+        let Captured { group, graph, resources } = capture();
+        let output = &resources.output;
         group.barrier().unwrap();
         if group.rank() == 0 {
             group.with_timeout(Duration::from_millis(500)).replay(|| graph.launch()).unwrap();
@@ -68,16 +90,13 @@ fn a_replay_that_no_peer_matches_ends_at_the_deadline() {
         while group.check().is_ok() {
             std::thread::sleep(Duration::from_millis(10));
         }
-        assert_eq!(
-            assert_error(
-                group.check(),
-                ErrorKind::Timeout,
-                "replay at tests/device/cuda_graphs.rs:"
-            )
-            .ranks(),
-            [1]
+        let error = assert_error(
+            group.check(),
+            ErrorKind::Timeout,
+            "replay at tests/device/cuda_graphs.rs:",
         );
-        copy.stream().synchronize().unwrap();
+        assert_eq!(error.ranks(), [1]);
+        output.stream().synchronize().unwrap();
     });
 }
 
@@ -86,12 +105,13 @@ fn a_replay_that_no_peer_matches_ends_at_the_deadline() {
 fn a_step_with_a_hook_can_be_captured() {
     Ranks::sharing_a_gpu(&[2]).run(|| {
         let device = Device::cuda(0).unwrap().with_new_stream().unwrap();
-        let (group, stream) =
-            (ProcessGroup::from_env(device.clone()).unwrap(), device.as_cuda_stream().unwrap());
+        let group = ProcessGroup::from_env(device.clone()).unwrap();
+        let stream = device.as_cuda_stream().unwrap();
         let mut parallel = DataParallel::builder(&group).hook(hooks::BF16).build([[1]]).unwrap();
         let mut gradient = DeviceBuffer::from_slice(&device, &[0_f32]).unwrap();
         let mut step = || {
-            parallel.ready(0, &gradient).and_then(|()| parallel.finish()).unwrap();
+            parallel.ready(0, &gradient).unwrap();
+            parallel.finish().unwrap();
             parallel.read(0, &mut gradient).unwrap();
         };
         step();

@@ -11,7 +11,8 @@ use rankwise_tests::{
     Ranks, announce, assert_error, await_news, buffer, plugin, threads, wait_until,
 };
 
-/// Makes two tests of each function, which is then one of so many ranks.
+/// Makes two tests of each function: one on the stand-in driver, and one on a GPU. The function is
+/// the body of a rank, and the list after it gives the sizes of the jobs.
 macro_rules! on_both_drivers {
     ($($name:ident $sizes:expr),* $(,)?) => {$(
         mod $name {
@@ -32,16 +33,17 @@ on_both_drivers! {
     processes_conform [3],
     threads_conform [1],
     messages_pass_through_staging_that_is_far_smaller [2, 8],
-    results_have_the_bits_of_the_hosts [3],
-    a_batch_meets_calls_that_come_in_any_order [3],
+    reductions_match_the_hosts_bit_for_bit [3],
+    a_batch_matches_sends_that_come_in_any_order [3],
     a_launch_returns_without_its_peer_and_an_abort_releases_it [2],
     threads_on_the_default_stream_are_refused [1],
     a_peers_abort_fails_the_later_work_of_another_group [3],
-    a_group_can_go_while_another_waits [2],
+    a_group_can_be_dropped_while_another_waits [2],
 }
 
 fn ranks(sizes: &[usize]) -> Ranks {
     let ranks = Ranks::processes(sizes).env("RANKWISE_BACKEND", &plugin("cuda-ipc"));
+    // A job of one process runs its ranks as threads, whose streams each need a hardware queue.
     let has_threads = sizes == [1];
     if has_threads { ranks.env("CUDA_DEVICE_MAX_CONNECTIONS", "32") } else { ranks }
 }
@@ -76,13 +78,16 @@ fn threads_conform() {
 fn messages_pass_through_staging_that_is_far_smaller() {
     const PART: u32 = 70_001;
     let group = with_little_staging();
-    let (rank, size) = (group.rank() as u32, group.size() as u32);
+    let rank = group.rank() as u32;
+    let size = group.size() as u32;
     let value = |rank, at| at * 8 + rank;
-    let (whole, own) = (0..size * PART, rank * PART..(rank + 1) * PART);
+    let whole = 0..size * PART;
+    let own = rank * PART..(rank + 1) * PART;
     let sum = |at| (0..size).map(|rank| value(rank, at)).sum();
     let mut input = buffer(&group, &Vec::from_iter(whole.clone().map(|at| value(rank, at))));
     let zeros = |len| DeviceBuffer::zeroed(group.device(), DType::U32, len as usize).unwrap();
-    let (mut output, mut part) = (zeros(size * PART), zeros(PART));
+    let mut output = zeros(size * PART);
+    let mut part = zeros(PART);
 
     group.all_to_all(&input, &mut output).unwrap();
     assert_holds(&group, &output, whole.clone().map(|at| value(at / PART, own.start + at % PART)));
@@ -100,8 +105,8 @@ fn messages_pass_through_staging_that_is_far_smaller() {
     group.destroy().unwrap();
 }
 
-/// Random bits, so with NaNs, infinities and subnormal numbers.
-fn results_have_the_bits_of_the_hosts() {
+/// The inputs are random bits, so they include NaNs, infinities and subnormal numbers.
+fn reductions_match_the_hosts_bit_for_bit() {
     fn compare<T: Element>(group: &ProcessGroup) {
         const LEN: usize = 20_003;
         let operand = |rank: usize| {
@@ -113,11 +118,14 @@ fn results_have_the_bits_of_the_hosts() {
         let operands: Vec<_> = (0..group.size()).map(operand).collect();
         let sources: Vec<_> = operands.iter().map(|one| one.as_ptr().cast()).collect();
         for &op in ReduceOp::ALL.iter().filter(|op| op.supports(T::DTYPE)) {
-            let (mut expected, mut got) = (operand(0), buffer(group, &operands[group.rank()]));
+            let mut expected = operand(0);
+            let mut got = buffer(group, &operands[group.rank()]);
             let reducer = Reducer::new(T::DTYPE, op).unwrap();
-            // SAFETY: all are vectors of that length and type.
+            // SAFETY: each source and the destination is a separate, live vector of `LEN` elements of
+            // the reducer's type.
             unsafe { reducer.run(&sources, &[expected.as_mut_ptr().cast()], LEN) };
-            group.all_reduce(&mut got, op).and_then(|()| group.synchronize()).unwrap();
+            group.all_reduce(&mut got, op).unwrap();
+            group.synchronize().unwrap();
             let bits = |values: &[T]| bytemuck::cast_slice::<T, u8>(values).to_vec();
             assert!(bits(&got.to_vec().unwrap()) == bits(&expected), "{op} of {}", T::DTYPE);
         }
@@ -125,20 +133,27 @@ fn results_have_the_bits_of_the_hosts() {
     let group = builder().build().unwrap();
     let integers = [compare::<i8>, compare::<u8>, compare::<i32>, compare::<u32>, compare::<i64>];
     let others = [compare::<u64>, compare::<f16>, compare::<bf16>, compare::<f32>, compare::<f64>];
-    integers.iter().chain(&others).for_each(|compare| compare(&group));
+    for compare in integers.iter().chain(&others) {
+        compare(&group);
+    }
 }
 
 /// With one stream for the batch, rank 0 would wait for rank 1, which waits for rank 2.
-fn a_batch_meets_calls_that_come_in_any_order() {
+fn a_batch_matches_sends_that_come_in_any_order() {
     const LEN: usize = 300_000;
     let group = with_little_staging();
     let [mut first, mut second] = [0; 2].map(|_| buffer(&group, &[group.rank() as u32; LEN]));
     match group.rank() {
-        0 => group.batch((RecvFrom(&mut first, 1), RecvFrom(&mut second, 2))),
-        1 => group.recv(&mut second, 2).and_then(|()| group.send(&first, 0)),
-        _ => group.send(&first, 0).and_then(|()| group.send(&first, 1)),
+        0 => group.batch((RecvFrom(&mut first, 1), RecvFrom(&mut second, 2))).unwrap(),
+        1 => {
+            group.recv(&mut second, 2).unwrap();
+            group.send(&first, 0).unwrap();
+        }
+        _ => {
+            group.send(&first, 0).unwrap();
+            group.send(&first, 1).unwrap();
+        }
     }
-    .unwrap();
     assert_holds(&group, &first, std::iter::repeat_n(group.rank().max(1) as u32, LEN));
     assert_holds(&group, &second, std::iter::repeat_n(2, LEN));
 }
@@ -147,14 +162,17 @@ fn a_launch_returns_without_its_peer_and_an_abort_releases_it() {
     let group = builder().build().unwrap();
     let mut values = buffer(&group, &[1_u32; 1000]);
     if group.rank() == 0 {
-        (0..5).try_for_each(|_| group.all_reduce(&mut values, ReduceOp::Sum)).unwrap();
+        for _ in 0..5 {
+            group.all_reduce(&mut values, ReduceOp::Sum).unwrap();
+        }
         announce("queued");
     } else {
         await_news("queued", [0]);
         group.abort("enough");
     }
-    assert_eq!(assert_error(group.synchronize(), Aborted, "enough").ranks(), [1]);
-    // This waits for the stream.
+    let error = assert_error(group.synchronize(), Aborted, "enough");
+    assert_eq!(error.ranks(), [1]);
+    // This copy waits for the stream, so it shows that the abort has released it.
     assert_eq!(buffer(&group, &[7_u32]).to_vec::<u32>().unwrap(), [7]);
     let group = group.shrink().unwrap();
     let mut one = buffer(&group, &[1_u32]);
@@ -170,7 +188,8 @@ fn a_peers_abort_fails_the_later_work_of_another_group() {
     if world.rank() == 1 {
         await_news("queued", [0, 2]);
         first.unwrap().abort("enough");
-        return await_news("told", [0]);
+        await_news("got the error", [0]);
+        return;
     }
     for group in first.iter().chain(&second) {
         group.all_reduce(&mut values, ReduceOp::Sum).unwrap();
@@ -178,35 +197,38 @@ fn a_peers_abort_fails_the_later_work_of_another_group() {
     announce("queued");
     if world.rank() == 0 {
         assert_error(second.unwrap().synchronize(), Aborted, "enough");
-        announce("told");
+        announce("got the error");
     }
-    await_news("told", [0]);
+    await_news("got the error", [0]);
 }
 
-fn a_group_can_go_while_another_waits() {
+fn a_group_can_be_dropped_while_another_waits() {
     let [leaving, waiting, needed] = [0; 3].map(|_| {
         let device = Device::cuda(0).unwrap().with_new_stream().unwrap();
         ProcessGroup::builder(device).env(Env::read().unwrap()).build().unwrap()
     });
     let mut values = buffer(&waiting, &[1_u32]);
-    let mut sum_on = |rank| {
-        (waiting.rank() == rank).then(|| waiting.all_reduce(&mut values, ReduceOp::Sum).unwrap())
-    };
-    sum_on(0);
+    if waiting.rank() == 0 {
+        waiting.all_reduce(&mut values, ReduceOp::Sum).unwrap();
+    }
+    // Rank 0's all-reduce cannot complete until after the barrier, so this drop must not wait for it.
     drop(leaving);
     needed.barrier().unwrap();
-    sum_on(1);
+    if waiting.rank() == 1 {
+        waiting.all_reduce(&mut values, ReduceOp::Sum).unwrap();
+    }
     assert_holds(&waiting, &values, [2].into_iter());
 }
 
 fn threads_on_the_default_stream_are_refused() {
     threads(backend(), 2, |group| {
-        assert_eq!(assert_error(group.barrier(), InvalidConfig, "with_new_stream").ranks(), [0, 1]);
+        let error = assert_error(group.barrier(), InvalidConfig, "with_new_stream");
+        assert_eq!(error.ranks(), [0, 1]);
     });
 }
 
 #[test]
-fn what_cannot_work_is_refused_and_names_the_way_out() {
+fn a_bad_staging_size_is_refused() {
     ranks(&[2]).on_the_stand_in_driver().run(|| {
         let rank = Env::read().unwrap().rank();
         let build = |mib: &str| builder().hint("staging_mib", mib).build();
@@ -216,22 +238,26 @@ fn what_cannot_work_is_refused_and_names_the_way_out() {
 }
 
 #[test]
-fn ranks_on_two_gpus_are_sent_to_nccl() {
+fn ranks_on_two_gpus_are_told_to_use_nccl() {
     ranks(&[3]).on_the_stand_in_driver().env("STAND_IN_OTHER_GPU", "2").run(|| {
-        assert_eq!(assert_error(builder().build(), InvalidConfig, "use nccl").ranks(), [2]);
+        let error = assert_error(builder().build(), InvalidConfig, "use nccl");
+        assert_eq!(error.ranks(), [2]);
     });
 }
 
 #[test]
-fn a_driver_without_ipc_sends_them_to_nccl() {
+fn ranks_on_a_driver_without_ipc_are_told_to_use_nccl() {
     let ranks = ranks(&[2]).on_the_stand_in_driver().env("STAND_IN_NO_IPC", "1");
-    ranks.run(|| drop(assert_error(builder().build(), Unavailable, "use nccl")));
+    ranks.run(|| {
+        assert_error(builder().build(), Unavailable, "use nccl");
+    });
 }
 
 #[test]
-fn nine_ranks_are_sent_to_nccl() {
-    let refuse = || drop(assert_error(builder().build(), InvalidConfig, "up to 8 ranks"));
-    ranks(&[9]).on_the_stand_in_driver().run(refuse);
+fn more_than_eight_ranks_are_refused() {
+    ranks(&[9]).on_the_stand_in_driver().run(|| {
+        assert_error(builder().build(), InvalidConfig, "up to 8 ranks");
+    });
 }
 
 #[test]

@@ -19,13 +19,15 @@ fn a_kernel_can_be_loaded_while_links_connect() {
         let context = CudaContext::new(0).unwrap();
         let stream = context.new_stream().unwrap();
         let world = ProcessGroup::from_env(Device::cuda_stream(&stream).unwrap()).unwrap();
-        let (rank, size) = (world.rank(), world.size());
-        // Of two ranks, either direction may connect first.
-        for _ in 0..if size == 2 { 4 } else { 1 } {
+        let rank = world.rank();
+        let size = world.size();
+        // Between two ranks either direction may connect first, so that case is repeated.
+        let repetitions = if size == 2 { 4 } else { 1 };
+        for _ in 0..repetitions {
             let group =
                 world.split(Some(0), 0).unwrap().unwrap().with_timeout(Duration::from_secs(30));
             let [mut token, mut copy] = [(); 2].map(|()| stream.alloc_zeros::<u32>(LEN).unwrap());
-            if (rank, size) == (1, 3) {
+            if rank == 1 && size == 3 {
                 std::thread::sleep(Duration::from_secs(2));
             }
             let [previous, next] =

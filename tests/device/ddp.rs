@@ -10,7 +10,7 @@ const SHAPES: [&[usize]; 5] = [&[300, 20], &[20], &[0], &[10, 4, 9], &[]];
 
 fn all_cases(device: Device) {
     let group = &ProcessGroup::from_env(device).unwrap();
-    hooks_give_what_they_should(group);
+    each_hook_gives_its_expected_average(group);
     power_sgd_finds_a_low_rank_and_feeds_back_the_rest(group);
     gradients_accumulate_and_may_be_missing(group);
     bad_calls_change_nothing_and_a_failed_hook_fails_all(group);
@@ -29,10 +29,11 @@ fn on_nccl() {
 
 type Gradients = [Vec<f32>; 5];
 
+/// Gradients of [`SHAPES`], each seen as a matrix whose elements are `value(row, column)`.
 fn gradients(value: impl Fn(usize, usize) -> f32) -> Gradients {
     SHAPES.map(|shape| {
-        let (len, rows) =
-            (shape.iter().product::<usize>(), shape.first().map_or(1, |&rows| rows.max(1)));
+        let len = shape.iter().product::<usize>();
+        let rows = shape.first().map_or(1, |&rows| rows.max(1));
         (0..len).map(|at| value(at / (len / rows), at % (len / rows))).collect()
     })
 }
@@ -57,13 +58,14 @@ fn finish(group: &ProcessGroup, parallel: &mut DataParallel) -> Gradients {
         let mut average =
             DeviceBuffer::zeroed(group.device(), DType::F32, SHAPES[index].iter().product())
                 .unwrap();
-        parallel.read(index, &mut average).and_then(|()| average.to_vec()).unwrap()
+        parallel.read(index, &mut average).unwrap();
+        average.to_vec().unwrap()
     })
 }
 
 /// Each rank reports its gradients in another order.
 fn step(group: &ProcessGroup, parallel: &mut DataParallel, own: &Gradients) -> Gradients {
-    for index in (0..5).map(|turn| turn * (group.rank() + 1) % 5) {
+    for index in (0..5).map(|position| position * (group.rank() + 1) % 5) {
         parallel.ready(index, &upload(group, &own[index])).unwrap();
     }
     finish(group, parallel)
@@ -72,25 +74,31 @@ fn step(group: &ProcessGroup, parallel: &mut DataParallel, own: &Gradients) -> G
 fn plain_average(group: &ProcessGroup, own: &Gradients) -> Gradients {
     own.each_ref().map(|values| {
         let mut buffer = upload(group, values);
-        group.all_reduce(&mut buffer, Avg).and_then(|()| buffer.to_vec()).unwrap()
+        group.all_reduce(&mut buffer, Avg).unwrap();
+        buffer.to_vec().unwrap()
     })
 }
 
-fn distance(a: &Gradients, b: &Gradients) -> f32 {
-    a.concat()
-        .iter()
-        .zip(b.concat())
-        .map(|(a, b)| (a - b).abs())
-        .fold(0.0, |a, b| if b > a || b.is_nan() { b } else { a })
+/// The largest difference between two elements, or NaN if any difference is NaN.
+fn max_difference(a: &Gradients, b: &Gradients) -> f32 {
+    let mut largest = 0.0;
+    for (a, b) in a.concat().iter().zip(b.concat()) {
+        let difference = (a - b).abs();
+        if difference > largest || difference.is_nan() {
+            largest = difference;
+        }
+    }
+    largest
 }
 
-fn hooks_give_what_they_should(group: &ProcessGroup) {
+fn each_hook_gives_its_expected_average(group: &ProcessGroup) {
     fn tenfold(group: &ProcessGroup, bucket: Bucket) -> Result<Chain<Bucket>> {
         let work = group.start().all_reduce(bucket, Avg)?;
         Ok(work.then(|mut bucket, device| bucket.scale(10.0, device).map(|()| bucket)).into())
     }
     fn two_stages(group: &ProcessGroup, bucket: Bucket) -> Result<Chain<Bucket>> {
-        let (first, group) = (group.start().all_reduce(bucket, Avg)?, group.clone());
+        let first = group.start().all_reduce(bucket, Avg)?;
+        let group = group.clone();
         Ok(first.and_then(move |mut bucket, device| {
             bucket.scale(4.0, device)?;
             Ok(group.start().all_reduce(bucket, Sum)?)
@@ -98,27 +106,25 @@ fn hooks_give_what_they_should(group: &ProcessGroup) {
     }
     let own = &noisy(group.rank());
     let exact = plain_average(group, own);
-    let each = |change: &dyn Fn(f32) -> f32| -> Gradients {
+    let map_exact = |change: &dyn Fn(f32) -> f32| -> Gradients {
         exact.each_ref().map(|values| values.iter().map(|&x| change(x)).collect())
     };
     assert_eq!(step(group, &mut build(group, hooks::AllReduce), own), exact);
-    assert_eq!(step(group, &mut build(group, tenfold), own), each(&|x| 10.0 * x));
+    assert_eq!(step(group, &mut build(group, tenfold), own), map_exact(&|x| 10.0 * x));
     assert_eq!(
         step(group, &mut build(group, two_stages), own),
-        each(&|x| (4 * group.size()) as f32 * x)
+        map_exact(&|x| (4 * group.size()) as f32 * x)
     );
 
-    let (mut halves, mut brains) = (build(group, hooks::F16), build(group, hooks::BF16));
+    let mut with_f16 = build(group, hooks::F16);
+    let mut with_bf16 = build(group, hooks::BF16);
     for _ in 0..2 {
-        let (half, brain) = (step(group, &mut halves, own), step(group, &mut brains, own));
-        assert!(
-            distance(&half, &exact) < 1e-3
-                && half.concat().iter().all(|&x| f16::from_f32(x).to_f32() == x)
-        );
-        assert!(
-            distance(&brain, &exact) < 8e-3
-                && brain.concat().iter().all(|&x| bf16::from_f32(x).to_f32() == x)
-        );
+        let f16_average = step(group, &mut with_f16, own);
+        let bf16_average = step(group, &mut with_bf16, own);
+        assert!(max_difference(&f16_average, &exact) < 1e-3);
+        assert!(f16_average.concat().iter().all(|&x| f16::from_f32(x).to_f32() == x));
+        assert!(max_difference(&bf16_average, &exact) < 8e-3);
+        assert!(bf16_average.concat().iter().all(|&x| bf16::from_f32(x).to_f32() == x));
     }
 }
 
@@ -132,18 +138,20 @@ fn power_sgd_finds_a_low_rank_and_feeds_back_the_rest(group: &ProcessGroup) {
     assert!(overflowed.concat().iter().all(|value| !value.is_finite()));
     let zeros = gradients(|_, _| 0.0);
     assert_eq!(step(group, &mut parallel, &zeros), zeros);
-    let thin = &gradients(|row, column| (row as f32).cos() * (column + group.rank()) as f32 / 20.0);
-    let total = [(); 2].map(|()| step(group, &mut parallel, thin));
-    let twice = plain_average(group, thin).map(|values| values.iter().map(|x| 2.0 * x).collect());
+    let low_rank =
+        &gradients(|row, column| (row as f32).cos() * (column + group.rank()) as f32 / 20.0);
+    let total = [(); 2].map(|()| step(group, &mut parallel, low_rank));
+    let twice =
+        plain_average(group, low_rank).map(|values| values.iter().map(|x| 2.0 * x).collect());
     let add = |a: &Gradients, b: &Gradients, weight: f32| {
         std::array::from_fn(|at| a[at].iter().zip(&b[at]).map(|(a, b)| a + weight * b).collect())
     };
-    assert!(distance(&add(&total[0], &total[1], 1.0), &twice) < 1e-4);
+    assert!(max_difference(&add(&total[0], &total[1], 1.0), &twice) < 1e-4);
 
     // One step misses most of a matrix of full rank, but nothing is lost in the long run.
     let steps: Vec<_> = (0..300).map(|_| step(group, &mut parallel, own)).collect();
     let mean = steps.iter().fold(zeros, |mean, step| add(&mean, step, 1.0 / 300.0));
-    let [first, long_run] = [&steps[0], &mean].map(|estimate| distance(estimate, &exact));
+    let [first, long_run] = [&steps[0], &mean].map(|estimate| max_difference(estimate, &exact));
     assert!(first > 0.5 && long_run < 0.1, "{first}, {long_run}");
     let last = bytes_of(&steps[299]);
     assert_eq!(group.broadcast_bytes(&last, 0).unwrap(), last);
@@ -154,8 +162,8 @@ fn bytes_of(gradients: &Gradients) -> Vec<u8> {
 }
 
 fn gradients_accumulate_and_may_be_missing(group: &ProcessGroup) {
-    let (mut parallel, ones) =
-        (build(group, hooks::AllReduce), gradients(|_, _| group.size() as f32));
+    let mut parallel = build(group, hooks::AllReduce);
+    let ones = gradients(|_, _| group.size() as f32);
     let mut weights =
         gradients(|_, _| group.rank() as f32 + 7.0).map(|values| upload(group, &values));
     assert_error(parallel.broadcast_parameters(&mut weights[1..]), InvalidArgument, "their shapes");
@@ -168,9 +176,9 @@ fn gradients_accumulate_and_may_be_missing(group: &ProcessGroup) {
         parallel.accumulate(index, &upload(group, &ones[index])).unwrap();
     }
     assert_eq!(calls(), before);
-    [4, 3]
-        .into_iter()
-        .for_each(|index| parallel.ready(index, &upload(group, &ones[index])).unwrap());
+    for index in [4, 3] {
+        parallel.ready(index, &upload(group, &ones[index])).unwrap();
+    }
     group.synchronize().unwrap();
     assert_eq!(calls(), before + 1, "a bucket starts as soon as it is full");
     let firsts =
@@ -189,12 +197,11 @@ fn gradients_accumulate_and_may_be_missing(group: &ProcessGroup) {
 }
 
 fn bad_calls_change_nothing_and_a_failed_hook_fails_all(group: &ProcessGroup) {
-    let shapes = [[[2, 3]], [[3, 2]]][usize::from(group.rank() == 1)];
-    assert_eq!(
-        assert_error(DataParallel::builder(group).build(shapes), Mismatch, "shapes").ranks(),
-        [1]
-    );
-    let (mut parallel, mut one) = (build(group, hooks::AllReduce), upload(group, &[3.0]));
+    let shapes = if group.rank() == 1 { [[3, 2]] } else { [[2, 3]] };
+    let error = assert_error(DataParallel::builder(group).build(shapes), Mismatch, "shapes");
+    assert_eq!(error.ranks(), [1]);
+    let mut parallel = build(group, hooks::AllReduce);
+    let mut one = upload(group, &[3.0]);
     assert_error(parallel.ready(5, &one), InvalidArgument, "no parameter 5");
     assert_error(parallel.ready(1, &one), InvalidArgument, "it is f32[1], but must be f32[20]");
     assert_error(parallel.read(4, &mut one), InvalidArgument, "call finish");
@@ -202,13 +209,14 @@ fn bad_calls_change_nothing_and_a_failed_hook_fails_all(group: &ProcessGroup) {
     assert_error(parallel.ready(4, &one), InvalidArgument, "ready already");
     assert_eq!(finish(group, &mut parallel)[4], [3.0]);
 
-    let picky = |group: &ProcessGroup, bucket| match group.rank() {
+    let failing_hook = |group: &ProcessGroup, bucket| match group.rank() {
         1 => Err(Error::system("compress", "no")),
         _ => hooks::AllReduce.run(group, bucket),
     };
-    let mut parallel = build(group, picky);
-    let apart = ProcessGroup::from_env(group.device().clone()).unwrap();
-    apart.barrier().unwrap();
+    let mut parallel = build(group, failing_hook);
+    // No rank may fail the group while another is still building on it, so they wait in a second one.
+    let independent = ProcessGroup::from_env(group.device().clone()).unwrap();
+    independent.barrier().unwrap();
     let result = parallel.finish().and_then(|()| group.synchronize());
     assert_error(result, if group.rank() == 1 { System } else { Aborted }, "cannot compress");
 }

@@ -8,7 +8,7 @@ use rankwise_backend::{Launch, Op, OpKind};
 use rankwise_nccl::{Entered, Library, NcclBased, Variant, ncclComm_t, ncclResult_t};
 use rankwise_tests::{Ranks, assert_error};
 
-use crate::nccl_stand_in::{StandIn, builder, floats, pair};
+use crate::nccl_stand_in::{Member, StandIn, builder, floats, pair};
 
 const SONAME: &str = "-Wl,-soname,libnccl.so.2";
 
@@ -29,7 +29,7 @@ fn two_builds_serve_two_groups() {
             ["init of 1".into(), format!("all_reduce count={len} type=7 arg=0")]
         );
     }
-    for result in pair([(0, open(&builds[0].path)), (1, open(&builds[1].path))]) {
+    for result in pair([0, 1].map(|gpu| Member { gpu, backend: open(&builds[gpu].path) })) {
         let error = assert_error(result, Mismatch, "rank 0 has 2 ranks on nccl 2.18.3");
         assert!(
             error
@@ -40,14 +40,15 @@ fn two_builds_serve_two_groups() {
 }
 
 #[test]
-fn a_build_keeps_its_calls_to_itself_when_the_program_has_another() {
+fn a_builds_internal_calls_do_not_bind_to_a_preloaded_build() {
     let [global, own] =
         ["-DVERSION=21803", "-DVERSION=23207"].map(|version| StandIn::new(&[version]));
     let ranks = Ranks::processes(&[1]).env("LD_PRELOAD", global.path.to_str().unwrap());
     ranks.env("OWN", own.path.to_str().unwrap()).run(|| {
         let path = std::env::var("OWN").unwrap();
         assert_eq!(open(path.as_ref()).info().version, "2.32.7");
-        // SAFETY: it is loaded already, and that is the function's type.
+        // SAFETY: `open` has loaded the library and never unloads it, so no constructor runs and the
+        // pointer stays valid. This is the function's type in `nccl_stand_in.c`.
         let own_version: extern "C" fn() -> i32 = unsafe {
             *libloading::Library::new(&path).unwrap().get("stand_in_own_version").unwrap()
         };
@@ -56,9 +57,9 @@ fn a_build_keeps_its_calls_to_itself_when_the_program_has_another() {
 }
 
 #[test]
-fn beside_another_build_and_another_allocator_a_build_is_refused() {
-    let ([global, own], folder) =
-        ([(); 2].map(|()| StandIn::new(&[])), tempfile::tempdir().unwrap());
+fn a_second_build_is_refused_when_malloc_is_replaced() {
+    let [global, own] = [(); 2].map(|()| StandIn::new(&[]));
+    let folder = tempfile::tempdir().unwrap();
     let source = "void *__libc_malloc(unsigned long); void *malloc(unsigned long n) { return __libc_malloc(n); }";
     let allocator = rankwise_tests::compile_library(folder.path(), "malloc.so", source, &[]);
     let preload = format!("{}:{}", global.path.display(), allocator.display());
@@ -72,12 +73,13 @@ fn beside_another_build_and_another_allocator_a_build_is_refused() {
 
 #[test]
 fn the_default_build_does_not_depend_on_what_was_loaded_before() {
-    let (folder, source) = (tempfile::tempdir().unwrap(), include_str!("nccl_stand_in.c"));
+    let folder = tempfile::tempdir().unwrap();
+    let source = include_str!("nccl_stand_in.c");
     let build = |name, version| {
         rankwise_tests::compile_library(folder.path(), name, source, &[version, SONAME])
     };
-    let (_, other) =
-        (build("libnccl.so.2", "-DVERSION=21803"), build("other.so", "-DVERSION=23207"));
+    build("libnccl.so.2", "-DVERSION=21803");
+    let other = build("other.so", "-DVERSION=23207");
     let ranks = Ranks::processes(&[1]).env("LD_LIBRARY_PATH", folder.path().to_str().unwrap());
     ranks.env("NCCL_HOME", "").env("OTHER", other.to_str().unwrap()).run(|| {
         assert_eq!(open(std::env::var("OTHER").unwrap().as_ref()).info().version, "2.32.7");
@@ -93,7 +95,7 @@ impl Variant for WithBarrier {
     const NAME: &str = "with-barrier";
 
     fn recognize(library: &Library) -> Result<Self> {
-        // SAFETY: that is the function's type.
+        // SAFETY: the field's type is that of `stand_in_barrier` in `nccl_stand_in.c`.
         Ok(Self(unsafe { library.function("stand_in_barrier") }.unwrap()))
     }
 
@@ -102,14 +104,25 @@ impl Variant for WithBarrier {
     }
 
     fn configure(&self, comm: &Entered<'_>, hints: &[(String, String)]) -> Result<()> {
-        // SAFETY: the communicator is live while it is entered.
-        hints.iter().try_for_each(|_| comm.settle("barrier", unsafe { self.0(comm.handle()) }))
+        for _ in hints {
+            self.barrier(comm)?;
+        }
+        Ok(())
     }
 
     unsafe fn launch(&self, comm: &Entered<'_>, launch: &Launch<'_>) -> Option<Result<()>> {
-        // SAFETY: the communicator is live while it is entered.
-        matches!(launch.op, Op::Barrier)
-            .then(|| comm.settle("barrier", unsafe { self.0(comm.handle()) }))
+        match launch.op {
+            Op::Barrier => Some(self.barrier(comm)),
+            _ => None,
+        }
+    }
+}
+
+impl WithBarrier {
+    fn barrier(&self, comm: &Entered<'_>) -> Result<()> {
+        // SAFETY: the function needs a live communicator, and `Entered` keeps this one from being freed.
+        let status = unsafe { self.0(comm.handle()) };
+        comm.settle("barrier", status)
     }
 }
 
@@ -118,7 +131,8 @@ fn a_variant_adds_an_operation_and_a_hint_and_inherits_the_rest() {
     let nccl = StandIn::new(&[]);
     let backend = NcclBased::<WithBarrier>::open(Some(nccl.path.as_os_str())).unwrap();
     let group = builder(0).hint("warm_up", "1").build_with(backend).unwrap();
-    group.barrier().and_then(|()| group.broadcast(&mut floats(&group, 2), 0)).unwrap();
+    group.barrier().unwrap();
+    group.broadcast(&mut floats(&group, 2), 0).unwrap();
     assert_eq!(
         nccl.journal(),
         ["init of 1", "barrier", "barrier", "broadcast count=2 type=7 arg=0"]

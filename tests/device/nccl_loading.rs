@@ -14,9 +14,11 @@ fn open(path: &Path) -> Result<AnyBackend> {
 }
 
 #[test]
-fn a_file_that_will_not_do_is_refused_with_its_path_and_the_reason() {
-    let (folder, good) = (tempfile::tempdir().unwrap(), StandIn::new(&[]));
-    let (old, partial) = (StandIn::new(&["-DVERSION=21701"]), StandIn::new(&["-DWITHOUT_SPLIT"]));
+fn an_unusable_file_is_refused_with_its_path_and_the_reason() {
+    let folder = tempfile::tempdir().unwrap();
+    let good = StandIn::new(&[]);
+    let old = StandIn::new(&["-DVERSION=21701"]);
+    let partial = StandIn::new(&["-DWITHOUT_SPLIT"]);
     for (path, reason) in broken_libraries(folder.path(), &good.path).into_iter().chain([
         (compile_library(folder.path(), "other.so", "int other;", &[]), "it is not NCCL"),
         (old.path.clone(), "NCCL 2.17.1; install 2.18"),
@@ -29,14 +31,15 @@ fn a_file_that_will_not_do_is_refused_with_its_path_and_the_reason() {
 }
 
 /// Installs the stand-in at `place` below a folder that `variable` names, and searches.
-fn is_found_through(variable: &str, place: &str) {
+fn assert_found_through(variable: &str, place: &str) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(place).join("libnccl.so.2");
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::fs::copy(&StandIn::new(&[]).path, &path).unwrap();
-    let unset = |ranks: Ranks, name| ranks.env(name, "");
-    let ranks = ["NCCL_HOME", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].into_iter();
-    let ranks = ranks.fold(Ranks::processes(&[1]), unset).env("PATH", "/usr/bin:/bin");
+    let mut ranks = Ranks::processes(&[1]).env("PATH", "/usr/bin:/bin");
+    for name in ["NCCL_HOME", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"] {
+        ranks = ranks.env(name, "");
+    }
     let ranks = ranks.env(variable, folder.path().to_str().unwrap());
     ranks.env("EXPECTED", path.to_str().unwrap()).run(|| {
         let found = Nccl::open(None).unwrap().info().library.unwrap();
@@ -46,32 +49,33 @@ fn is_found_through(variable: &str, place: &str) {
 
 #[test]
 fn nccl_home_is_searched() {
-    is_found_through("NCCL_HOME", "lib");
+    assert_found_through("NCCL_HOME", "lib");
 }
 
 #[test]
 fn the_loaders_path_is_searched() {
-    is_found_through("LD_LIBRARY_PATH", "");
+    assert_found_through("LD_LIBRARY_PATH", "");
 }
 
 #[test]
 fn a_virtual_environments_wheel_is_found() {
-    is_found_through("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/nccl/lib");
+    assert_found_through("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/nccl/lib");
 }
 
 #[test]
 fn a_wheel_that_the_user_installed_outside_any_environment_is_found() {
-    is_found_through("HOME", ".local/lib/python3.12/site-packages/nvidia/nccl/lib");
+    assert_found_through("HOME", ".local/lib/python3.12/site-packages/nvidia/nccl/lib");
 }
 
 #[test]
 fn a_conda_environments_package_is_found() {
-    is_found_through("CONDA_PREFIX", "lib");
+    assert_found_through("CONDA_PREFIX", "lib");
 }
 
 #[test]
-fn the_search_passes_over_a_foreign_library_but_not_a_broken_one() {
-    let (folder, good) = (tempfile::tempdir().unwrap(), StandIn::new(&[]));
+fn the_search_skips_another_processors_library_but_not_a_broken_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let good = StandIn::new(&[]);
     let broken = broken_libraries(folder.path(), &good.path);
     let folders = ["foreign.so", "cut.so"].map(|name| {
         let (file, _) = broken.iter().find(|(file, _)| file.ends_with(name)).unwrap();
@@ -97,7 +101,7 @@ fn an_environment_comes_after_the_library_path_and_before_the_system() {
 }
 
 #[test]
-fn nothing_stands_in_for_an_nccl_home_without_nccl() {
+fn an_nccl_home_without_nccl_is_an_error_with_no_fallback() {
     Ranks::processes(&[1]).env("NCCL_HOME", "/nonexistent").run(|| {
         assert_error(
             Nccl::open(None),
@@ -115,7 +119,8 @@ fn nvidias_oldest_and_newest_wheels_load_side_by_side() {
     for (version, has_gather) in [("2.18.3", false), ("2.32.7", true)] {
         let path = Path::new(&wheels).join(version).join("nvidia/nccl/lib/libnccl.so.2");
         let info = open(&path).unwrap().info();
-        assert_eq!((&*info.version, info.supports(OpKind::Gather)), (version, has_gather));
+        assert_eq!(&*info.version, version);
+        assert_eq!(info.supports(OpKind::Gather), has_gather);
         assert_eq!(info.library, Some(path));
     }
 }

@@ -15,9 +15,11 @@ use rankwise_backend::{Child, Deadline, Init, Split};
 use rankwise_sim_accelerator::SimDevice;
 use rankwise_tests::{DEADLINE, OneRank, assert_error, compile_library};
 
+/// `ncclInProgress`.
 const IN_PROGRESS: c_int = 7;
+/// Not an NCCL result: it makes a call block until the communicator is aborted.
 pub const BLOCK: c_int = -1;
-const SHORT: Duration = Duration::from_millis(200);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A build of the stand-in with a state of its own.
 pub struct StandIn {
@@ -31,22 +33,25 @@ impl StandIn {
         let folder = tempfile::tempdir().unwrap();
         let path =
             compile_library(folder.path(), "libnccl.so.2", include_str!("nccl_stand_in.c"), flags);
-        // SAFETY: the stand-in has no initialisers.
+        // SAFETY: loading a library runs its constructors, and `nccl_stand_in.c` has none.
         let controls = unsafe { rankwise_backend::open_library(&path) }.unwrap();
         Self { path, controls, _folder: folder }
     }
 
+    /// One of the `stand_in_*` functions, through which a test controls the library.
     fn control<F: Copy>(&self, name: &str) -> F {
-        // SAFETY: the callers below give each function's signature.
+        // SAFETY: every caller is in this file, and gives as `F` the function's type in
+        // `nccl_stand_in.c`. The pointer is called only while `self` keeps the library loaded.
         unsafe { *self.controls.get(name).unwrap() }
     }
 
+    /// Makes the NCCL function `call`, or every one for `*`, return `code`.
     pub fn inject(&self, call: &str, code: c_int) {
         let inject: extern "C" fn(*const c_char, c_int) = self.control("stand_in_inject");
         inject(CString::new(call).unwrap().as_ptr(), code);
     }
 
-    /// The calls so far, none of which broke a rule.
+    /// The log of the NCCL calls so far. It fails the test if one of them broke NCCL's rules.
     pub fn journal(&self) -> Vec<String> {
         let mut text = vec![0_u8; 1 << 16];
         self.control::<extern "C" fn(*mut u8)>("stand_in_journal")(text.as_mut_ptr());
@@ -73,21 +78,29 @@ impl StandIn {
 
     /// Two ranks on these GPUs.
     fn pair(&self, gpus: [usize; 2]) -> [Result<ProcessGroup<Nccl>>; 2] {
-        pair(gpus.map(|gpu| (gpu, self.backend())))
+        pair(gpus.map(|gpu| Member { gpu, backend: self.backend() }))
     }
 }
 
-/// Two ranks, each with its GPU and backend.
-pub fn pair<B: CommBackend>(ranks: [(usize, B); 2]) -> [Result<ProcessGroup<B>>; 2] {
-    let (store, mut numbers) = (Arc::new(MemoryStore::new()), 0..);
-    let threads = ranks.map(|(gpu, backend)| {
-        let builder = builder(gpu).rank(numbers.next().unwrap(), 2, store.clone());
-        std::thread::spawn(|| builder.build_with(backend))
-    });
+/// What one rank of a [`pair`] runs on.
+pub struct Member<B> {
+    pub gpu: usize,
+    pub backend: B,
+}
+
+/// Builds a group of two ranks, and returns each rank's result.
+pub fn pair<B: CommBackend>(members: [Member<B>; 2]) -> [Result<ProcessGroup<B>>; 2] {
+    let store = Arc::new(MemoryStore::new());
+    let spawn = |rank, member: Member<B>| {
+        let builder = builder(member.gpu).rank(rank, 2, store.clone());
+        std::thread::spawn(|| builder.build_with(member.backend))
+    };
+    let [first, second] = members;
+    let threads = [spawn(0, first), spawn(1, second)];
     threads.map(|thread| thread.join().unwrap())
 }
 
-/// On a simulated device that calls itself CUDA.
+/// A builder on a simulated device that reports itself as that CUDA GPU.
 pub fn builder(gpu: usize) -> Builder {
     ProcessGroup::builder(Device::new(Arc::new(SimDevice(DeviceId::new("cuda", gpu)))))
         .timeout(DEADLINE)
@@ -97,7 +110,7 @@ pub fn floats(group: &ProcessGroup<impl CommBackend>, len: usize) -> DeviceBuffe
     DeviceBuffer::zeroed(group.device(), DType::F32, len).unwrap()
 }
 
-fn ordinary_life(nccl: &StandIn) {
+fn assert_normal_call_sequence(nccl: &StandIn) {
     let [group, peer] = nccl.pair([0, 1]).map(Result::unwrap);
     group.all_reduce(&mut floats(&group, 3), ReduceOp::Min).unwrap();
     group.all_reduce(&mut floats(&group, 0), ReduceOp::Sum).unwrap();
@@ -115,15 +128,15 @@ fn ordinary_life(nccl: &StandIn) {
 }
 
 #[test]
-fn calls_come_in_order() {
-    ordinary_life(&StandIn::new(&[]));
+fn nccl_is_called_in_the_expected_order() {
+    assert_normal_call_sequence(&StandIn::new(&[]));
 }
 
 #[test]
 fn a_call_in_progress_is_polled_before_the_next() {
     let nccl = StandIn::new(&[]);
     nccl.inject("*", IN_PROGRESS);
-    ordinary_life(&nccl);
+    assert_normal_call_sequence(&nccl);
 }
 
 #[test]
@@ -216,7 +229,7 @@ fn a_stuck_init_ends_at_the_deadline_and_is_aborted_if_it_ever_returns() {
     let nccl = StandIn::new(&[]);
     nccl.inject("init", BLOCK);
     assert_error(
-        builder(0).timeout(SHORT).build_with(nccl.backend()),
+        builder(0).timeout(SHORT_TIMEOUT).build_with(nccl.backend()),
         Timeout,
         "cannot form group",
     );
@@ -228,7 +241,7 @@ fn a_stuck_init_ends_at_the_deadline_and_is_aborted_if_it_ever_returns() {
 fn a_stuck_connection_or_finalize_ends_at_the_deadline() {
     for (call, described) in [("all_reduce", "all_reduce(sum) f32[1]"), ("finalize", "destroy")] {
         let nccl = StandIn::new(&[]);
-        let group = nccl.solo().with_timeout(SHORT);
+        let group = nccl.solo().with_timeout(SHORT_TIMEOUT);
         nccl.inject(call, BLOCK);
         let result =
             group.all_reduce(&mut floats(&group, 1), ReduceOp::Sum).and_then(|()| group.destroy());
@@ -240,28 +253,31 @@ fn a_stuck_connection_or_finalize_ends_at_the_deadline() {
 #[test]
 fn a_split_is_polled_for_its_handle_and_bounded_by_the_deadline() {
     let nccl = StandIn::new(&[]);
-    let (backend, never, soon) = (nccl.backend(), Deadline::new(None), Deadline::new(Some(SHORT)));
+    let backend = nccl.backend();
+    let no_deadline = Deadline::new(None);
+    let short_deadline = Deadline::new(Some(SHORT_TIMEOUT));
     let device = Arc::new(SimDevice(DeviceId::new("cuda", 0))) as _;
-    let mut init = Init::new("parent", 0, &[0], &OneRank, &never);
+    let mut init = Init::new("parent", 0, &[0], &OneRank, &no_deadline);
     init.device = Some(&device);
     let parent = backend.create(&init).unwrap();
-    let child = Child::new(Init::new("child", 1, &[5, 0], &OneRank, &never), &[5, 0]);
+    let child = Child::new(Init::new("child", 1, &[5, 0], &OneRank, &no_deadline), &[5, 0]);
 
     nccl.inject("split", IN_PROGRESS);
-    let comm = backend.split(&parent, &Split::new(Some(child), &never)).unwrap();
+    let comm = backend.split(&parent, &Split::new(Some(child), &no_deadline)).unwrap();
     backend.destroy(&comm.unwrap()).unwrap();
     nccl.inject("split", BLOCK);
-    assert_error(backend.split(&parent, &Split::new(None, &soon)), Timeout, "timed out");
+    assert_error(backend.split(&parent, &Split::new(None, &short_deadline)), Timeout, "timed out");
     drop(parent);
     let expected = "split color=5 key=1; finalize; destroy; split color=-1 key=0; abort";
     assert_eq!(nccl.journal()[1..].join("; "), expected);
 }
 
 #[test]
-fn ranks_on_one_gpu_are_all_told_the_way_out() {
+fn ranks_on_one_gpu_are_all_told_how_to_share_it() {
     let nccl = StandIn::new(&[]);
     for result in nccl.pair([0, 0]) {
-        assert_eq!(assert_error(result, ErrorKind::InvalidConfig, "--share-gpu").ranks(), [0, 1]);
+        let error = assert_error(result, ErrorKind::InvalidConfig, "--share-gpu");
+        assert_eq!(error.ranks(), [0, 1]);
     }
     assert_eq!(nccl.journal(), [""; 0]);
 }

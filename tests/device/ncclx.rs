@@ -6,7 +6,7 @@ use rankwise::ErrorKind::{Aborted, Mismatch, Unavailable};
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp, Result};
 use rankwise_tests::{assert_error, compile_library, within_deadline};
 
-use crate::nccl_stand_in::{BLOCK, StandIn, builder, floats, pair};
+use crate::nccl_stand_in::{BLOCK, Member, StandIn, builder, floats, pair};
 
 /// Builds the stand-in in `folder`, on top of the library `nccl`.
 pub fn stand_in_over(nccl: &Path, folder: &Path, flag: &str) -> PathBuf {
@@ -23,6 +23,7 @@ pub fn stand_in_over(nccl: &Path, folder: &Path, flag: &str) -> PathBuf {
     compile_library(folder, "libncclx.so", include_str!("ncclx_stand_in.cc"), &flags)
 }
 
+/// The NCCL stand-in, and the path of an NCCLX stand-in that is built on it with `flag`.
 fn stand_in(flag: &str) -> (StandIn, PathBuf) {
     let nccl = StandIn::new(&[]);
     let path = stand_in_over(&nccl.path, nccl.path.parent().unwrap(), flag);
@@ -38,7 +39,7 @@ fn solo(backend: &str, library: &Path) -> ProcessGroup {
 }
 
 #[test]
-fn it_is_recognised_and_stock_nccl_is_not_taken_for_it() {
+fn ncclx_is_recognised_and_stock_nccl_is_not_taken_for_it() {
     let (nccl, path) = stand_in("-O1");
     let error = assert_error(open("ncclx", &nccl.path), Unavailable, "it is not NCCLX");
     assert!(error.message().contains(nccl.path.to_str().unwrap()));
@@ -46,14 +47,15 @@ fn it_is_recognised_and_stock_nccl_is_not_taken_for_it() {
         open("ncclx", &path).unwrap().info().to_string(),
         format!("ncclx 2.28.9 by Meta (NCCLX) ({})", path.display())
     );
-    for result in pair([(0, open("nccl", &nccl.path).unwrap()), (1, open("nccl", &path).unwrap())])
-    {
+    let on_stock = Member { gpu: 0, backend: open("nccl", &nccl.path).unwrap() };
+    let on_ncclx = Member { gpu: 1, backend: open("nccl", &path).unwrap() };
+    for result in pair([on_stock, on_ncclx]) {
         assert_error(result, Mismatch, "rank 1 has 2 ranks on nccl 2.28.9 by Meta (NCCLX)");
     }
 }
 
 #[test]
-fn both_backends_give_it_a_safe_config_and_only_its_own_dumps_it() {
+fn both_backends_pass_ncclx_a_safe_config_and_only_the_plugin_dumps_it() {
     let (nccl, path) = stand_in("-O1");
     for (backend, expected) in [("nccl", None), ("ncclx", Some(r#"[{"opName": "AllReduce"}]"#))] {
         let group = solo(backend, &path);
@@ -71,7 +73,8 @@ fn both_backends_give_it_a_safe_config_and_only_its_own_dumps_it() {
 fn a_dump_gets_past_a_stuck_call_and_after_an_abort_repeats_the_last() {
     within_deadline(|| {
         let (nccl, path) = stand_in("-O1");
-        // SAFETY: the stand-in is loaded below anyway, and that is the function's type.
+        // SAFETY: the stand-in's constructors only initialise its own statics, and `open_library` never
+        // unloads it. This is the function's type in `ncclx_stand_in.cc`.
         let calls: extern "C" fn() -> i32 = unsafe {
             *rankwise_backend::open_library(&path).unwrap().get("stand_in_dumps").unwrap()
         };

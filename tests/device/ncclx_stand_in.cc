@@ -18,7 +18,7 @@ struct ncclComm;
 enum ncclResult_t { ncclSuccess };
 struct Id { char bytes[128]; };
 
-// NCCLX 2.30's: that release's stock fields, and then its own.
+// The ncclConfig_t of NCCLX 2.30: the fields of that NCCL release, and then NCCLX's own.
 struct Config {
     size_t size;
     unsigned magic, version;
@@ -36,12 +36,14 @@ std::set<ncclComm *> freed;
 std::atomic<int> dumps;
 
 void require(bool holds, const char *otherwise) {
-    if (!holds) std::fprintf(stderr, "NCCLX would crash: %s\n", otherwise), std::abort();
+    if (holds) return;
+    std::fprintf(stderr, "NCCLX would crash: %s\n", otherwise);
+    std::abort();
 }
 
-template <class F> F *next(F *, const char *name) { return reinterpret_cast<F *>(dlsym(RTLD_NEXT, name)); }
+template <class F> F *next_symbol(F *, const char *name) { return reinterpret_cast<F *>(dlsym(RTLD_NEXT, name)); }
 
-void note(ncclComm *comm, bool is_freed) {
+void set_freed(ncclComm *comm, bool is_freed) {
     std::lock_guard guard(lock);
     if (is_freed) freed.insert(comm);
     else freed.erase(comm);
@@ -51,11 +53,14 @@ void note(ncclComm *comm, bool is_freed) {
 extern "C" {
 int stand_in_dumps() { return dumps; }
 
-ncclResult_t ncclCommGetUniqueHash(ncclComm *comm, uint64_t *hash) { return *hash = uint64_t(comm), ncclSuccess; }
+ncclResult_t ncclCommGetUniqueHash(ncclComm *comm, uint64_t *hash) {
+    *hash = uint64_t(comm);
+    return ncclSuccess;
+}
 
 ncclResult_t ncclCommInitRankConfig(ncclComm **comm, int size, Id id, int rank, Config *config) {
     if (config) {
-        // It reads all of its struct, whatever the size says, and follows the pointers.
+        // NCCLX reads all of its struct, whatever the size says, and follows the pointers.
         require(!config->commDesc && !config->splitGroupRanks && !config->hints && !config->ncclxConfig,
                 "a stray pointer in the config");
         config->ncclxConfig = &dumps;
@@ -64,18 +69,26 @@ ncclResult_t ncclCommInitRankConfig(ncclComm **comm, int size, Id id, int rank, 
         require(kept.ncclxConfig, "a short config drops ncclxConfig");
         config->ncclxConfig = nullptr;
     }
-    ncclResult_t status = next(ncclCommInitRankConfig, __func__)(comm, size, id, rank, config);
-    return note(*comm, false), status;
+    ncclResult_t status = next_symbol(ncclCommInitRankConfig, __func__)(comm, size, id, rank, config);
+    set_freed(*comm, false);
+    return status;
 }
 
 ncclResult_t ncclCommSplit(ncclComm *comm, int color, int key, ncclComm **child, Config *config) {
     require(!config, "the stand-in takes no config in a split");
-    ncclResult_t status = next(ncclCommSplit, __func__)(comm, color, key, child, config);
-    return note(*child, false), status;
+    ncclResult_t status = next_symbol(ncclCommSplit, __func__)(comm, color, key, child, config);
+    set_freed(*child, false);
+    return status;
 }
 
-ncclResult_t ncclCommAbort(ncclComm *comm) { return note(comm, true), next(ncclCommAbort, __func__)(comm); }
-ncclResult_t ncclCommDestroy(ncclComm *comm) { return note(comm, true), next(ncclCommDestroy, __func__)(comm); }
+ncclResult_t ncclCommAbort(ncclComm *comm) {
+    set_freed(comm, true);
+    return next_symbol(ncclCommAbort, __func__)(comm);
+}
+ncclResult_t ncclCommDestroy(ncclComm *comm) {
+    set_freed(comm, true);
+    return next_symbol(ncclCommDestroy, __func__)(comm);
+}
 }
 
 ncclResult_t ncclCommDump(ncclComm *comm, std::unordered_map<std::string, std::string> &map) {

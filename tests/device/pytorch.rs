@@ -21,7 +21,7 @@ fn second_rank() -> Builder {
 }
 
 #[test]
-fn silent_peers_raise_no_alarm() {
+fn peers_without_heartbeats_are_no_fault() {
     let nccl = StandIn::new(&[]);
     let builder = second_rank().heartbeat_timeout(Duration::from_secs(1));
     let group = builder.clone().build_with(nccl.backend()).unwrap();
@@ -30,7 +30,8 @@ fn silent_peers_raise_no_alarm() {
     assert_error(group.subgroup(&[1]), Unsupported, "Python ranks");
     assert_error(group.link(0), Unsupported, "Python ranks");
     assert_error(group.shrink(), Unsupported, "Python ranks");
-    group.barrier().and_then(|()| group.destroy()).unwrap();
+    group.barrier().unwrap();
+    group.destroy().unwrap();
     // PyTorch's barrier is the sum of one float.
     assert_eq!(
         nccl.journal(),
@@ -41,12 +42,16 @@ fn silent_peers_raise_no_alarm() {
 
 #[test]
 fn a_timeout_names_the_call_and_blames_nobody() {
-    let (nccl, folder) = (StandIn::new(&[]), tempfile::tempdir().unwrap());
+    let nccl = StandIn::new(&[]);
+    let folder = tempfile::tempdir().unwrap();
     let group = second_rank().dump_dir(folder.path()).build_with(nccl.backend()).unwrap();
     nccl.inject("all_reduce", BLOCK);
-    let hasty = group.with_timeout(Duration::from_millis(200));
-    let error =
-        assert_error(hasty.all_reduce(&mut floats(&group, 3), ReduceOp::Sum), Timeout, file!());
+    let with_short_timeout = group.with_timeout(Duration::from_millis(200));
+    let error = assert_error(
+        with_short_timeout.all_reduce(&mut floats(&group, 3), ReduceOp::Sum),
+        Timeout,
+        file!(),
+    );
     assert!(error.ranks().is_empty() && error.message().contains("Python ranks' logs"), "{error}");
     assert!(folder.path().join("rank-1.world.json").exists());
 }
@@ -67,7 +72,7 @@ fn when_nccl_refuses_its_peers_the_error_says_how_to_choose_another() {
 }
 
 #[test]
-fn what_cannot_work_is_refused() {
+fn settings_that_python_ranks_cannot_follow_are_refused() {
     let nccl = StandIn::new(&[]);
     let large = second_rank().rank(1, 129, Arc::new(MemoryStore::new()));
     assert_error(large.build_with(nccl.backend()), InvalidConfig, "TORCH_NCCL_RANKS_PER_ROOT=129");
@@ -76,30 +81,38 @@ fn what_cannot_work_is_refused() {
     assert_error(on_the_host, Unsupported, "shm cannot join a PyTorch job");
 }
 
-/// The store is in Python's rank, in Rust's, and in the launcher.
+/// Runs three jobs, whose store is hosted by the Python rank, the Rust rank and the launcher.
 #[test]
 #[ignore = "needs PyTorch; `just test-torch` installs it"]
 fn the_id_passes_through_real_pytorchs_store() {
     let rank = || {
-        let (env, rust_rank) = (Env::read().unwrap(), std::env::var("RUST_RANK").unwrap());
+        let env = Env::read().unwrap();
+        let rust_rank = std::env::var("RUST_RANK").unwrap();
         if env.rank().to_string() != rust_rank {
             let mut python = Command::new(std::env::var_os("RANKWISE_TEST_PYTHON").unwrap());
-            // Its exit status is what counts.
+            // Python replaces this process, so the body never returns. Its exit status decides instead.
             std::fs::write(job_folder().unwrap().join(format!("finished {}", env.rank())), "")
                 .unwrap();
             panic!("{}", python.args(["-c", include_str!("pytorch_rank.py")]).exec());
         }
         let nccl = StandIn::new(&[]);
         let group = builder(0).env(env.clone()).join_pytorch(true).build_with(nccl.backend());
-        assert_eq!((group.unwrap().size(), &*nccl.journal()[0]), (2, "init of 2"));
+        let group = group.unwrap();
+        assert_eq!(group.size(), 2);
+        assert_eq!(nccl.journal()[0], "init of 2");
+        drop(group);
         let store = env.store(DEADLINE).unwrap();
         assert!(store.wait("default_pg/0//python", DEADLINE).unwrap().is_some());
         // Python may be gone before the reply.
         let _ = store.set("default_pg/0//rust", b"joined");
     };
     for (rust_rank, is_in_rank_zero) in [("1", true), ("0", true), ("1", false)] {
-        let job = Ranks::processes(&[2]).env("RUST_RANK", rust_rank);
-        if is_in_rank_zero { job.with_the_store_in_rank_zero() } else { job }.run(rank);
+        let mut job = Ranks::processes(&[2]).env("RUST_RANK", rust_rank);
+        if is_in_rank_zero {
+            job = job.with_the_store_in_rank_zero();
+        }
+        job.run(rank);
+        // A rank belongs to one job, so it must not run the body again.
         if job_folder().is_some() {
             return;
         }

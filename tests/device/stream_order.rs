@@ -20,6 +20,7 @@ fn a_device_backend_with_only_reductions_and_transfers_conforms() {
     }
 }
 
+/// Keeps the stream of `device` busy for 50 ms.
 pub fn delay(device: &Device) {
     let pause = || std::thread::sleep(Duration::from_millis(50));
     SimDevice(device.id()).enqueue(device.stream(), pause).unwrap();
@@ -34,8 +35,8 @@ pub fn produce_slowly(device: &Device, value: u32) -> DeviceBuffer {
 #[test]
 fn an_operation_comes_between_its_buffers_producer_and_consumer() {
     threads(Sim, 2, |group| {
-        let home = group.device().with_new_stream().unwrap();
-        let mut buffer = produce_slowly(&home, 1);
+        let owner_stream = group.device().with_new_stream().unwrap();
+        let mut buffer = produce_slowly(&owner_stream, 1);
         group.all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
         assert_eq!(buffer.to_vec::<u32>().unwrap(), [2; 4]);
 
@@ -43,7 +44,8 @@ fn an_operation_comes_between_its_buffers_producer_and_consumer() {
         group.all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
         assert_eq!(buffer.to_vec::<u32>().unwrap(), [4; 4]);
 
-        let work = group.start().all_reduce(produce_slowly(&home, 3), ReduceOp::Sum).unwrap();
+        let work =
+            group.start().all_reduce(produce_slowly(&owner_stream, 3), ReduceOp::Sum).unwrap();
         assert_eq!(work.stream_wait(group.device()).unwrap().to_vec::<u32>().unwrap(), [6; 4]);
 
         delay(group.device());
@@ -55,12 +57,12 @@ fn an_operation_comes_between_its_buffers_producer_and_consumer() {
 #[test]
 fn a_link_that_is_still_connecting_waits_for_the_producer() {
     threads(Sim, 2, |group| {
-        let (home, link) =
-            (group.device().with_new_stream().unwrap(), group.link(1 - group.rank()).unwrap());
-        drop(link.start().send(produce_slowly(&home, 7)).unwrap());
-        link.send(&produce_slowly(&home, 8)).unwrap();
+        let owner_stream = group.device().with_new_stream().unwrap();
+        let link = group.link(1 - group.rank()).unwrap();
+        drop(link.start().send(produce_slowly(&owner_stream, 7)).unwrap());
+        link.send(&produce_slowly(&owner_stream, 8)).unwrap();
         for value in [7, 8] {
-            let mut buffer = DeviceBuffer::from_slice(&home, &[0_u32; 4]).unwrap();
+            let mut buffer = DeviceBuffer::from_slice(&owner_stream, &[0_u32; 4]).unwrap();
             link.recv(&mut buffer).unwrap();
             assert_eq!(buffer.to_vec::<u32>().unwrap(), [value; 4]);
         }
@@ -70,7 +72,7 @@ fn a_link_that_is_still_connecting_waits_for_the_producer() {
 
 /// Rank 0's receive depends on its own send, which waits for rank 1 to make its end.
 #[test]
-fn a_receive_holds_its_caller_while_a_send_waits_for_its_link() {
+fn a_receive_blocks_its_caller_while_a_send_waits_for_its_link() {
     let is_linking = AtomicBool::new(false);
     threads(Sim, 3, move |group| {
         let rank = group.rank();
@@ -85,30 +87,28 @@ fn a_receive_holds_its_caller_while_a_send_waits_for_its_link() {
             previous.recv(&mut token).unwrap();
             assert!(is_linking.load(Ordering::SeqCst));
         } else {
-            previous.recv(&mut token).and_then(|()| next.send(&token)).unwrap();
+            previous.recv(&mut token).unwrap();
+            next.send(&token).unwrap();
         }
         assert_eq!(token.to_vec::<u32>().unwrap(), [0; 4]);
         group.destroy().unwrap();
     });
 }
 
-/// On rank 0 the first call's stream is late, so the second would overtake it. Each call is made on
-/// a thread of its own.
-fn keeps_its_order(stream: fn(&ProcessGroup<Sim>) -> Device) {
+/// Makes two all-reduces, each from a thread of its own and on the stream that `stream_for_call` gives.
+/// On rank 0 the first one's stream is delayed, so only the group keeps the second from overtaking it.
+fn assert_calls_keep_their_order(stream_for_call: fn(&ProcessGroup<Sim>) -> Device) {
     threads(Sim, 2, move |group| {
         let call = |value: u32| {
-            let device = stream(&group);
+            let device = stream_for_call(&group);
             let mut buffer = DeviceBuffer::from_slice(group.device(), &[value; 4]).unwrap();
-            if (group.rank(), value) == (0, 1) {
+            if group.rank() == 0 && value == 1 {
                 delay(&device);
             }
-            // Without its home stream, only the group's own order protects the buffer.
+            // This waits for the upload, since the group will not wait for the buffer's owner stream.
             buffer.to_vec::<u32>().unwrap();
-            group
-                .with_stream(&device)
-                .unwrap()
-                .all_reduce(&mut Homeless(&mut buffer, &device), ReduceOp::Sum)
-                .unwrap();
+            let mut on_stream = WithOwnerStream { buffer: &mut buffer, owner: &device };
+            group.with_stream(&device).unwrap().all_reduce(&mut on_stream, ReduceOp::Sum).unwrap();
             buffer
         };
         let buffers = [1, 10]
@@ -118,17 +118,23 @@ fn keeps_its_order(stream: fn(&ProcessGroup<Sim>) -> Device) {
     });
 }
 
-struct Homeless<'a>(&'a mut DeviceBuffer, &'a Device);
+/// A buffer that reports another owner stream than its real one. The real one is the same for both
+/// calls, and would order them by itself.
+struct WithOwnerStream<'a> {
+    buffer: &'a mut DeviceBuffer,
+    owner: &'a Device,
+}
 
-// SAFETY: the test keeps the buffer until the group is synchronised.
-unsafe impl Buffer for Homeless<'_> {
+// SAFETY: the memory is that of a live `DeviceBuffer`. Its real stream no longer protects it, so the
+// test neither reads nor frees it until the group has been synchronised.
+unsafe impl Buffer for WithOwnerStream<'_> {
     fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-        self.0.with_raw(|memory| access(memory.with_stream(self.1.stream())))
+        self.buffer.with_raw(|memory| access(memory.with_stream(self.owner.stream())))
     }
 }
 
-// SAFETY: as above.
-unsafe impl BufferMut for Homeless<'_> {
+// SAFETY: the `DeviceBuffer` is writable and borrowed exclusively, so nothing else accesses it.
+unsafe impl BufferMut for WithOwnerStream<'_> {
     fn with_raw_mut<R>(&mut self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
         self.with_raw(access)
     }
@@ -136,14 +142,15 @@ unsafe impl BufferMut for Homeless<'_> {
 
 #[test]
 fn calls_on_different_streams_keep_their_order() {
-    keeps_its_order(|group| group.device().with_new_stream().unwrap());
+    assert_calls_keep_their_order(|group| group.device().with_new_stream().unwrap());
 }
 
 #[test]
 fn calls_on_per_thread_streams_keep_their_order() {
-    keeps_its_order(|group| {
+    assert_calls_keep_their_order(|group| {
         let runtime = Sim.device(group.rank()).unwrap().unwrap();
-        // SAFETY: the per-thread stream is always there.
+        // SAFETY: every simulated runtime has a per-thread stream that is never destroyed, so the
+        // stream needs no owner.
         unsafe { Device::with_owned_stream(runtime, PER_THREAD, ()) }
     });
 }
@@ -151,19 +158,23 @@ fn calls_on_per_thread_streams_keep_their_order() {
 #[test]
 fn a_buffer_on_a_per_thread_stream_can_change_threads() {
     let runtime = Sim.device(0).unwrap().unwrap();
-    // SAFETY: the per-thread stream is always there.
+    // SAFETY: every simulated runtime has a per-thread stream that is never destroyed, so the
+    // stream needs no owner.
     let device = unsafe { Device::with_owned_stream(runtime, PER_THREAD, ()) };
     let buffer = std::thread::spawn(move || produce_slowly(&device, 9)).join().unwrap();
     assert_eq!(buffer.to_vec::<u32>().unwrap(), [9; 4]);
 }
 
-/// Says when it is dropped.
-struct Tattler(DeviceBuffer, #[allow(dead_code)] mpsc::Sender<()>);
+/// A buffer that disconnects a channel when it is dropped.
+struct NotifyOnDrop {
+    buffer: DeviceBuffer,
+    _sender: mpsc::Sender<()>,
+}
 
-// SAFETY: the inner buffer keeps the contract.
-unsafe impl Buffer for Tattler {
+// SAFETY: the memory is that of the `DeviceBuffer`, which this type owns and never touches.
+unsafe impl Buffer for NotifyOnDrop {
     fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-        self.0.with_raw(access)
+        self.buffer.with_raw(access)
     }
 }
 
@@ -176,10 +187,11 @@ fn dropped_work_keeps_its_buffer_until_the_device_is_done() {
         if group.rank() == 1 {
             dropped.wait();
             group.recv(&mut buffer, 0).unwrap();
-            return assert_eq!(buffer.to_vec::<u8>().unwrap(), [5]);
+            assert_eq!(buffer.to_vec::<u8>().unwrap(), [5]);
+            return;
         }
         let (alive, freed) = mpsc::channel();
-        drop(group.start().send(Tattler(buffer, alive), 1).unwrap());
+        drop(group.start().send(NotifyOnDrop { buffer, _sender: alive }, 1).unwrap());
         let while_stuck = freed.recv_timeout(Duration::from_millis(200));
         dropped.wait();
         assert_eq!(while_stuck, Err(mpsc::RecvTimeoutError::Timeout));
@@ -198,10 +210,10 @@ fn queued_work_that_no_peer_matches_times_out_though_its_stream_drains() {
             }
             return;
         }
-        let hasty = group.with_timeout(Duration::from_millis(100));
+        let with_short_timeout = group.with_timeout(Duration::from_millis(100));
         let mut buffer = DeviceBuffer::from_slice(group.device(), &[1_u8]).unwrap();
-        hasty.all_reduce(&mut buffer, ReduceOp::Max).unwrap();
-        let work = hasty.start().barrier().unwrap();
+        with_short_timeout.all_reduce(&mut buffer, ReduceOp::Max).unwrap();
+        let work = with_short_timeout.start().barrier().unwrap();
         buffer.to_vec::<u8>().unwrap();
         is_over.store(true, Ordering::Relaxed);
         let error = assert_error(group.check(), ErrorKind::Timeout, "stream_order.rs");

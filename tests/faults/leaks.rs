@@ -1,4 +1,4 @@
-//! What a long job and an idle one use.
+//! A long job does not accumulate resources, and an idle one uses almost no processor time.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::HashSet;
@@ -9,131 +9,187 @@ use std::time::Duration;
 use rankwise::{Env, Result, Store};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::drill::*;
+use crate::harness::*;
 
 /// Counts the bytes in use, which the C library's own caches would blur.
-struct Counting(AtomicUsize);
+struct CountingAllocator(AtomicUsize);
 
 #[global_allocator]
-static HEAP: Counting = Counting(AtomicUsize::new(0));
+static HEAP: CountingAllocator = CountingAllocator(AtomicUsize::new(0));
 
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
+// SAFETY: every block comes from `System` and goes back to it unchanged, so `System` upholds the
+// trait's contract. The counter neither allocates nor unwinds.
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's contract, passed on.
+        // SAFETY: `System` needs a layout of non-zero size, which this method's caller guarantees.
         unsafe { System.alloc(layout) }
     }
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
         self.0.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's contract, passed on.
+        // SAFETY: the caller got `ptr` from `alloc` with this layout, so `System` allocated it.
         unsafe { System.dealloc(ptr, layout) }
     }
 }
 
-/// Remembers each key that this rank has written, until it is found to be gone.
+/// A store that remembers each key that this rank has written, until that key is found to be gone.
 #[derive(Debug)]
-struct Noting(Arc<dyn Store>, Mutex<HashSet<String>>);
+struct KeyTrackingStore {
+    inner: Arc<dyn Store>,
+    written: Mutex<HashSet<String>>,
+}
 
-impl Noting {
-    fn note(&self, key: &str) -> &dyn Store {
-        self.1.lock().unwrap().insert(key.into());
-        &*self.0
+impl KeyTrackingStore {
+    fn track(&self, key: &str) {
+        self.written.lock().unwrap().insert(key.into());
     }
 
-    fn keys(&self) -> usize {
-        let mut keys = self.1.lock().unwrap();
-        keys.retain(|key| self.0.get(key).unwrap().is_some());
+    /// How many of this rank's keys are still in the store.
+    fn live_keys(&self) -> usize {
+        let mut keys = self.written.lock().unwrap();
+        keys.retain(|key| self.inner.get(key).unwrap().is_some());
+        // The set's spare capacity would count as a leak on the heap.
         keys.shrink_to_fit();
         keys.len()
     }
 }
 
-impl Store for Noting {
+impl Store for KeyTrackingStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.note(key).set(key, value)
+        self.track(key);
+        self.inner.set(key, value)
     }
     fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.0.wait(key, timeout)
+        self.inner.wait(key, timeout)
     }
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.0.get(key)
+        self.inner.get(key)
     }
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.note(key).add(key, amount)
+        self.track(key);
+        self.inner.add(key, amount)
     }
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.note(key).compare_set(key, expected, desired)
+        self.track(key);
+        self.inner.compare_set(key, expected, desired)
     }
     fn delete(&self, key: &str) -> Result<bool> {
-        self.0.delete(key)
+        self.inner.delete(key)
     }
 }
 
-/// Threads, descriptors, keys, and KiB on the heap.
-fn usage(store: &Noting) -> [usize; 4] {
-    let count = |folder| std::fs::read_dir(folder).unwrap().count();
-    [count("/proc/self/task"), count("/proc/self/fd"), store.keys(), HEAP.0.load(Relaxed) >> 10]
+/// The resources that a rank holds.
+#[derive(Debug)]
+struct Usage {
+    threads: usize,
+    descriptors: usize,
+    keys: usize,
+    heap_kib: usize,
 }
 
-fn stays_flat(ranks: rankwise_tests::Ranks) {
+impl Usage {
+    fn measure(store: &KeyTrackingStore) -> Self {
+        let count = |folder| std::fs::read_dir(folder).unwrap().count();
+        Self {
+            threads: count("/proc/self/task"),
+            descriptors: count("/proc/self/fd"),
+            keys: store.live_keys(),
+            heap_kib: HEAP.0.load(Relaxed) >> 10,
+        }
+    }
+
+    /// Whether nothing has grown since `before`, apart from what is allowed to.
+    fn is_flat_since(&self, before: &Self, heap_slack_kib: usize) -> bool {
+        // The store's client keeps a connection for each thread that has used it at the same time.
+        const DESCRIPTOR_SLACK: usize = 4;
+        self.threads <= before.threads
+            && self.descriptors <= before.descriptors + DESCRIPTOR_SLACK
+            && self.keys <= before.keys
+            && self.heap_kib <= before.heap_kib + heap_slack_kib
+    }
+}
+
+/// A stretch of work, after which the usage must not have grown.
+struct Phase {
+    /// How many times a group, a split and a link are created, used and destroyed.
+    rounds: usize,
+    /// How many all-reduces run on the long-lived group.
+    operations: usize,
+    heap_slack_kib: usize,
+}
+
+fn assert_usage_stays_flat(ranks: rankwise_tests::Ranks) {
     ranks.run(|| {
-        let store = Env::read().unwrap().store(rankwise_tests::DEADLINE).unwrap();
-        let store = Arc::new(Noting(store, Mutex::default()));
+        let inner = Env::read().unwrap().store(rankwise_tests::DEADLINE).unwrap();
+        let store = Arc::new(KeyTrackingStore { inner, written: Mutex::default() });
         let build = |name| builder().rank(rank(), 2, store.clone()).name(name).build().unwrap();
-        let lasting = build("lasting");
+        let long_lived = build("lasting");
         let work = |rounds, operations| {
             for _ in 0..rounds {
-                let (group, child) = (build("brief"), lasting.split(Some(0), 0).unwrap().unwrap());
+                let group = build("brief");
+                let child = long_lived.split(Some(0), 0).unwrap().unwrap();
                 let link = child.link(1 - rank()).unwrap();
-                link.send(&[1])
-                    .and_then(|()| link.recv(&mut [0]))
-                    .and_then(|()| group.barrier())
-                    .unwrap();
-                group.destroy().and_then(|()| child.destroy()).unwrap();
+                link.send(&[1]).unwrap();
+                link.recv(&mut [0]).unwrap();
+                group.barrier().unwrap();
+                group.destroy().unwrap();
+                child.destroy().unwrap();
             }
-            (0..operations).for_each(|_| assert_eq!(sum(&lasting, 1), Ok(2)));
-            pause(1000);
-            usage(&store)
+            for _ in 0..operations {
+                assert_eq!(sum(&long_lived, 1), Ok(2));
+            }
         };
-        let mut before = work(10, 10);
-        // The store's client keeps a connection for each thread that has used it at one time, and
-        // tables keep their capacity: under 50 bytes a round. Calls that wait to be compared take up
-        // to 1.5 MiB, which is under 2 bytes an operation.
-        let waiting = if lasting.backend_info().compares_calls { 0 } else { 1536 };
-        for (rounds, operations, slack) in
-            [(500, 0, [0, 4, 0, 24]), (0, 1_000_000, [0, 4, 0, 24 + waiting])]
-        {
-            let is_flat = |after: [usize; 4]| (0..4).all(|at| after[at] <= before[at] + slack[at]);
-            let mut after = work(rounds, operations);
+        let usage_after_a_pause = || {
+            sleep_ms(1000);
+            Usage::measure(&store)
+        };
+        work(10, 10);
+        let mut before = usage_after_a_pause();
+
+        // Tables keep their capacity, which comes to under 50 bytes a round.
+        let tables_kib = 24;
+        // Calls that wait for the desync check take up to 1.5 MiB, or under 2 bytes an operation.
+        let call_log_kib = if long_lived.backend_info().compares_calls { 0 } else { 1536 };
+        for phase in [
+            Phase { rounds: 500, operations: 0, heap_slack_kib: tables_kib },
+            Phase { rounds: 0, operations: 1_000_000, heap_slack_kib: tables_kib + call_log_kib },
+        ] {
+            work(phase.rounds, phase.operations);
+            let mut after = usage_after_a_pause();
+            // Keys are removed in the background, which can take a while.
             for _ in 0..30 {
-                // Keys are removed in the background.
-                after = if is_flat(after) { break } else { work(0, 0) };
+                if after.is_flat_since(&before, phase.heap_slack_kib) {
+                    break;
+                }
+                after = usage_after_a_pause();
             }
-            eprintln!("threads, descriptors, keys and KiB: {before:?}, then {after:?}");
-            assert!(is_flat(after));
+            eprintln!("{before:?}, then {after:?}");
+            assert!(after.is_flat_since(&before, phase.heap_slack_kib));
             before = after;
         }
-        meet("end");
+        file_barrier("end");
     });
 }
 
 #[test]
 fn many_groups_and_operations_leave_nothing_behind() {
-    stays_flat(shm(2));
+    assert_usage_stays_flat(shm(2));
 }
 
 #[test]
-fn nor_where_calls_are_compared_through_the_store() {
-    stays_flat(faulty(2, ""));
+fn nothing_is_left_behind_when_the_desync_check_uses_the_store() {
+    assert_usage_stays_flat(faulty(2, ""));
 }
 
 #[test]
 fn an_idle_group_uses_under_a_hundredth_of_a_core() {
     faulty(3, "").run(|| {
-        let (_group, ()) = (world(), pause(1000));
-        let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
-        let (before, (), after) = (used(), pause(5000), used());
+        let _group = world();
+        sleep_ms(1000);
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+        let before = cpu_time();
+        sleep_ms(5000);
+        let after = cpu_time();
         let share = (after - before).as_secs_f64() / 5.0;
         eprintln!("idle: {:.2}% of a core", 100.0 * share);
         assert!(share < 0.01);

@@ -1,60 +1,66 @@
-//! Ranks and stores that die or freeze, and look-alikes that must raise no alarm.
+//! Ranks and stores that die or freeze, and healthy jobs that must not be mistaken for those.
 
 use rankwise::ErrorKind::{Aborted, PeerLost, Store};
 use rankwise::{ProcessGroup, ReduceOp};
 use rustix::process::Signal;
 
-use crate::drill::*;
+use crate::harness::*;
 
-drills! { a_kill_in_the_middle_of_a_transfer an_abort }
+on_every_backend! {
+    a_rank_killed_during_a_transfer_is_blamed
+    an_abort_reaches_every_rank_with_its_reason
+}
 
-const SHORT_HEARTBEAT: (&str, &str) = ("RANKWISE_HEARTBEAT_TIMEOUT", "3s");
+const HEARTBEAT_TIMEOUT: &str = "RANKWISE_HEARTBEAT_TIMEOUT";
 
-fn a_kill_in_the_middle_of_a_transfer(setup: Setup) {
-    setup(3).losing(&[1]).run(|| {
+fn a_rank_killed_during_a_transfer_is_blamed(make_ranks: MakeRanks) {
+    make_ranks(3).losing(&[1]).run(|| {
         let group = world();
         if rank() == 1 {
-            std::thread::spawn(|| (pause(300), strike_with(Signal::KILL)));
+            kill_self_after_ms(300);
         }
         let mut large = buffer(&group, &vec![0_f32; 4 << 20]);
-        let step =
-            |_| group.all_reduce(&mut large, ReduceOp::Sum).and_then(|()| group.synchronize());
-        blames((0..).try_for_each(step), PeerLost, &[1], &["rank 1 is lost", "was killed"]);
+        let result = repeat_until_error(|| {
+            group.all_reduce(&mut large, ReduceOp::Sum)?;
+            group.synchronize()
+        });
+        assert_blames(result, PeerLost, &[1], &["rank 1 is lost", "was killed"]);
     });
 }
 
 #[test]
-fn a_kill_in_the_middle_of_create() {
+fn a_rank_killed_during_create_is_blamed() {
     faulty(3, "dies-in-a-create-of-three").losing(&[1]).run(|| {
-        meet("start");
-        strike();
-        blames(builder().build(), PeerLost, &[1], &["rank 1 is lost"]);
+        file_barrier("start");
+        mark_fault();
+        assert_blames(builder().build(), PeerLost, &[1], &["rank 1 is lost"]);
     });
 }
 
 #[test]
-fn a_kill_while_waiting_for_the_others_to_join() {
+fn a_rank_killed_during_the_rendezvous_is_blamed() {
     shm(3).losing(&[1]).run(|| {
         match rank() {
-            1 => drop(std::thread::spawn(|| (pause(1000), strike_with(Signal::KILL)))),
-            2 => await_news("told", [0]),
+            1 => kill_self_after_ms(1000),
+            2 => wait_for_flag("got the error", [0]),
             _ => {}
         }
-        blames(builder().build(), PeerLost, &[1], &["ended while it waited"]);
-        std::fs::write(file("fault"), "").unwrap();
-        announce("told");
+        assert_blames(builder().build(), PeerLost, &[1], &["ended while it waited"]);
+        // Rank 2 joins late on purpose, so its time to the error must not be recorded.
+        std::fs::write(job_file("fault"), "").unwrap();
+        set_flag("got the error");
     });
 }
 
 #[test]
-fn an_early_exit() {
+fn a_rank_that_exits_early_is_blamed() {
     shm(3).losing(&[2]).run(|| {
         let group = world();
         if rank() == 2 {
-            strike();
+            mark_fault();
             std::process::exit(0);
         }
-        blames(
+        assert_blames(
             group.barrier(),
             PeerLost,
             &[2],
@@ -68,41 +74,44 @@ fn a_rank_that_leaves_because_of_a_failure_is_not_blamed_for_it() {
     shm(4).run(|| {
         let group = world();
         if rank() == 3 {
-            return drop(blames(
-                group.recv(&mut [0], 0),
-                PeerLost,
-                &[2],
-                &["rank 0: left after", "out of data"],
-            ));
+            let result = group.recv(&mut [0], 0);
+            assert_blames(result, PeerLost, &[2], &["rank 0: left after", "out of data"]);
+            return;
         }
         let three = group.subgroup(&[0, 1, 2]).unwrap();
         if rank() == 2 {
             three.abort("out of data");
         }
-        blames(three.barrier(), Aborted, &[2], &[]);
+        assert_blames(three.barrier(), Aborted, &[2], &[]);
     });
 }
 
 #[test]
-fn a_frozen_rank() {
-    shm(3).env(SHORT_HEARTBEAT.0, SHORT_HEARTBEAT.1).run(|| {
+fn a_frozen_rank_is_blamed_at_the_heartbeat_timeout() {
+    shm(3).env(HEARTBEAT_TIMEOUT, "3s").run(|| {
         let group = world();
         if rank() == 1 {
-            return strike_with(Signal::STOP);
+            mark_fault_and_raise(Signal::STOP);
+            return;
         }
-        blames(group.barrier(), PeerLost, &[1], &["heartbeat timeout of 3s"]);
+        assert_blames(group.barrier(), PeerLost, &[1], &["heartbeat timeout of 3s"]);
         signal(1, Signal::CONT);
     });
 }
 
-fn an_abort(setup: Setup) {
-    setup(3).run(|| {
+fn an_abort_reaches_every_rank_with_its_reason(make_ranks: MakeRanks) {
+    make_ranks(3).run(|| {
         let group = world();
         if rank() == 1 {
-            let abort = || (pause(200), strike(), group.abort("the data ran out"));
-            std::thread::scope(|scope| drop(scope.spawn(abort)));
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    sleep_ms(200);
+                    mark_fault();
+                    group.abort("the data ran out");
+                });
+            });
         }
-        blames(
+        assert_blames(
             sum(&group, 1),
             Aborted,
             &[1],
@@ -112,40 +121,38 @@ fn an_abort(setup: Setup) {
 }
 
 #[test]
-fn the_stores_host_dies() {
+fn the_death_of_the_stores_host_is_a_store_error() {
     shm(3).with_the_store_in_rank_zero().losing(&[0]).run(|| {
         let group = world();
         if rank() == 0 {
-            strike_with(Signal::KILL);
+            mark_fault_and_raise(Signal::KILL);
         }
-        let error = blames(group.barrier(), Store, &[0], &["the store's host, rank 0, has died"]);
+        let error =
+            assert_blames(group.barrier(), Store, &[0], &["the store's host, rank 0, has died"]);
         assert_eq!(group.barrier(), Err(error));
         rankwise_tests::assert_error(group.shrink(), Store, "a store that outlives");
     });
 }
 
 #[test]
-fn the_stores_host_freezes() {
-    shm(2)
-        .with_the_store_in_rank_zero()
-        .env(SHORT_HEARTBEAT.0, SHORT_HEARTBEAT.1)
-        .losing(&[0])
-        .run(|| {
-            let group = world();
-            if rank() == 0 {
-                strike_with(Signal::STOP);
-            }
-            blames(group.barrier(), Store, &[0], &["the store's host, rank 0"]);
-            signal(0, Signal::KILL);
-        });
+fn a_frozen_store_host_is_a_store_error() {
+    shm(2).with_the_store_in_rank_zero().env(HEARTBEAT_TIMEOUT, "3s").losing(&[0]).run(|| {
+        let group = world();
+        if rank() == 0 {
+            mark_fault_and_raise(Signal::STOP);
+        }
+        assert_blames(group.barrier(), Store, &[0], &["the store's host, rank 0"]);
+        signal(0, Signal::KILL);
+    });
 }
 
-/// The others go on for longer than the heartbeat timeout, and than a store's host waits.
+/// Rank 0 finishes at once. The others work on for 6 s, which is longer than both the heartbeat timeout
+/// and the time for which a rank that hosts the store waits for them.
 fn outlive_rank_zero(group: &ProcessGroup) {
     if rank() > 0 {
         let rest = group.subgroup(&[1, 2]).unwrap();
         for _ in 0..60 {
-            pause(100);
+            sleep_ms(100);
             assert_eq!(sum(&rest, 1), Ok(2));
         }
         rest.destroy().unwrap();
@@ -155,7 +162,7 @@ fn outlive_rank_zero(group: &ProcessGroup) {
 
 #[test]
 fn a_rank_that_finishes_early_is_no_fault() {
-    simulated(3).env(SHORT_HEARTBEAT.0, SHORT_HEARTBEAT.1).run(|| outlive_rank_zero(&world()));
+    simulated(3).env(HEARTBEAT_TIMEOUT, "3s").run(|| outlive_rank_zero(&world()));
 }
 
 #[test]
@@ -164,20 +171,26 @@ fn a_stores_host_that_finishes_early_is_no_fault() {
 }
 
 #[test]
-fn a_busy_machine_raises_no_alarm() {
-    shm(4).env(SHORT_HEARTBEAT.0, SHORT_HEARTBEAT.1).run(|| {
-        let (group, start) = (world(), std::time::Instant::now());
-        let spin = || while start.elapsed().as_secs() < 4 {};
-        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(spin))));
-        group.barrier().and_then(|()| group.destroy()).unwrap();
+fn a_busy_machine_is_no_fault() {
+    shm(4).env(HEARTBEAT_TIMEOUT, "3s").run(|| {
+        let group = world();
+        let start = std::time::Instant::now();
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| while start.elapsed().as_secs() < 4 {});
+            }
+        });
+        group.barrier().unwrap();
+        group.destroy().unwrap();
     });
 }
 
 #[test]
-fn a_forked_child_that_drops_its_copy_harms_nobody() {
+fn a_forked_child_that_drops_its_copy_of_a_group_is_no_fault() {
     shm(2).run(|| {
         let group = world();
-        // SAFETY: the child only drops the group and exits.
+        // SAFETY: the child has only this thread, so it must not rely on what other threads held.
+        // It only drops the group and exits, and rankwise promises that this works after a fork.
         match unsafe { libc::fork() } {
             0 => {
                 drop(group);
@@ -189,44 +202,47 @@ fn a_forked_child_that_drops_its_copy_harms_nobody() {
                 assert_eq!(ended.unwrap().unwrap().1.exit_status(), Some(0));
             }
         }
-        pause(300);
-        assert_eq!((sum(&group, 1), group.destroy()), (Ok(2), Ok(())));
+        sleep_ms(300);
+        assert_eq!(sum(&group, 1), Ok(2));
+        assert_eq!(group.destroy(), Ok(()));
     });
 }
 
 #[test]
-fn an_exit_before_joining() {
+fn a_rank_that_exits_before_joining_is_blamed() {
     shm(3).run(|| {
-        meet("start");
+        file_barrier("start");
         if rank() == 1 {
-            return strike();
+            mark_fault();
+            return;
         }
-        blames(builder().build(), PeerLost, &[1], &["(exit status: 0) before it joined"]);
+        assert_blames(builder().build(), PeerLost, &[1], &["(exit status: 0) before it joined"]);
     });
 }
 
 #[test]
-fn an_exit_before_a_subgroup_or_a_link() {
+fn a_rank_that_exits_before_a_subgroup_or_link_forms_is_blamed() {
     shm(3).run(|| {
         let group = world();
         if rank() == 2 {
-            // A link that it has made but not used must not pass for a clean end at the other.
+            // This rank creates a link and never uses it. Rank 0 must still see that its send was lost.
             group.link(0).unwrap();
-            return strike();
+            mark_fault();
+            return;
         }
-        blames(group.subgroup(&[rank(), 2]), PeerLost, &[2], &["without joining"]);
+        assert_blames(group.subgroup(&[rank(), 2]), PeerLost, &[2], &["without joining"]);
         group.link(2).and_then(|link| link.send(&[1])).unwrap();
-        blames(group.destroy(), PeerLost, &[2], &[]);
+        assert_blames(group.destroy(), PeerLost, &[2], &[]);
     });
 }
 
 #[test]
-fn a_panic() {
+fn a_rank_that_panics_is_blamed_and_shrink_leaves_it_out() {
     shm(3).losing(&[1]).run(|| {
         let group = world();
-        strike();
+        mark_fault();
         assert_ne!(rank(), 1, "on purpose");
-        blames(group.barrier(), PeerLost, &[1], &["rank 1 of group \"world\" panicked"]);
+        assert_blames(group.barrier(), PeerLost, &[1], &["rank 1 of group \"world\" panicked"]);
         assert_eq!(group.shrink().unwrap().members(), [0, 2]);
     });
 }
@@ -237,9 +253,13 @@ fn strict_mode_does_not_go_on_without_the_store() {
         let group = world();
         if rank() > 0 {
             let rest = group.subgroup(&[1, 2]).unwrap();
-            let step = |_| (pause(100), sum(&rest, 1).map(drop)).1;
-            // The last agreement may reach only one of them, whose abort then fails the other.
-            let error = (0..).try_for_each(step).unwrap_err();
+            let result = repeat_until_error(|| {
+                sleep_ms(100);
+                sum(&rest, 1)?;
+                Ok(())
+            });
+            // The store's last reply may reach only one rank, whose abort then fails the other.
+            let error = result.unwrap_err();
             assert!(matches!(error.kind(), Store | Aborted), "{error}");
         }
     });

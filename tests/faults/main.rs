@@ -1,8 +1,10 @@
-//! Each fault, among real processes. The timeout stays at its default unless it is the trigger, and
-//! that is longer than a test may take.
+//! Injects each kind of fault into a job of real processes, and checks the error on every rank.
+//!
+//! A test shortens the timeout only if the timeout is what should detect its fault. The default is
+//! longer than a test may take, so a fault that only the timeout would catch fails the test.
 
-mod drill;
 mod dumps;
+mod harness;
 mod leaks;
 mod losses;
 mod mismatches;

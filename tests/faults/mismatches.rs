@@ -3,26 +3,42 @@
 use rankwise::ErrorKind::{Mismatch, NotANumber};
 use rankwise::ReduceOp::{Max, Sum};
 use rankwise::{ProcessGroup, Result};
+use rankwise_tests::Ranks;
 
-use crate::drill::*;
+use crate::harness::*;
 
-drills! { a_type a_count an_operation a_transfer an_uneven_count strict_mode a_nan }
+on_every_backend! {
+    a_different_dtype_is_blamed
+    a_different_count_is_blamed
+    a_different_operation_is_blamed
+    a_send_and_receive_that_differ_are_both_blamed
+    a_different_uneven_count_blames_both_ends
+    strict_mode_fails_the_mismatched_call_itself
+    a_nan_in_an_input_is_blamed_on_its_rank
+}
 
 type Call = fn(&ProcessGroup) -> Result<()>;
 
-/// Rank 1 of three makes the `odd` call. Where the backend does not notice, a destroy must.
-fn differs(ranks: rankwise_tests::Ranks, usual: Call, odd: Call, blamed: &[usize], texts: &[&str]) {
+/// In a job of three, rank 1 makes the `odd` call while the others make the `usual` one.
+///
+/// Every rank must get a `Mismatch` that blames the ranks `blamed` and contains `texts`. If the call
+/// itself does not return that error, the next call must.
+fn assert_mismatch(ranks: Ranks, usual: Call, odd: Call, blamed: &[usize], texts: &[&str]) {
     ranks.run(|| {
         let group = world();
-        strike();
-        let result = if rank() == 1 { odd(&group) } else { usual(&group) };
+        mark_fault();
+        let mut result = if rank() == 1 { odd(&group) } else { usual(&group) };
+        // A mismatched transfer involves two ranks, and the third learns of it only later.
         let is_bystander = blamed.len() == 2 && !blamed.contains(&rank());
-        let is_checked =
+        let is_checked_at_once =
             group.backend_info().compares_calls || std::env::var_os("RANKWISE_STRICT").is_some();
-        assert!(result.is_err() || !is_checked || is_bystander);
-        let result =
-            result.and_then(|()| if is_bystander { group.barrier() } else { group.destroy() });
-        let error = blames(result, Mismatch, blamed, texts);
+        if is_checked_at_once && !is_bystander {
+            assert!(result.is_err());
+        }
+        if result.is_ok() {
+            result = if is_bystander { group.barrier() } else { group.destroy() };
+        }
+        let error = assert_blames(result, Mismatch, blamed, texts);
         assert_eq!(error.message().matches("at tests/faults/mismatches.rs:").count(), 2, "{error}");
         assert_eq!(group.destroy(), Err(error));
     });
@@ -36,55 +52,73 @@ fn sum_integers(group: &ProcessGroup) -> Result<()> {
     group.all_reduce(&mut buffer(group, &[1_i32; 4]), Sum)
 }
 
-const TYPES: [&str; 3] =
+const DTYPE_MISMATCH_TEXTS: [&str; 3] =
     ["operation 2 of", "ranks 0,2  all_reduce(sum) f32[4]", "rank  1    all_reduce(sum) i32[4]"];
 
-fn a_type(setup: Setup) {
-    differs(setup(3), sum_floats, sum_integers, &[1], &TYPES);
+fn a_different_dtype_is_blamed(make_ranks: MakeRanks) {
+    assert_mismatch(make_ranks(3), sum_floats, sum_integers, &[1], &DTYPE_MISMATCH_TEXTS);
 }
 
-fn strict_mode(setup: Setup) {
-    differs(setup(3).env("RANKWISE_STRICT", " On "), sum_floats, sum_integers, &[1], &TYPES);
+fn strict_mode_fails_the_mismatched_call_itself(make_ranks: MakeRanks) {
+    assert_mismatch(
+        make_ranks(3).env("RANKWISE_STRICT", " On "),
+        sum_floats,
+        sum_integers,
+        &[1],
+        &DTYPE_MISMATCH_TEXTS,
+    );
 }
 
-fn a_count(setup: Setup) {
+fn a_different_count_is_blamed(make_ranks: MakeRanks) {
     let odd: Call = |group| group.all_reduce(&mut buffer(group, &vec![1.0_f32; 1 << 20]), Sum);
-    differs(setup(3), sum_floats, odd, &[1], &["f32[4]", "f32[1048576]"]);
+    assert_mismatch(make_ranks(3), sum_floats, odd, &[1], &["f32[4]", "f32[1048576]"]);
 }
 
-fn an_operation(setup: Setup) {
+fn a_different_operation_is_blamed(make_ranks: MakeRanks) {
     let odd: Call = |group| group.broadcast(&mut buffer(group, &[1.0_f32; 4]), 0);
-    differs(setup(3), sum_floats, odd, &[1], &["broadcast(root 0) f32[4]"]);
+    assert_mismatch(make_ranks(3), sum_floats, odd, &[1], &["broadcast(root 0) f32[4]"]);
 }
 
-fn transfer(ranks: rankwise_tests::Ranks) {
+fn assert_transfer_mismatch(ranks: Ranks) {
     let usual: Call =
         |group| if rank() == 0 { group.send(&buffer(group, &[7_u32]), 1) } else { Ok(()) };
     let odd: Call = |group| group.recv(&mut buffer(group, &[0_f32]), 0);
-    differs(ranks, usual, odd, &[0, 1], &["transfer 1 from rank 0 to rank 1", "u32[1]", "f32[1]"]);
+    assert_mismatch(
+        ranks,
+        usual,
+        odd,
+        &[0, 1],
+        &["transfer 1 from rank 0 to rank 1", "u32[1]", "f32[1]"],
+    );
 }
 
-fn a_transfer(setup: Setup) {
-    transfer(setup(3));
+fn a_send_and_receive_that_differ_are_both_blamed(make_ranks: MakeRanks) {
+    assert_transfer_mismatch(make_ranks(3));
 }
 
-fn an_uneven_count(setup: Setup) {
+fn a_different_uneven_count_blames_both_ends(make_ranks: MakeRanks) {
     let usual: Call =
         |group| group.gather_uneven(&buffer(group, &[1]), &mut buffer(group, &[0; 3]), &[1; 3], 0);
     let odd: Call =
         |group| group.gather_uneven(&buffer(group, &[1; 2]), &mut buffer(group, &[0; 0]), &[], 0);
-    differs(setup(3), usual, odd, &[0, 1], &["from rank 1 to rank 0", "i32[1]", "i32[2]"]);
+    assert_mismatch(
+        make_ranks(3),
+        usual,
+        odd,
+        &[0, 1],
+        &["from rank 1 to rank 0", "i32[1]", "i32[2]"],
+    );
 }
 
 #[test]
-fn a_reduction() {
+fn a_different_reduction_is_blamed() {
     let odd: Call = |group| group.all_reduce(&mut [1.0_f32; 4], Max);
-    differs(shm(3), sum_floats, odd, &[1], &["(sum)", "(max)"]);
+    assert_mismatch(shm(3), sum_floats, odd, &[1], &["(sum)", "(max)"]);
 }
 
 #[test]
-fn a_root() {
-    differs(
+fn a_different_root_is_blamed() {
+    assert_mismatch(
         shm(3),
         |group| group.broadcast(&mut [0], 0),
         |group| group.broadcast(&mut [0], 2),
@@ -97,76 +131,80 @@ fn a_root() {
 fn a_split_is_named_and_differs_from_the_gather_that_it_starts_with() {
     let usual: Call = |group| group.all_gather(&[0_u64; 3], &mut [0_u64; 9]);
     let odd: Call = |group| group.split(Some(0), 0).map(drop);
-    differs(shm(3), usual, odd, &[1], &["rank  1    split: all_gather u64[3]"]);
+    assert_mismatch(shm(3), usual, odd, &[1], &["rank  1    split: all_gather u64[3]"]);
 }
 
 #[test]
 fn a_bytes_form_is_named() {
     let usual: Call = |group| if rank() == 0 { group.send(&[7_u8], 1) } else { Ok(()) };
     let odd: Call = |group| group.recv_bytes(0).map(drop);
-    differs(shm(3), usual, odd, &[0, 1], &["recv_bytes: recv(from 0) u64[1]"]);
+    assert_mismatch(shm(3), usual, odd, &[0, 1], &["recv_bytes: recv(from 0) u64[1]"]);
 }
 
 #[test]
-fn a_type_that_the_backend_does_not_notice() {
-    differs(faulty(3, "unchecked"), sum_floats, sum_integers, &[1], &TYPES);
+fn the_desync_check_finds_a_dtype_that_the_backend_misses() {
+    assert_mismatch(faulty(3, "unchecked"), sum_floats, sum_integers, &[1], &DTYPE_MISMATCH_TEXTS);
 }
 
 #[test]
-fn a_transfer_that_the_backend_does_not_notice() {
-    transfer(faulty(3, "unchecked"));
+fn the_desync_check_finds_a_transfer_that_the_backend_misses() {
+    assert_transfer_mismatch(faulty(3, "unchecked"));
 }
 
 #[test]
-fn strict_mode_on_a_backend_that_does_not_notice() {
-    strict_mode(|size| faulty(size, "unchecked"));
+fn strict_mode_works_on_a_backend_that_compares_nothing() {
+    strict_mode_fails_the_mismatched_call_itself(|size| faulty(size, "unchecked"));
 }
 
 #[test]
-fn a_rank_that_comes_just_after_the_backend_has_noticed_still_has_a_vote() {
+fn a_rank_that_calls_slightly_late_counts_towards_the_majority() {
     faulty(3, "transfers-only").run(|| {
         let group = world();
-        strike();
+        mark_fault();
         if rank() == 1 {
-            pause(10);
+            sleep_ms(10);
         }
         let result = group.broadcast(&mut vec![0_u8; 1 + rank() / 2], 0);
-        blames(result.and_then(|()| group.destroy()), Mismatch, &[2], &["ranks 0-1"]);
+        assert_blames(result.and_then(|()| group.destroy()), Mismatch, &[2], &["ranks 0-1"]);
     });
 }
 
-/// Twelve ranks make a tree of three levels.
+/// The desync check compares calls along a tree of ranks, and twelve ranks give it three levels.
 #[test]
 fn one_wrong_call_among_many_is_found_while_the_job_runs_on() {
     faulty(12, "unchecked").run(|| {
         let group = world();
-        let step = |step| {
-            if (rank(), step) == (10, 50) {
-                strike();
-                return sum(&group, 1_u32).map(drop);
+        let mut step = 0;
+        let result = repeat_until_error(|| {
+            if rank() == 10 && step == 50 {
+                mark_fault();
+                sum(&group, 1_u32)?;
+            } else {
+                sum(&group, 1_i32)?;
             }
-            sum(&group, 1_i32).map(drop)
-        };
-        blames((0..).try_for_each(step), Mismatch, &[10], &["operation 52 of", "ranks 0-9,11"]);
+            step += 1;
+            Ok(())
+        });
+        assert_blames(result, Mismatch, &[10], &["operation 52 of", "ranks 0-9,11"]);
     });
 }
 
 #[test]
-fn a_fast_job_keeps_the_evidence() {
+fn a_mismatch_is_still_described_after_many_later_calls() {
     faulty(2, "unchecked").run(|| {
         let group = world();
         let first = if rank() == 0 { sum_floats(&group) } else { sum_integers(&group) };
-        let result = first.and_then(|()| (0..).try_for_each(|_| group.barrier()));
-        blames(result, Mismatch, &[0, 1], &["operation 2 of"]);
+        let result = first.and_then(|()| repeat_until_error(|| group.barrier()));
+        assert_blames(result, Mismatch, &[0, 1], &["operation 2 of"]);
     });
 }
 
-fn a_nan(setup: Setup) {
-    setup(3).env("RANKWISE_CHECK_NAN", "1").run(|| {
+fn a_nan_in_an_input_is_blamed_on_its_rank(make_ranks: MakeRanks) {
+    make_ranks(3).env("RANKWISE_CHECK_NAN", "1").run(|| {
         let group = world();
         let values = [1.0, f32::INFINITY, if rank() == 2 { f32::NAN } else { 0.0 }];
         let result =
             group.all_reduce(&mut buffer(&group, &values), Sum).and_then(|()| group.synchronize());
-        blames(result, NotANumber, &[2], &["a NaN at index 2", "mismatches.rs:"]);
+        assert_blames(result, NotANumber, &[2], &["a NaN at index 2", "mismatches.rs:"]);
     });
 }

@@ -1,75 +1,98 @@
-//! Ranks that are alive, and yet never come.
+//! Ranks that are alive but never make the call that the others wait for.
 
 use std::time::Duration;
 
 use rankwise::ErrorKind::{InvalidConfig, Timeout};
 use rankwise::{Device, Env, ProcessGroup};
 
-use crate::drill::*;
+use crate::harness::*;
 
-drills! { a_rank_that_never_calls two_groups_that_wait_on_each_other }
+on_every_backend! {
+    a_rank_that_never_calls_is_blamed_at_the_timeout
+    a_deadlock_between_two_groups_is_reported_as_a_cycle
+}
 
-const SHORT: Duration = Duration::from_secs(2);
-const ABSENT: &str =
-    "rank 2: no matching call; the last was all_reduce(sum) i32[1] at tests/faults/drill.rs:";
+const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
+const RANK_2_NEVER_CALLED: &str =
+    "rank 2: no matching call; the last was all_reduce(sum) i32[1] at tests/faults/harness.rs:";
 
-fn a_rank_that_never_calls(setup: Setup) {
-    setup(3).run(|| {
+fn a_rank_that_never_calls_is_blamed_at_the_timeout(make_ranks: MakeRanks) {
+    make_ranks(3).run(|| {
         let group = world();
-        strike();
+        mark_fault();
         if rank() == 2 {
             wait_until(|| group.check().is_err());
         }
-        blames(sum(&group.with_timeout(SHORT), 1), Timeout, &[2], &["timed out after 2s", ABSENT]);
+        assert_blames(
+            sum(&group.with_timeout(SHORT_TIMEOUT), 1),
+            Timeout,
+            &[2],
+            &["timed out after 2s", RANK_2_NEVER_CALLED],
+        );
     });
 }
 
 #[test]
-fn a_long_wait_gets_a_warning_and_can_still_end_well() {
+fn a_long_wait_logs_a_warning_and_can_still_succeed() {
     shm(3).run(|| {
-        let (log, group) = (capture_logs(), world());
-        strike();
+        let log = capture_logs();
+        let group = world();
+        mark_fault();
         if rank() == 2 {
             wait_until(|| log().contains("WARN"));
-            stop_the_clock();
+            record_detection_time();
         }
         assert_eq!(sum(&group, 1), Ok(3));
         wait_until(|| log().contains("WARN"));
-        assert!(log().contains("waiting for 30s") && log().contains(ABSENT), "{}", log());
+        assert!(
+            log().contains("waiting for 30s") && log().contains(RANK_2_NEVER_CALLED),
+            "{}",
+            log()
+        );
     });
 }
 
 #[test]
-fn a_rank_that_never_joins() {
+fn a_rank_that_never_joins_is_blamed_at_the_timeout() {
     shm(3).run(|| {
-        meet("start");
-        strike();
+        file_barrier("start");
+        mark_fault();
         if rank() != 1 {
-            blames(builder().timeout(SHORT).build(), Timeout, &[1], &["never joined"]);
+            assert_blames(
+                builder().timeout(SHORT_TIMEOUT).build(),
+                Timeout,
+                &[1],
+                &["never joined"],
+            );
         }
-        meet("end");
+        file_barrier("end");
     });
 }
 
 #[test]
-fn two_processes_that_claim_one_rank() {
+fn two_processes_that_claim_one_rank_both_fail() {
     shm(2).run(|| {
         let store = Env::read().unwrap().store(rankwise_tests::DEADLINE).unwrap();
-        meet("start");
-        strike();
+        file_barrier("start");
+        mark_fault();
         let result = ProcessGroup::builder(Device::host()).rank(1, 3, store).build();
-        blames(result, InvalidConfig, &[1], &["both claim", &std::process::id().to_string()]);
+        assert_blames(
+            result,
+            InvalidConfig,
+            &[1],
+            &["both claim", &std::process::id().to_string()],
+        );
     });
 }
 
-fn two_groups_that_wait_on_each_other(setup: Setup) {
-    setup(2).run(|| {
+fn a_deadlock_between_two_groups_is_reported_as_a_cycle(make_ranks: MakeRanks) {
+    make_ranks(2).run(|| {
         let first = world();
         let second = first.subgroup(&[1, 0]).unwrap();
         assert_eq!(sum(&second, 1), Ok(2));
-        meet("ready");
-        strike();
-        let own = [&first, &second][rank()].with_timeout(SHORT);
+        file_barrier("ready");
+        mark_fault();
+        let own = [&first, &second][rank()].with_timeout(SHORT_TIMEOUT);
         let texts = [
             "in a cycle",
             "rank 0: waiting for rank 1",
@@ -77,21 +100,21 @@ fn two_groups_that_wait_on_each_other(setup: Setup) {
             "\"world\"",
             "\"world/[1,0]\"",
         ];
-        blames(sum(&own, 1), Timeout, &[0, 1], &texts);
+        assert_blames(sum(&own, 1), Timeout, &[0, 1], &texts);
     });
 }
 
 #[test]
-fn a_ring_of_sends() {
+fn a_ring_of_blocking_sends_is_reported_as_a_cycle() {
     shm(3).run(|| {
-        let group = world().with_timeout(SHORT);
-        strike();
+        let group = world().with_timeout(SHORT_TIMEOUT);
+        mark_fault();
         let texts = [
             "in a cycle",
             "rank 2: waiting for rank 0 in send(to 0) i32[1] at tests/faults/stalls.rs:",
             "in one batch",
         ];
-        blames(group.send(&[0], (rank() + 1) % 3), Timeout, &[0, 1, 2], &texts);
+        assert_blames(group.send(&[0], (rank() + 1) % 3), Timeout, &[0, 1, 2], &texts);
     });
 }
 
@@ -99,23 +122,27 @@ fn a_ring_of_sends() {
 fn ranks_that_wait_briefly_or_behind_a_cycle_are_not_blamed() {
     shm(6).run(|| {
         let group = world();
+        // Ranks 0 and 1 deadlock, 2 and 3 wait behind them, and 4 and 5 keep making progress.
         let result = match rank() {
             0 | 1 => group.recv(&mut [0], 1 - rank()),
             2 => group.recv(&mut [0], 1),
-            3 => group.with_timeout(SHORT).recv(&mut [0], 2),
-            4 => (0..).try_for_each(|_| group.recv(&mut [0], 5)),
-            _ => (0..).try_for_each(|_| (pause(300), group.send(&[0], 4)).1),
+            3 => group.with_timeout(SHORT_TIMEOUT).recv(&mut [0], 2),
+            4 => repeat_until_error(|| group.recv(&mut [0], 5)),
+            _ => repeat_until_error(|| {
+                sleep_ms(300);
+                group.send(&[0], 4)
+            }),
         };
-        blames(result, Timeout, &[0, 1], &["in a cycle"]);
+        assert_blames(result, Timeout, &[0, 1], &["in a cycle"]);
     });
 }
 
 #[test]
 fn ranks_must_have_one_heartbeat_timeout_and_can_try_again() {
     shm(2).run(|| {
-        let result = builder().heartbeat_timeout(SHORT * (rank() as u32 + 1)).build();
-        blames(result, InvalidConfig, &[0, 1], &["heartbeat timeout of"]);
-        meet("refused");
+        let result = builder().heartbeat_timeout(SHORT_TIMEOUT * (rank() as u32 + 1)).build();
+        assert_blames(result, InvalidConfig, &[0, 1], &["heartbeat timeout of"]);
+        file_barrier("refused");
         world();
     });
 }

@@ -37,12 +37,13 @@ impl CommBackend for TransfersOnly {
     }
     unsafe fn launch(&self, comm: &Self::Comm, launch: &Launch<'_>) -> Result<()> {
         assert!(matches!(launch.op, Op::Transfers([_, ..])), "{:?}", launch.op);
-        // SAFETY: the caller's contract, passed on.
+        // SAFETY: the caller keeps the buffers valid for this launch, and `comm` and `launch` reach
+        // the backend that created `comm` unchanged.
         unsafe { self.0.launch(comm, launch) }
     }
 }
 
-fn conforms(backend: impl CommBackend + Copy, sizes: &[usize]) {
+fn assert_conforms(backend: impl CommBackend + Copy, sizes: &[usize]) {
     for &ranks in sizes {
         let report = Suite::new(backend).run_threads(ranks).unwrap();
         assert!(report.is_success(), "with {ranks} ranks:\n{report}");
@@ -50,23 +51,24 @@ fn conforms(backend: impl CommBackend + Copy, sizes: &[usize]) {
 }
 
 #[test]
-fn shm_between_threads() {
-    conforms(Shm::default(), &SIZES);
+fn shm_conforms_between_threads() {
+    assert_conforms(Shm::default(), &SIZES);
 }
 
 #[test]
-fn shm_between_processes() {
+fn shm_conforms_between_processes() {
     Ranks::processes(&SIZES).run(|| {
         let env = Env::read().unwrap();
-        let (suite, store) = (Suite::new(Shm::default()), env.store(DEADLINE).unwrap());
+        let suite = Suite::new(Shm::default());
+        let store = env.store(DEADLINE).unwrap();
         let report = suite.run_rank(env.rank(), env.size(), store, Device::host(), |_| {}).unwrap();
         assert!(report.is_success(), "{report}");
     });
 }
 
 #[test]
-fn collectives_composed_from_transfers() {
-    conforms(TransfersOnly::default(), &[1, 2, 5]);
+fn collectives_composed_from_transfers_conform() {
+    assert_conforms(TransfersOnly::default(), &[1, 2, 5]);
 }
 
 fn workloads(ranks: usize) -> impl Strategy<Value = Workload> {
@@ -80,14 +82,15 @@ fn workloads(ranks: usize) -> impl Strategy<Value = Workload> {
         |((operation, form, dtype, op), count, root, seed)| {
             let mut workload = Workload::new(operation, *form.get(operation.forms()), dtype, count);
             workload.reduction = if op.supports(dtype) { op } else { ReduceOp::Sum };
-            (workload.root, workload.seed) = (root, seed);
+            workload.root = root;
+            workload.seed = seed;
             workload
         },
     )
 }
 
-/// Sequences, so that one operation's leftovers meet the next.
-fn random_sequences_are_right(backend: impl CommBackend + Copy, cases: u32) {
+/// Runs whole sequences on one group, to catch state that one operation leaves behind for the next.
+fn check_random_sequences(backend: impl CommBackend + Copy, cases: u32) {
     let jobs = select(&SIZES[..])
         .prop_flat_map(|ranks| (Just(ranks), prop::collection::vec(workloads(ranks), 1..12)));
     let config = Config {
@@ -110,11 +113,11 @@ fn random_sequences_are_right(backend: impl CommBackend + Copy, cases: u32) {
 }
 
 #[test]
-fn random_operations_on_shm() {
-    random_sequences_are_right(Shm::default(), 200);
+fn random_operations_on_shm_are_correct() {
+    check_random_sequences(Shm::default(), 200);
 }
 
 #[test]
-fn random_composed_operations() {
-    random_sequences_are_right(TransfersOnly::default(), 60);
+fn random_composed_operations_are_correct() {
+    check_random_sequences(TransfersOnly::default(), 60);
 }

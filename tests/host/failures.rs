@@ -27,7 +27,8 @@ fn every_rank_of_a_mismatch_gets_an_error_and_no_data() {
             let result =
                 if group.rank() == 1 { odd_call(&group) } else { group.all_reduce(&mut data, Sum) };
             let error = assert_error(result, Mismatch, "disagree");
-            assert_eq!((error.ranks(), data), (&[1][..], [1.0; 4]));
+            assert_eq!(error.ranks(), [1]);
+            assert_eq!(data, [1.0; 4]);
             assert_eq!(group.barrier(), Err(error));
         });
     }
@@ -47,28 +48,27 @@ fn roots_counts_and_transfers_must_match_too() {
     ];
     for call in calls {
         threads(Shm::default(), 2, move |group| {
-            drop(assert_error(call(&group), Mismatch, "disagree"))
+            assert_error(call(&group), Mismatch, "disagree");
         });
     }
 }
 
 #[test]
-fn a_timeout_names_the_call_and_the_missing_rank_by_its_place_in_the_job() {
-    let over = Arc::new(Barrier::new(3));
+fn a_timeout_names_the_call_and_the_missing_rank_by_its_global_rank() {
+    let timed_out = Arc::new(Barrier::new(3));
     threads(Shm::default(), 3, move |group| {
+        // Rank 2 is rank 0 of the pair. It keeps the pair open, and never calls.
         let pair = (group.rank() > 0).then(|| group.subgroup(&[2, 1]).unwrap());
-        let hasty = pair
-            .as_ref()
-            .map(|pair| pair.with_timeout(Duration::from_millis(50)).with_label("sync"));
-        let result =
-            hasty.filter(|_| group.rank() == 1).map(|hasty| hasty.all_reduce(&mut [0_u8; 3], Sum));
-        over.wait();
+        let mut result = None;
+        if group.rank() == 1 {
+            let with_short_timeout =
+                pair.as_ref().unwrap().with_timeout(Duration::from_millis(50)).with_label("sync");
+            result = Some(with_short_timeout.all_reduce(&mut [0_u8; 3], Sum));
+        }
+        timed_out.wait();
         if let Some(result) = result {
-            let error = assert_error(
-                result,
-                Timeout,
-                "all_reduce(sum) u8[3] \"sync\" at tests/host/failures.rs:",
-            );
+            let call = "all_reduce(sum) u8[3] \"sync\" at tests/host/failures.rs:";
+            let error = assert_error(result, Timeout, call);
             assert_eq!(error.ranks(), [2]);
         }
         group.barrier().unwrap();
@@ -93,11 +93,13 @@ fn a_rank_that_leaves_is_named_but_only_by_those_that_need_it() {
         1 => {
             group.send(&[7], 2).unwrap();
             group.recv(&mut [0], 2).unwrap();
-            assert_eq!(assert_error(group.recv(&mut [0], 0), PeerLost, "left").ranks(), [0]);
+            let error = assert_error(group.recv(&mut [0], 0), PeerLost, "left");
+            assert_eq!(error.ranks(), [0]);
         }
         _ => {
             std::thread::sleep(Duration::from_millis(100));
-            group.recv(&mut [0], 1).and_then(|()| group.send(&[7], 1)).unwrap();
+            group.recv(&mut [0], 1).unwrap();
+            group.send(&[7], 1).unwrap();
         }
     });
 }
@@ -110,7 +112,8 @@ fn an_abort_reaches_the_other_ranks_and_the_dump() {
         }
         let error = assert_error(group.barrier(), Aborted, "aborted");
         let dump = group.dump();
-        assert_eq!((error.ranks(), dump.failure), (&[2][..], Some(error.to_string())));
+        assert_eq!(error.ranks(), [2]);
+        assert_eq!(dump.failure, Some(error.to_string()));
         assert!(dump.operations.iter().all(|call| call.state == OperationState::Failed));
     });
 }
@@ -119,11 +122,15 @@ fn an_abort_reaches_the_other_ranks_and_the_dump() {
 fn a_dump_is_bounded_and_keeps_a_label_as_text() {
     let label = "\"}\n\\ é";
     let group = ProcessGroup::builder(Device::host()).build().unwrap().with_label(label);
-    (0..1000).try_for_each(|_| group.barrier()).unwrap();
+    for _ in 0..1000 {
+        group.barrier().unwrap();
+    }
     let dump: serde_json::Value = serde_json::from_str(&group.dump().to_json()).unwrap();
     let operations = dump["operations"].as_array().unwrap();
-    assert_eq!((operations.len(), &operations[255]["sequence"]), (256, &1000.into()));
-    assert_eq!((&operations[0]["label"], &dump["version"]), (&label.into(), &1.into()));
+    assert_eq!(operations.len(), 256);
+    assert_eq!(operations[255]["sequence"], 1000);
+    assert_eq!(operations[0]["label"], label);
+    assert_eq!(dump["version"], 1);
 }
 
 #[test]
@@ -146,7 +153,7 @@ fn local_passes_on_the_first_error_or_panic() {
 }
 
 #[test]
-fn local_reports_a_failure_unless_the_body_was_told_of_it() {
+fn local_reports_a_failure_unless_the_body_has_seen_it() {
     let run = |is_waited_for: bool| {
         within_deadline(move || {
             rankwise::local(
@@ -185,7 +192,8 @@ fn a_link_that_the_peer_never_makes_matters_only_once_it_is_used() {
         if group.rank() == 0 {
             group.link(1).unwrap();
             let link = group.with_timeout(Duration::from_millis(50)).link(2).unwrap();
-            assert_eq!(assert_error(link.recv(&mut [0]), Timeout, "never joined").ranks(), [2]);
+            let error = assert_error(link.recv(&mut [0]), Timeout, "never joined");
+            assert_eq!(error.ranks(), [2]);
         }
         group.barrier().unwrap();
         let destroyed = group.destroy().map_err(|error| error.ranks().to_vec());
@@ -193,35 +201,36 @@ fn a_link_that_the_peer_never_makes_matters_only_once_it_is_used() {
     });
 }
 
-/// A store that holds up requests for some keys, as if their thread never got a core.
+/// A store that blocks requests for some of a link's keys while `gate` is locked for writing, as if
+/// the requesting thread were never scheduled.
 #[derive(Debug)]
-struct Starving {
+struct BlockingStore {
     store: Arc<MemoryStore>,
-    key_ends: &'static str,
+    key_suffix: &'static str,
     gate: Arc<RwLock<()>>,
 }
 
-impl Starving {
-    fn pass(&self, key: &str) -> &MemoryStore {
-        if key.contains("/link ") && key.ends_with(self.key_ends) {
+impl BlockingStore {
+    fn wait_at_gate(&self, key: &str) -> &MemoryStore {
+        if key.contains("/link ") && key.ends_with(self.key_suffix) {
             drop(self.gate.read());
         }
         &self.store
     }
 }
 
-impl Store for Starving {
+impl Store for BlockingStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.pass(key).set(key, value)
+        self.wait_at_gate(key).set(key, value)
     }
     fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.pass(key).wait(key, timeout)
+        self.wait_at_gate(key).wait(key, timeout)
     }
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.pass(key).add(key, amount)
+        self.wait_at_gate(key).add(key, amount)
     }
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.pass(key).compare_set(key, expected, desired)
+        self.wait_at_gate(key).compare_set(key, expected, desired)
     }
     fn delete(&self, key: &str) -> Result<bool> {
         self.store.delete(key)
@@ -230,27 +239,30 @@ impl Store for Starving {
 
 #[test]
 fn a_rank_that_leaves_before_its_link_has_connected_is_named() {
-    // Its link gets stuck before the meeting, or in the backend's set-up.
-    for key_ends in ["/round", "/backend/socket"] {
+    // Its link gets stuck before the rendezvous, or in the backend's set-up.
+    for key_suffix in ["/round", "/backend/socket"] {
         within_deadline(move || {
-            let (store, gate) = (Arc::new(MemoryStore::new()), Arc::new(RwLock::new(())));
+            let store = Arc::new(MemoryStore::new());
+            let gate = Arc::new(RwLock::new(()));
             let join = |rank, store: Arc<dyn Store>| {
                 let builder = ProcessGroup::builder(Device::host()).rank(rank, 2, store);
                 builder.timeout(Duration::from_secs(60)).build().unwrap()
             };
-            let starving = Starving { store: store.clone(), key_ends, gate: gate.clone() };
-            let _closed = gate.write();
-            let leaver = std::thread::spawn(move || {
-                let group = join(1, Arc::new(starving));
+            let blocking_store =
+                BlockingStore { store: store.clone(), key_suffix, gate: gate.clone() };
+            let _closed_gate = gate.write();
+            let leaving_rank = std::thread::spawn(move || {
+                let group = join(1, Arc::new(blocking_store));
                 group.link(0).unwrap();
                 group.barrier().unwrap();
             });
             let group = join(0, store);
             let link = group.link(1).unwrap();
             group.barrier().unwrap();
-            leaver.join().unwrap();
+            leaving_rank.join().unwrap();
             let sent = link.send(&[1]).and_then(|()| link.synchronize());
-            assert_eq!(assert_error(sent, PeerLost, "left").ranks(), [1]);
+            let error = assert_error(sent, PeerLost, "left");
+            assert_eq!(error.ranks(), [1]);
         });
     }
 }

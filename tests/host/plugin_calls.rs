@@ -17,7 +17,8 @@ fn an_error_keeps_its_kind_text_ranks_and_code() {
     threads(faulty("fails").unwrap(), 2, |group| {
         let reversed = group.subgroup(&[1, 0]).unwrap();
         let error = assert_error(reversed.barrier(), ErrorKind::Device, "as\0asked");
-        assert_eq!((error.ranks(), error.vendor_code()), (&[0][..], Some(-77)));
+        assert_eq!(error.ranks(), [0]);
+        assert_eq!(error.vendor_code(), Some(-77));
     });
 }
 
@@ -31,20 +32,21 @@ fn a_panic_is_an_error_even_if_the_abort_panics_too() {
 
 #[test]
 fn a_deadline_reaches_the_plugin() {
-    let over = Arc::new(Barrier::new(2));
+    let finished = Arc::new(Barrier::new(2));
     threads(faulty("").unwrap(), 2, move |group| {
-        let hasty = group.with_timeout(Duration::from_millis(50));
-        let result = (group.rank() == 0).then(|| hasty.barrier());
-        over.wait();
-        result
-            .into_iter()
-            .for_each(|result| assert_eq!(assert_error(result, Timeout, "50ms").ranks(), [1]));
+        let with_short_timeout = group.with_timeout(Duration::from_millis(50));
+        let result = (group.rank() == 0).then(|| with_short_timeout.barrier());
+        finished.wait();
+        if let Some(result) = result {
+            let error = assert_error(result, Timeout, "50ms");
+            assert_eq!(error.ranks(), [1]);
+        }
     });
 }
 
 #[test]
 fn dump_and_abort_get_through_while_launch_is_stuck() {
-    let over = Arc::new(Barrier::new(2));
+    let finished = Arc::new(Barrier::new(2));
     threads(faulty("ignores-deadline").unwrap(), 2, move |group| {
         if group.rank() == 0 {
             let stuck = group.start().barrier().unwrap();
@@ -58,12 +60,12 @@ fn dump_and_abort_get_through_while_launch_is_stuck() {
             group.abort("on purpose");
             assert_error(stuck.wait(), Aborted, "aborted");
         }
-        over.wait();
+        finished.wait();
     });
 }
 
 #[test]
-fn its_own_split_is_used() {
+fn the_plugins_own_split_is_used() {
     threads(faulty("").unwrap(), 3, |group| {
         let child =
             group.split((group.rank() != 1).then_some(0), group.size() - group.rank()).unwrap();
@@ -73,7 +75,7 @@ fn its_own_split_is_used() {
 }
 
 #[test]
-fn its_own_shrink_is_used_while_the_parent_works() {
+fn the_plugins_own_shrink_is_used_while_the_parent_is_healthy() {
     threads(faulty("").unwrap(), 3, |group| {
         if group.rank() != 1 {
             let rest = group.shrink().unwrap();
@@ -83,7 +85,7 @@ fn its_own_shrink_is_used_while_the_parent_works() {
 }
 
 #[test]
-fn hints_go_in_and_logs_come_out() {
+fn hints_reach_the_plugin_and_its_logs_reach_the_subscriber() {
     struct Capture;
     static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
     impl std::io::Write for Capture {
@@ -94,7 +96,7 @@ fn hints_go_in_and_logs_come_out() {
             Ok(())
         }
     }
-    // In a process of its own, which can have a global subscriber.
+    // The test needs a process of its own, because it installs a global subscriber.
     Ranks::processes(&[1]).run(|| {
         let builder = ProcessGroup::builder(Device::host()).hint("colour", "red");
         builder.clone().name("unheard").build_with(faulty("").unwrap()).unwrap();

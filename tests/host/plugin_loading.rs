@@ -8,7 +8,8 @@ use rankwise_backend::{Child, Deadline, Init, Split};
 use rankwise_tests::{OneRank, Ranks, assert_error, broken_libraries, compile_library};
 use tempfile::TempDir;
 
-fn probe(folder: &Path, file: &str, flags: &[&str]) -> PathBuf {
+/// Builds `probe_plugin.c`, whose function table the `-D` flags change.
+fn compile_probe(folder: &Path, file: &str, flags: &[&str]) -> PathBuf {
     compile_library(folder, file, include_str!("probe_plugin.c"), flags)
 }
 
@@ -18,26 +19,29 @@ fn open(selection: impl AsRef<Path>) -> Result<AnyBackend> {
 
 fn group_on_probe(flag: &str) -> Result<ProcessGroup> {
     let folder = TempDir::new().unwrap();
-    ProcessGroup::builder(Device::host()).backend(probe(folder.path(), "probe.so", &[flag])).build()
+    ProcessGroup::builder(Device::host())
+        .backend(compile_probe(folder.path(), "probe.so", &[flag]))
+        .build()
 }
 
 #[test]
-fn a_file_that_will_not_do_is_refused_with_its_path_and_the_reason() {
+fn an_unusable_file_is_refused_with_its_path_and_the_reason() {
     let folder = TempDir::new().unwrap();
-    let bent = [
+    let defects = [
         ("-DENTRY=something_else", "not a rankwise plugin"),
         ("-DENTRY=rankwise_plugin_v2", "version 2 of the ABI"),
-        ("-DBEND=return NULL", "returned null"),
-        ("-DBEND=table.v1.launch = NULL", "`launch` is null"),
+        ("-DTWEAK=return NULL", "returned null"),
+        ("-DTWEAK=table.v1.launch = NULL", "`launch` is null"),
         ("-DSIZE=offsetof(RankwisePlugin, free) + 4", "`free` is null or beyond its size"),
         ("-DSIZE=0", "`open` is null"),
         ("-DNAME=\"\"", "no name"),
     ];
-    let bent = (0..)
-        .zip(bent)
-        .map(|(at, (flag, reason))| (probe(folder.path(), &format!("{at}.so"), &[flag]), reason));
-    let good = probe(folder.path(), "good.so", &[]);
-    for (path, reason) in broken_libraries(folder.path(), &good).into_iter().chain(bent) {
+    let good = compile_probe(folder.path(), "good.so", &[]);
+    let mut unusable = broken_libraries(folder.path(), &good);
+    for (index, (flag, reason)) in defects.into_iter().enumerate() {
+        unusable.push((compile_probe(folder.path(), &format!("{index}.so"), &[flag]), reason));
+    }
+    for (path, reason) in unusable {
         let error = assert_error(open(&path), Unavailable, reason);
         assert!(error.message().contains(path.to_str().unwrap()), "{error}");
     }
@@ -60,10 +64,10 @@ fn shorter_and_longer_tables_load() {
 #[test]
 fn a_status_without_a_report_and_a_null_communicator_are_errors() {
     let launch =
-        |status| group_on_probe(&format!("-DBEND=launch_status = {status}")).unwrap().barrier();
+        |status| group_on_probe(&format!("-DTWEAK=launch_status = {status}")).unwrap().barrier();
     assert_error(launch("RANKWISE_ERROR_TIMEOUT"), Timeout, "did not say why");
     assert_error(launch("999"), Backend, "status 999");
-    assert_error(group_on_probe("-DBEND=handle = NULL"), Backend, "null communicator");
+    assert_error(group_on_probe("-DTWEAK=handle = NULL"), Backend, "null communicator");
 }
 
 #[test]
@@ -73,9 +77,16 @@ fn a_name_finds_exactly_one_plugin_and_never_in_the_working_directory() {
     let [first, second, current, installed] = folders.clone();
     let listed = format!("{}:: {} :/nonexistent:", first.display(), second.display());
     if std::env::var_os("CURRENT").is_none() {
-        folders.iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+        // Only the launcher builds the plugins. The rank gets their folders from its environment.
+        for folder in &folders {
+            std::fs::create_dir(folder).unwrap();
+        }
         let make = |folder: &Path, file: &str, name: &str| {
-            probe(folder, &format!("librankwise_{file}.so"), &[&format!("-DNAME=\"{name}\"")])
+            compile_probe(
+                folder,
+                &format!("librankwise_{file}.so"),
+                &[&format!("-DNAME=\"{name}\"")],
+            )
         };
         std::fs::copy(make(&second, "one_of", "one-of"), first.join("librankwise_one_of.so"))
             .unwrap();
@@ -105,7 +116,7 @@ fn a_name_finds_exactly_one_plugin_and_never_in_the_working_directory() {
         assert_error(open("librankwise_here.so"), Unavailable, "write ./librankwise_here.so");
         assert_eq!(open("./librankwise_here.so").unwrap().info().name, "here");
         assert_eq!(open("spare").unwrap().info().name, "spare");
-        // Beside the program.
+        // This plugin is in the test program's own folder.
         assert_eq!(open("faulty").unwrap().info().name, "faulty");
     });
 }
@@ -121,14 +132,14 @@ fn a_linked_backend_comes_before_an_installed_plugin() {
 #[test]
 fn safe_calls_that_break_the_rules_never_reach_a_plugin() {
     let folder = TempDir::new().unwrap();
-    let (plugin, never) =
-        (open(probe(folder.path(), "probe.so", &[])).unwrap(), Deadline::new(None));
-    let init = |rank| Init::new("alone", rank, &[0], &OneRank, &never);
+    let plugin = open(compile_probe(folder.path(), "probe.so", &[])).unwrap();
+    let no_deadline = Deadline::new(None);
+    let init = |rank| Init::new("alone", rank, &[0], &OneRank, &no_deadline);
     assert_error(plugin.create(&init(1)), InvalidArgument, "rank 1 is not among");
 
     let comm = plugin.create(&init(0)).unwrap();
     for parent_ranks in [&[][..], &[1]] {
-        let split = Split::new(Some(Child::new(init(0), parent_ranks)), &never);
+        let split = Split::new(Some(Child::new(init(0), parent_ranks)), &no_deadline);
         assert_error(plugin.split(&comm, &split), InvalidArgument, "parent_ranks");
     }
     plugin.destroy(&comm).unwrap();

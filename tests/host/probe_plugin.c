@@ -1,4 +1,4 @@
-/* A stand-in for a plugin, for one rank, whose table the test bends with -D flags. */
+/* A stand-in for a plugin, for one rank, whose table the test changes with -D flags. */
 #include "rankwise_plugin.h"
 
 #ifndef NAME
@@ -10,8 +10,8 @@
 #ifndef SIZE
 #define SIZE sizeof(RankwisePlugin)
 #endif
-#ifndef BEND
-#define BEND
+#ifndef TWEAK
+#define TWEAK
 #endif
 
 static struct { RankwiseInfo v1; const char *newer[4]; } info = {
@@ -44,6 +44,6 @@ const RankwisePlugin *ENTRY(const RankwiseHost *host) {
         {.size = SIZE, .open = open_, .info = info_, .create = create, .launch = launch,
          .destroy = destroy, .abort = nothing, .free = nothing, .dump = dump, .device = device},
         {"an entry of a later release"}};
-    BEND;
+    TWEAK;
     return &table.v1;
 }

@@ -14,7 +14,7 @@ fn builder(rank: usize, size: usize, store: Arc<dyn Store>) -> Builder {
     ProcessGroup::builder(Device::host()).rank(rank, size, store).timeout(DEADLINE)
 }
 
-fn together<const N: usize>(builders: [Builder; N]) -> [Result<ProcessGroup>; N] {
+fn build_concurrently<const N: usize>(builders: [Builder; N]) -> [Result<ProcessGroup>; N] {
     builders
         .map(|builder| std::thread::spawn(|| builder.build()))
         .map(|thread| thread.join().unwrap())
@@ -27,16 +27,20 @@ fn sum_of_ranks(group: &ProcessGroup) -> u64 {
 }
 
 #[test]
-fn any_store_serves_and_can_be_used_again() {
-    let (folder, server) = (tempfile::tempdir().unwrap(), TcpServer::bind("127.0.0.1:0").unwrap());
-    let stores: [&dyn Fn() -> Arc<dyn Store>; 2] =
-        [&|| Arc::new(FileStore::open(folder.path().join("store")).unwrap()), &|| {
-            Arc::new(TcpStore::connect(server.address(), DEADLINE).unwrap())
-        }];
-    for store in stores.iter().flat_map(|store| [store; 3]) {
-        let groups = together([0, 1, 2].map(|rank| builder(rank, 3, store())));
-        let sums = groups.map(|group| std::thread::spawn(|| sum_of_ranks(&group.unwrap())));
-        assert_eq!(sums.map(|sum| sum.join().unwrap()), [3; 3]);
+fn file_and_tcp_stores_form_a_group_several_times() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = TcpServer::bind("127.0.0.1:0").unwrap();
+    let open_file_store =
+        || -> Arc<dyn Store> { Arc::new(FileStore::open(folder.path().join("store")).unwrap()) };
+    let open_tcp_store =
+        || -> Arc<dyn Store> { Arc::new(TcpStore::connect(server.address(), DEADLINE).unwrap()) };
+    let openers: [&dyn Fn() -> Arc<dyn Store>; 2] = [&open_file_store, &open_tcp_store];
+    for open_store in openers {
+        for _ in 0..3 {
+            let groups = build_concurrently([0, 1, 2].map(|rank| builder(rank, 3, open_store())));
+            let sums = groups.map(|group| std::thread::spawn(|| sum_of_ranks(&group.unwrap())));
+            assert_eq!(sums.map(|sum| sum.join().unwrap()), [3; 3]);
+        }
     }
 }
 
@@ -44,17 +48,18 @@ fn any_store_serves_and_can_be_used_again() {
 fn a_rank_that_never_joins_is_named_and_the_job_can_try_again() {
     let store = Arc::new(MemoryStore::new());
     let alone = builder(1, 3, store.clone()).timeout(Duration::from_millis(50)).build();
-    assert_eq!(assert_error(alone, Timeout, "never joined").ranks(), [0, 2]);
-    assert!(
-        together([0, 1, 2].map(|rank| builder(rank, 3, store.clone()))).iter().all(Result::is_ok)
-    );
+    let error = assert_error(alone, Timeout, "never joined");
+    assert_eq!(error.ranks(), [0, 2]);
+    let second_attempt = build_concurrently([0, 1, 2].map(|rank| builder(rank, 3, store.clone())));
+    assert!(second_attempt.iter().all(Result::is_ok));
 }
 
 #[test]
 fn two_claims_to_one_rank_fail_everyone_at_once() {
     let store = Arc::new(MemoryStore::new());
-    for result in together([1, 1].map(|rank| builder(rank, 3, store.clone()))) {
-        assert_eq!(assert_error(result, InvalidConfig, "both claim").ranks(), [1]);
+    for result in build_concurrently([1, 1].map(|rank| builder(rank, 3, store.clone()))) {
+        let error = assert_error(result, InvalidConfig, "both claim");
+        assert_eq!(error.ranks(), [1]);
     }
     assert_error(builder(0, 3, store).build(), InvalidConfig, "both claim");
 }
@@ -62,7 +67,8 @@ fn two_claims_to_one_rank_fail_everyone_at_once() {
 #[test]
 fn ranks_that_disagree_about_the_size_say_who_has_what() {
     let store = Arc::new(MemoryStore::new());
-    for result in together([(0, 2), (1, 3)].map(|(rank, size)| builder(rank, size, store.clone())))
+    for result in
+        build_concurrently([(0, 2), (1, 3)].map(|(rank, size)| builder(rank, size, store.clone())))
     {
         assert_error(result, Mismatch, "rank 1 has 3 ranks on shm");
     }
@@ -112,7 +118,8 @@ fn the_tcp_store_talks_with_pytorchs_both_ways() {
         let theirs = TcpStore::connect(("127.0.0.1", port), DEADLINE).unwrap();
         assert_eq!(theirs.wait("absent", Duration::from_millis(20)), Ok(None));
         assert_eq!(theirs.get("greeting"), Ok(Some(b"hello".to_vec())));
-        assert_eq!((theirs.add("count", 2), theirs.delete("greeting")), (Ok(7), Ok(true)));
+        assert_eq!(theirs.add("count", 2), Ok(7));
+        assert_eq!(theirs.delete("greeting"), Ok(true));
         assert_eq!(theirs.compare_set("claim", b"", b"rust").unwrap(), b"rust");
         theirs.set("reply", b"bye").unwrap();
         ours.set("done", b"1").unwrap();

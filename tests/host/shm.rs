@@ -7,7 +7,7 @@ use rankwise::{Device, ErrorKind, ProcessGroup, Shm, bf16, f16};
 use rankwise_tests::{Ranks, assert_error, threads};
 
 /// Values of very different sizes, whose sum depends on the order of addition.
-fn awkward(rank: usize, len: usize) -> Vec<f32> {
+fn order_sensitive_values(rank: usize, len: usize) -> Vec<f32> {
     let value = |index: usize| {
         ((index * 7 + rank * 13) as f32).sin() * 10_f32.powi(((index + rank * 3) % 7) as i32 - 3)
     };
@@ -15,14 +15,14 @@ fn awkward(rank: usize, len: usize) -> Vec<f32> {
 }
 
 #[test]
-fn results_have_the_bits_of_rank_order_at_every_size_and_on_every_rank() {
+fn sums_are_added_in_rank_order_at_every_size_and_on_every_rank() {
     const RANKS: usize = 5;
     threads(Shm::default(), RANKS, |group| {
         for len in [5, 100, 3000, 200_005] {
-            let all = (0..RANKS).map(|rank| awkward(rank, len));
+            let all = (0..RANKS).map(|rank| order_sensitive_values(rank, len));
             let expected =
                 all.reduce(|sum, next| sum.iter().zip(next).map(|(a, b)| a + b).collect()).unwrap();
-            let own = awkward(group.rank(), len);
+            let own = order_sensitive_values(group.rank(), len);
 
             let mut sum = own.clone();
             group.all_reduce(&mut sum, Sum).unwrap();
@@ -42,10 +42,8 @@ fn half_precision_accumulates_in_f32() {
             // In their own types, the ones would be lost and the sum of the large values overflow.
             let mut small = vec![bf16::from_f32([256.0, 1.0, 1.0][group.rank()]); len];
             let mut large = vec![f16::from_f32(60_000.0); len];
-            group
-                .all_reduce(&mut small, Sum)
-                .and_then(|()| group.all_reduce(&mut large, Avg))
-                .unwrap();
+            group.all_reduce(&mut small, Sum).unwrap();
+            group.all_reduce(&mut large, Avg).unwrap();
             assert!(small.iter().all(|x| x.to_f32() == 258.0));
             assert!(large.iter().all(|x| x.to_f32() == 60_000.0));
         }
@@ -65,38 +63,46 @@ fn a_nan_gives_the_same_bits_whichever_rank_holds_it() {
     });
 }
 
-/// The sizes and names of this process's shared mappings.
-fn shared_mappings() -> Vec<(u64, String)> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let parse = |line: &str| {
+#[derive(Debug)]
+struct Mapping {
+    bytes: u64,
+    name: String,
+}
+
+/// This process's shared mappings. It also checks that no other user can open them.
+fn shared_mappings() -> Vec<Mapping> {
+    let mut mappings = Vec::new();
+    for line in std::fs::read_to_string("/proc/self/maps").unwrap().lines() {
         let fields: Vec<_> = line.split_whitespace().collect();
-        let (start, end) = fields[0].split_once('-')?;
-        let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
-        // Following these links takes privileges; where the test has them, check the mode too.
-        if let Ok(file) = std::fs::metadata(format!("/proc/self/map_files/{}", fields[0])) {
-            assert!(
-                !fields[1].ends_with('s') || file.mode() & 0o077 == 0,
-                "{line} is open to others"
-            );
+        let [range, permissions, _offset, _device, _inode, name @ ..] = &fields[..] else {
+            panic!("cannot parse {line}");
+        };
+        if !permissions.ends_with('s') {
+            continue;
         }
-        fields[1].ends_with('s').then(|| (end - start, fields[5..].join(" ")))
-    };
-    maps.lines().filter_map(parse).collect()
+        // Following these links takes privileges, so the mode is checked only if the test has them.
+        if let Ok(file) = std::fs::metadata(format!("/proc/self/map_files/{range}")) {
+            assert!(file.mode() & 0o077 == 0, "{line} is open to others");
+        }
+        let (start, end) = range.split_once('-').unwrap();
+        let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
+        mappings.push(Mapping { bytes: end - start, name: name.join(" ") });
+    }
+    mappings
 }
 
 /// Memory without a name cannot outlive its last process, however that ends.
 #[test]
-fn its_memory_is_small_private_and_nameless_and_goes_with_the_group() {
+fn the_segment_is_small_private_and_anonymous_and_is_unmapped_with_the_group() {
     Ranks::processes(&[2]).run(|| {
         let group = ProcessGroup::from_env(Device::host()).unwrap();
         group.all_reduce(&mut vec![1_u8; 100 << 20], Sum).unwrap();
         let mappings = shared_mappings();
-        assert!(
-            matches!(&mappings[..], [(..0x10_0000, name)] if name == "/memfd:rankwise (deleted)"),
-            "{mappings:?}"
-        );
+        let [segment] = &mappings[..] else { panic!("expected one mapping: {mappings:?}") };
+        assert!(segment.bytes < 1 << 20, "{segment:?}");
+        assert_eq!(segment.name, "/memfd:rankwise (deleted)");
         drop(group);
-        // The watchdog may be looking at the group just now.
+        // A background thread may still hold the group for a moment.
         while !shared_mappings().is_empty() {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
@@ -104,13 +110,13 @@ fn its_memory_is_small_private_and_nameless_and_goes_with_the_group() {
 }
 
 #[test]
-fn memory_that_cannot_be_had_is_an_error_on_every_rank() {
+fn a_segment_that_cannot_be_allocated_is_an_error_on_every_rank() {
     Ranks::processes(&[2]).run(|| {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
         // Too few descriptors to make the segment, once the store is connected.
         let env = rankwise::Env::read().unwrap();
-        let (store, before) =
-            (env.store(rankwise_tests::DEADLINE).unwrap(), getrlimit(Resource::Nofile));
+        let store = env.store(rankwise_tests::DEADLINE).unwrap();
+        let before = getrlimit(Resource::Nofile);
         if env.rank() == 0 {
             setrlimit(Resource::Nofile, Rlimit { current: Some(1), ..before }).unwrap();
         }

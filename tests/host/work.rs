@@ -14,11 +14,20 @@ fn handles_can_cross_threads() {
         let start = || group.start().all_reduce([1], Sum).unwrap().wait().unwrap();
         let borrow = || {
             let mut one = [1];
-            group.all_reduce(&mut one, Sum).map(|()| one).unwrap()
+            group.all_reduce(&mut one, Sum).unwrap();
+            one
         };
         std::thread::scope(|scope| {
-            scope.spawn(|| (0..200).for_each(|_| assert_eq!(start(), [2])));
-            scope.spawn(|| (0..200).for_each(|_| assert_eq!(borrow(), [2])));
+            scope.spawn(|| {
+                for _ in 0..200 {
+                    assert_eq!(start(), [2]);
+                }
+            });
+            scope.spawn(|| {
+                for _ in 0..200 {
+                    assert_eq!(borrow(), [2]);
+                }
+            });
         });
     });
 }
@@ -31,11 +40,10 @@ fn work_progresses_when_dropped_or_forgotten() {
             drop(group.start().all_reduce(vec![1; 100_000], Sum));
             std::mem::forget(group.start().all_reduce([2; 3], Sum));
         } else {
-            let (mut long, mut short) = (vec![10; 100_000], [10; 3]);
-            group
-                .all_reduce(&mut long, Sum)
-                .and_then(|()| group.all_reduce(&mut short, Sum))
-                .unwrap();
+            let mut long = vec![10; 100_000];
+            let mut short = [10; 3];
+            group.all_reduce(&mut long, Sum).unwrap();
+            group.all_reduce(&mut short, Sum).unwrap();
             assert!(long == [11; 100_000] && short == [12; 3]);
         }
         finished.wait();
@@ -53,9 +61,10 @@ fn work_outlives_its_group() {
 
 #[test]
 fn a_buffer_that_panics_in_the_background_fails_the_group() {
-    struct Treacherous;
-    // SAFETY: it lends a real slice, or nothing.
-    unsafe impl Buffer for Treacherous {
+    struct PanicsInBackground;
+    // SAFETY: the memory that `access` gets is an array that outlives the call, and the panic
+    // comes before any memory is handed out.
+    unsafe impl Buffer for PanicsInBackground {
         fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
             assert_ne!(std::thread::current().name(), Some("rankwise-work"));
             [0_u8].with_raw(access)
@@ -64,15 +73,13 @@ fn a_buffer_that_panics_in_the_background_fails_the_group() {
     threads(Shm::default(), 2, |group| {
         if group.rank() == 0 {
             assert_error(
-                group.start().send(Treacherous, 1).unwrap().wait(),
+                group.start().send(PanicsInBackground, 1).unwrap().wait(),
                 ErrorKind::Panicked,
                 "panicked",
             );
         } else {
-            assert_eq!(
-                assert_error(group.recv(&mut [0_u8], 0), ErrorKind::Panicked, "panicked").ranks(),
-                [0]
-            );
+            let error = assert_error(group.recv(&mut [0_u8], 0), ErrorKind::Panicked, "panicked");
+            assert_eq!(error.ranks(), [0]);
         }
     });
 }

@@ -44,9 +44,12 @@ static unsigned short to_half(float value) {
 enum { OK = 0, INVALID = 1, NOT_READY = 600, NOT_SUPPORTED = 801 };
 using Lock = std::unique_lock<std::mutex>;
 
-// Never destroyed, since its threads outlive main.
+// These globals are never destroyed, because the streams' threads outlive main.
+// Guards every stream, event and mapping.
 static auto& mutex = *new std::mutex;
-static auto& queueing = *new std::mutex;
+// Held to enqueue work, and by a device-wide wait, which thereby blocks enqueueing. Lock it first.
+static auto& enqueue_mutex = *new std::mutex;
+// Notified whenever a stream finishes a piece of work.
 static auto& finished = *new std::condition_variable;
 
 struct Stream {
@@ -54,41 +57,44 @@ struct Stream {
   u64 queued = 0, done = 0;
   bool has_thread = false;
 };
-// The end of a stream at some time.
-struct Point { Stream* stream = nullptr; u64 count = 0; };
-struct Handle { int process, file; size_t bytes; char rest[48]; };
+// An event is complete once its stream has finished `count` pieces of work.
+struct Event { Stream* stream = nullptr; u64 count = 0; };
+struct IpcHandle { int process, file; size_t bytes; char rest[48]; };
 
 static auto& streams = *new std::vector<Stream*>{new Stream};
-static auto& mappings = *new std::map<void*, Handle>;
+static auto& mappings = *new std::map<void*, IpcHandle>;
 
-// Whether the variable holds this rank.
-static bool names_me(const char* name) {
+// Whether the environment variable `name` is set to this process's rank.
+static bool variable_names_this_rank(const char* name) {
   return std::getenv(name) && std::string(std::getenv(name)) == std::getenv("RANK");
 }
 
-static bool has_passed(Point point) { return !point.stream || point.stream->done >= point.count; }
+static bool is_complete(Event event) { return !event.stream || event.stream->done >= event.count; }
 
-static Point end_of(Stream* stream) {
+static Event record(Stream* stream) {
   Lock lock(mutex);
+  // Handles 0, 1 and 2 are the null, legacy and per-thread default streams.
   if (u64(stream) <= 2) stream = streams[0];
   return {stream, stream->queued};
 }
 
-static int await(Point point) {
+static int synchronize(Event event) {
   Lock lock(mutex);
-  finished.wait(lock, [&] { return has_passed(point); });
+  finished.wait(lock, [&] { return is_complete(event); });
   return OK;
 }
 
-static void await_all() {
-  Lock nobody_queues(queueing);
-  auto all = (Lock(mutex), std::vector<Stream*>(streams));
-  for (Stream* stream : all) await(end_of(stream));
+static void synchronize_device() {
+  Lock enqueue_lock(enqueue_mutex);
+  Lock lock(mutex);
+  std::vector<Stream*> all = streams;
+  lock.unlock();
+  for (Stream* stream : all) synchronize(record(stream));
 }
 
 static int enqueue(Stream* handle, std::function<void()> work) {
-  Lock may_queue(queueing);
-  Stream* stream = end_of(handle).stream;
+  Lock enqueue_lock(enqueue_mutex);
+  Stream* stream = record(handle).stream;
   Lock lock(mutex);
   stream->queue.push_back(std::move(work));
   stream->queued++;
@@ -96,17 +102,21 @@ static int enqueue(Stream* handle, std::function<void()> work) {
   stream->has_thread = true;
   std::thread([stream] {
     Lock lock(mutex);
-    for (; !stream->queue.empty(); stream->done++, finished.notify_all()) {
+    while (!stream->queue.empty()) {
       auto next = std::move(stream->queue.front());
       stream->queue.pop_front();
-      lock.unlock(), next(), lock.lock();
+      lock.unlock();
+      next();
+      lock.lock();
+      stream->done++;
+      finished.notify_all();
     }
     stream->has_thread = false;
   }).detach();
   return OK;
 }
 
-static int map(void** address, Handle handle) {
+static int map(void** address, IpcHandle handle) {
   *address = mmap(nullptr, handle.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle.file, 0);
   Lock lock(mutex);
   mappings[*address] = handle;
@@ -114,9 +124,9 @@ static int map(void** address, Handle handle) {
 }
 
 static int unmap(void* address) {
-  await_all();
+  synchronize_device();
   Lock lock(mutex);
-  Handle handle = mappings.at(address);
+  IpcHandle handle = mappings.at(address);
   mappings.erase(address);
   // A rank that still reads what its owner has freed gets SIGBUS.
   if (handle.process == getpid() && ftruncate(handle.file, 0)) return INVALID;
@@ -125,32 +135,74 @@ static int unmap(void* address) {
 
 extern "C" {
 int cuInit(unsigned) { return OK; }
-int cuDriverGetVersion(int* version) { return *version = 13000, OK; }
-int cuDeviceGetCount(int* count) { return *count = 1, OK; }
-int cuDeviceGet(int* device, int) { return *device = 0, OK; }
-int cuDeviceGetAttribute(int* value, int, int) { return *value = 9, OK; }
-int cuDeviceGetUuid_v2(char* uuid, int) { return std::memset(uuid, names_me("STAND_IN_OTHER_GPU"), 16), OK; }
-int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &mutex, OK; }
+int cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return OK;
+}
+int cuDeviceGetCount(int* count) {
+  *count = 1;
+  return OK;
+}
+int cuDeviceGet(int* device, int) {
+  *device = 0;
+  return OK;
+}
+int cuDeviceGetAttribute(int* value, int, int) {
+  *value = 9;
+  return OK;
+}
+int cuDeviceGetUuid_v2(char* uuid, int) {
+  std::memset(uuid, variable_names_this_rank("STAND_IN_OTHER_GPU"), 16);
+  return OK;
+}
+int cuDevicePrimaryCtxRetain(void** context, int) {
+  *context = &mutex;
+  return OK;
+}
 int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
-int cuCtxGetCurrent(void** context) { return *context = &mutex, OK; }
+int cuCtxGetCurrent(void** context) {
+  *context = &mutex;
+  return OK;
+}
 int cuCtxSetCurrent(void*) { return OK; }
 int cuThreadExchangeStreamCaptureMode(int*) { return OK; }
 
-int cuStreamCreate(Stream** stream, unsigned) { return Lock(mutex), streams.push_back(*stream = new Stream), OK; }
-int cuStreamDestroy_v2(Stream*) { return OK; }
-int cuStreamIsCapturing(Stream*, int* status) { return *status = 0, OK; }
-int cuStreamSynchronize(Stream* stream) { return await(end_of(stream)); }
-
-int cuEventCreate(Point** event, unsigned) { return *event = new Point, OK; }
-int cuEventDestroy_v2(Point* event) { return delete event, OK; }
-int cuEventQuery(Point* event) { return Lock(mutex), has_passed(*event) ? OK : NOT_READY; }
-int cuEventRecord(Point* event, Stream* stream) {
-  Point end = end_of(stream);
-  return Lock(mutex), *event = end, OK;
+int cuStreamCreate(Stream** stream, unsigned) {
+  Lock lock(mutex);
+  *stream = new Stream;
+  streams.push_back(*stream);
+  return OK;
 }
-int cuStreamWaitEvent(Stream* stream, Point* event, unsigned) {
-  Point point = (Lock(mutex), Point(*event));
-  return enqueue(stream, [=] { await(point); });
+int cuStreamDestroy_v2(Stream*) { return OK; }
+int cuStreamIsCapturing(Stream*, int* status) {
+  *status = 0;
+  return OK;
+}
+int cuStreamSynchronize(Stream* stream) { return synchronize(record(stream)); }
+
+int cuEventCreate(Event** event, unsigned) {
+  *event = new Event;
+  return OK;
+}
+int cuEventDestroy_v2(Event* event) {
+  delete event;
+  return OK;
+}
+int cuEventQuery(Event* event) {
+  Lock lock(mutex);
+  return is_complete(*event) ? OK : NOT_READY;
+}
+int cuEventRecord(Event* event, Stream* stream) {
+  Event end = record(stream);
+  Lock lock(mutex);
+  *event = end;
+  return OK;
+}
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  Lock lock(mutex);
+  Event recorded = *event;
+  lock.unlock();
+  return enqueue(stream, [=] { synchronize(recorded); });
 }
 
 int cuStreamWriteValue32_v2(Stream* stream, u32* word, u32 value, unsigned) {
@@ -164,12 +216,24 @@ int cuStreamWaitValue64_v2(Stream* stream, u64* word, u64 bits, unsigned how) {
   });
 }
 
-int cuMemAllocAsync(void** address, size_t bytes, Stream*) { return *address = std::malloc(bytes), OK; }
+int cuMemAllocAsync(void** address, size_t bytes, Stream*) {
+  *address = std::malloc(bytes);
+  return OK;
+}
 int cuMemFreeAsync(void* address, Stream* stream) { return enqueue(stream, [=] { std::free(address); }); }
-int cuPointerGetAttributes(unsigned, int*, unsigned** kind, void*) { return **kind = 0, OK; }
+int cuPointerGetAttributes(unsigned, int*, unsigned** kind, void*) {
+  **kind = 0;
+  return OK;
+}
 int cuMemHostRegister_v2(void*, size_t, unsigned) { return OK; }
-int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, OK; }
-int cuMemHostUnregister(void*) { return await_all(), OK; }
+int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) {
+  *address = host;
+  return OK;
+}
+int cuMemHostUnregister(void*) {
+  synchronize_device();
+  return OK;
+}
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
   int file = memfd_create("stand-in-gpu", MFD_CLOEXEC);
@@ -177,10 +241,12 @@ int cuMemAlloc_v2(void** address, size_t bytes) {
 }
 int cuMemFree_v2(void* address) { return unmap(address); }
 int cuIpcCloseMemHandle(void* address) { return unmap(address); }
-int cuIpcGetMemHandle(Handle* handle, void* address) {
-  return Lock(mutex), *handle = mappings.at(address), names_me("STAND_IN_NO_IPC") ? NOT_SUPPORTED : OK;
+int cuIpcGetMemHandle(IpcHandle* handle, void* address) {
+  Lock lock(mutex);
+  *handle = mappings.at(address);
+  return variable_names_this_rank("STAND_IN_NO_IPC") ? NOT_SUPPORTED : OK;
 }
-int cuIpcOpenMemHandle_v2(void** address, Handle handle, unsigned) {
+int cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned) {
   if (handle.process == getpid()) return INVALID;
   auto path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
   handle.file = open(path.c_str(), O_RDWR | O_CLOEXEC);
@@ -200,13 +266,18 @@ int cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, Stream* strea
 
 using Kernel = void (*)(void*, u64, Sources, int, Op);
 
-int cuModuleLoadData(void** module, const char* code) { return await_all(), *module = strdup(code), OK; }
+int cuModuleLoadData(void** module, const char* code) {
+  synchronize_device();
+  *module = strdup(code);
+  return OK;
+}
 int cuModuleGetFunction(Kernel* kernel, const char* code, const char* name) {
 #define ENTRY(type) {"reduce_" #type, Kernel(reduce_##type)}
   const std::map<std::string, Kernel> all = {ENTRY(i8), ENTRY(u8), ENTRY(i32), ENTRY(u32), ENTRY(i64),
                                              ENTRY(u64), ENTRY(f16), ENTRY(bf16), ENTRY(f32), ENTRY(f64)};
   if (!std::strstr(code, (std::string(".entry ") + name + "(").c_str())) return INVALID;
-  return *kernel = all.at(name), OK;
+  *kernel = all.at(name);
+  return OK;
 }
 int cuLaunchKernel(Kernel kernel, u32 blocks, u32, u32, u32 threads, u32, u32, u32, Stream* stream, void** at, void**) {
   if (blocks == 0 || threads != 256) return INVALID;

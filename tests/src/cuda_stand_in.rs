@@ -1,20 +1,19 @@
 //! A stand-in for NVIDIA's driver, on which `cuda-ipc` runs without a GPU.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use crate::{Ranks, compile_library};
+use crate::libraries::compile_library;
 
-impl Ranks {
-    /// Puts the stand-in in the place of the driver.
-    pub fn on_the_stand_in_driver(self) -> Self {
-        static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-        self.env("LD_LIBRARY_PATH", FOLDER.get_or_init(build).to_str().unwrap())
-    }
+/// The folder that holds the stand-in as `libcuda.so.1`. The first call builds it.
+pub fn library_folder() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(build)
 }
 
-/// Once for each version of the sources, and beside the test program, since ranks come here too.
+/// Every rank's process calls this too, so the library is cached beside the test program, in a folder
+/// that is named after a hash of its sources.
 fn build() -> PathBuf {
     let kernels = include_str!("reduce.cu");
     let source = include_str!("cuda_stand_in.cc").replace("#include \"reduce.cu\"", kernels);
@@ -27,7 +26,7 @@ fn build() -> PathBuf {
         let flags = ["-xc++", "-std=c++17", "-O2", "-Wl,-soname,libcuda.so.1"];
         compile_library(draft.path(), "libcuda.so.1", &source, &flags);
         std::os::unix::fs::symlink("libcuda.so.1", draft.path().join("libcuda.so")).unwrap();
-        // Another test program may have been faster.
+        // This fails only if another test program has built the same library meanwhile.
         let _ = std::fs::rename(draft.path(), &folder);
     }
     folder

@@ -1,5 +1,5 @@
 //! A stand-in for a vendor's plugin: `shm`, with the bug that is named in place of a library, as in
-//! `./librankwise_faulty.so:wrong-root`. Without one it is right, and uses every entry of the ABI.
+//! `./librankwise_faulty.so:wrong-root`. With no bug it is correct, and uses every entry of the ABI.
 
 use std::ffi::OsStr;
 
@@ -23,28 +23,28 @@ struct Comm {
 }
 
 impl Faulty {
-    /// Never returns if `bug` is the one.
+    /// Never returns if `bug` is the selected bug.
     fn hang_if(&self, bug: &str) {
         if self.bug == bug {
             std::thread::sleep(std::time::Duration::MAX);
         }
     }
 
-    fn make(&self, init: &Init<'_>, origin: String) -> Result<Comm> {
-        if self.bug == "dies-in-a-create-of-three" && (init.rank, init.size()) == (1, 3) {
+    fn create_comm(&self, init: &Init<'_>, origin: String) -> Result<Comm> {
+        if self.bug == "dies-in-a-create-of-three" && init.rank == 1 && init.size() == 3 {
             std::process::abort();
         }
         tracing::info!(hints = ?init.hints, "{origin}");
         Ok(Comm { shm: self.shm.create(init)?, origin })
     }
 
-    /// What is done in place of `op`.
-    fn distort<'a>(&self, op: Op<'a>) -> Op<'a> {
-        let most = |buffer: RawBuffer| buffer.slice(0..buffer.len() / 2 * 2);
+    /// The operation that the selected bug runs in place of `op`.
+    fn corrupt<'a>(&self, op: Op<'a>) -> Op<'a> {
+        let even_prefix = |buffer: RawBuffer| buffer.slice(0..buffer.len() / 2 * 2);
         let retype = |buffer: RawBuffer, dtype| RawBuffer::new(buffer.ptr(), buffer.len(), dtype);
         match (&*self.bug, op) {
             ("drops-tail", Op::AllReduce { input, output, op }) => {
-                Op::AllReduce { input: most(input), output: most(output), op }
+                Op::AllReduce { input: even_prefix(input), output: even_prefix(output), op }
             }
             ("max-is-min", Op::AllReduce { input, output, op: ReduceOp::Max }) => {
                 Op::AllReduce { input, output, op: ReduceOp::Min }
@@ -87,7 +87,7 @@ impl CommBackend for Faulty {
     }
 
     fn create(&self, init: &Init<'_>) -> Result<Comm> {
-        self.make(init, format!("created {:?} of {:?}", init.name, init.members))
+        self.create_comm(init, format!("created {:?} of {:?}", init.name, init.members))
     }
 
     fn split(&self, _: &Comm, split: &Split<'_>) -> Result<Option<Comm>> {
@@ -97,12 +97,12 @@ impl CommBackend for Faulty {
             init.rank =
                 init.members.iter().filter(|&&other| other < init.members[init.rank]).count();
         }
-        self.make(&init, format!("split to {:?}", child.parent_ranks)).map(Some)
+        self.create_comm(&init, format!("split to {:?}", child.parent_ranks)).map(Some)
     }
 
     fn shrink(&self, _: &Comm, split: &Split<'_>) -> Result<Comm> {
         let child = split.child.ok_or_else(|| Error::unsupported("no child"))?;
-        self.make(&child.init, format!("shrunk to {:?}", child.parent_ranks))
+        self.create_comm(&child.init, format!("shrunk to {:?}", child.parent_ranks))
     }
 
     fn destroy(&self, comm: &Comm) -> Result<()> {
@@ -129,8 +129,10 @@ impl CommBackend for Faulty {
     }
 
     unsafe fn launch(&self, comm: &Comm, launch: &Launch<'_>) -> Result<()> {
-        let (op, mut launch, mut reversed, never) =
-            (self.distort(*launch.op), *launch, Vec::new(), Deadline::new(None));
+        let op = self.corrupt(*launch.op);
+        let mut launch = *launch;
+        let mut transfers = Vec::new();
+        let no_deadline = Deadline::new(None);
         let op = match (&*self.bug, op) {
             ("panics", _) => panic!("as asked"),
             ("fails", _) => {
@@ -141,17 +143,17 @@ impl CommBackend for Faulty {
             ("reverses-batches", Op::Transfers(all)) => {
                 // Sends stay first, so that only the order of the receives changes.
                 let is_send = |one: &&Transfer| one.direction == rankwise_backend::Direction::Send;
-                reversed.extend(
+                transfers.extend(
                     all.iter().filter(is_send).chain(all.iter().rev().filter(|one| !is_send(one))),
                 );
-                Op::Transfers(&reversed)
+                Op::Transfers(&transfers)
             }
-            // Like NCCL, it then mixes whatever it is given.
+            // With every fingerprint zero, `shm` cannot notice a mismatch, just as NCCL cannot.
             ("unchecked" | "claims-to-compare", Op::Transfers(all)) => {
-                reversed.extend(
+                transfers.extend(
                     all.iter().map(|one| Transfer::new(one.direction, one.peer, one.buffer, 0)),
                 );
-                Op::Transfers(&reversed)
+                Op::Transfers(&transfers)
             }
             ("unchecked" | "claims-to-compare", op) => {
                 launch.fingerprint = 0;
@@ -160,11 +162,12 @@ impl CommBackend for Faulty {
             _ => op,
         };
         launch.op = &op;
-        // Then only `abort` can release it.
+        // Without a deadline, only `abort` can release a stuck call.
         if self.bug == "ignores-deadline" {
-            launch.deadline = &never;
+            launch.deadline = &no_deadline;
         }
-        // SAFETY: the caller's contract; no bug reaches past a buffer.
+        // SAFETY: the caller keeps the operation's buffers valid, as `shm` requires. Each bug only
+        // shortens, reorders or reuses those buffers, or retypes them to elements of the same size.
         unsafe { self.shm.launch(&comm.shm, &launch) }
     }
 }

@@ -1,4 +1,4 @@
-//! One rank of a job in which something goes wrong on purpose.
+//! What the fault tests share: a job on each backend, and the helpers that its ranks call.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -9,42 +9,44 @@ use rankwise::{
     ReduceOp, Result,
 };
 use rankwise_tests::{Ranks, assert_error, job_folder, plugin};
-pub use rankwise_tests::{announce, await_news, buffer, signal, wait_until};
+pub use rankwise_tests::{
+    announce as set_flag, await_news as wait_for_flag, buffer, signal, wait_until,
+};
 use rustix::process::Signal;
 
 /// Makes a test of each function for each backend.
-macro_rules! drills {
+macro_rules! on_every_backend {
     ($($name:ident)*) => {$(
         mod $name {
             #[test]
             fn on_shm() {
-                super::$name(crate::drill::shm);
+                super::$name(crate::harness::shm);
             }
             #[test]
             fn on_a_simulated_accelerator() {
-                super::$name(crate::drill::simulated);
+                super::$name(crate::harness::simulated);
             }
             #[test]
             fn on_cuda_ipc_over_a_stand_in() {
-                super::$name(|size| crate::drill::cuda_ipc(size).on_the_stand_in_driver());
+                super::$name(|size| crate::harness::cuda_ipc(size).on_the_stand_in_driver());
             }
             #[test]
             #[ignore = "needs a GPU"]
             fn on_cuda_ipc() {
-                super::$name(crate::drill::cuda_ipc);
+                super::$name(crate::harness::cuda_ipc);
             }
             #[test]
             #[ignore = "needs a GPU"]
             fn on_nccl() {
-                super::$name(crate::drill::nccl);
+                super::$name(crate::harness::nccl);
             }
         }
     )*};
 }
-pub(crate) use drills;
+pub(crate) use on_every_backend;
 
-/// A job of so many ranks on some backend.
-pub type Setup = fn(usize) -> Ranks;
+/// Describes a job of the given size on one backend.
+pub type MakeRanks = fn(usize) -> Ranks;
 
 pub fn shm(size: usize) -> Ranks {
     Ranks::processes(&[size]).env("RANKWISE_BACKEND", "shm")
@@ -62,23 +64,26 @@ pub fn cuda_ipc(size: usize) -> Ranks {
     shm(size).env("RANKWISE_BACKEND", &plugin("cuda-ipc"))
 }
 
+/// A job on the `faulty` plugin with that bug, or with none if `bug` is empty.
 pub fn faulty(size: usize, bug: &str) -> Ranks {
     shm(size).env("RANKWISE_BACKEND", format!("{}:{bug}", plugin("faulty")).trim_end_matches(':'))
 }
 
+/// A builder for this rank, on the device of the job's backend.
 pub fn builder() -> Builder {
     let backend = AnyBackend::open(None).unwrap();
     ProcessGroup::builder(Device::for_backend(&backend, 0).unwrap()).env(Env::read().unwrap())
 }
 
-/// A group that has shown that it works, on all ranks.
+/// Builds the world group, and returns once every rank has completed one all-reduce on it.
 pub fn world() -> ProcessGroup {
     let group = builder().build().unwrap();
     assert_eq!(sum(&group, 1), Ok(group.size() as i32));
-    meet("start");
+    file_barrier("start");
     group
 }
 
+/// All-reduces one value, and waits for the result.
 #[track_caller]
 pub fn sum<T: Element>(group: &ProcessGroup, value: T) -> Result<T> {
     let mut buffer = buffer(group, &[value]);
@@ -91,63 +96,78 @@ pub fn rank() -> usize {
     Env::read().unwrap().rank()
 }
 
-pub fn file(name: &str) -> PathBuf {
+pub fn job_file(name: &str) -> PathBuf {
     job_folder().unwrap().join(name)
 }
 
-pub fn pause(milliseconds: u64) {
+pub fn sleep_ms(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
 }
 
-pub fn meet(name: &str) {
-    announce(name);
-    await_news(name, 0..Env::read().unwrap().size());
+/// A barrier across the job that uses files, so it works without a group. Use each `name` once.
+pub fn file_barrier(name: &str) {
+    set_flag(name);
+    wait_for_flag(name, 0..Env::read().unwrap().size());
 }
 
-fn now() -> f64 {
+fn unix_seconds() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
 }
 
-/// Notes that the fault happens now.
-pub fn strike() {
-    std::fs::write(file("fault"), now().to_string()).unwrap();
+/// Records that the fault happens now, for [`record_detection_time`].
+pub fn mark_fault() {
+    std::fs::write(job_file("fault"), unix_seconds().to_string()).unwrap();
 }
 
-pub fn strike_with(signal: Signal) {
-    strike();
+pub fn mark_fault_and_raise(signal: Signal) {
+    mark_fault();
     rankwise_tests::raise(signal);
 }
 
+/// Kills this rank from another thread after a delay, while the caller goes on.
+pub fn kill_self_after_ms(milliseconds: u64) {
+    std::thread::spawn(move || {
+        sleep_ms(milliseconds);
+        mark_fault_and_raise(Signal::KILL);
+    });
+}
+
+/// Repeats `step` until it fails, and returns that failure.
+pub fn repeat_until_error(mut step: impl FnMut() -> Result<()>) -> Result<()> {
+    loop {
+        step()?;
+    }
+}
+
 /// Adds the time since the fault to the file in `RANKWISE_TEST_TIMES`, for `just bench-faults`.
-pub fn stop_the_clock() {
-    let Some(times) = std::env::var_os("RANKWISE_TEST_TIMES") else { return };
-    let Ok(Ok(struck)) = std::fs::read_to_string(file("fault")).map(|text| text.parse::<f64>())
-    else {
-        return;
-    };
-    let line = format!("{:.3} {}\n", now() - struck, std::thread::current().name().unwrap());
-    std::fs::File::options()
-        .create(true)
-        .append(true)
-        .open(times)
-        .unwrap()
-        .write_all(line.as_bytes())
-        .unwrap();
+pub fn record_detection_time() {
+    let Some(path) = std::env::var_os("RANKWISE_TEST_TIMES") else { return };
+    let marked = std::fs::read_to_string(job_file("fault")).unwrap_or_default();
+    let Ok(fault_time) = marked.parse::<f64>() else { return };
+    let elapsed = unix_seconds() - fault_time;
+    let line = format!("{elapsed:.3} {}\n", std::thread::current().name().unwrap());
+    let mut file = std::fs::File::options().create(true).append(true).open(path).unwrap();
+    file.write_all(line.as_bytes()).unwrap();
 }
 
 /// Checks an error's kind, the ranks that it blames and parts of its text.
 #[track_caller]
-pub fn blames<T>(result: Result<T>, kind: ErrorKind, ranks: &[usize], texts: &[&str]) -> Error {
-    stop_the_clock();
+pub fn assert_blames<T>(
+    result: Result<T>,
+    kind: ErrorKind,
+    ranks: &[usize],
+    texts: &[&str],
+) -> Error {
+    record_detection_time();
     let error = assert_error(result, kind, "");
     let has_texts = texts.iter().all(|text| error.message().contains(text));
     assert!(error.ranks() == ranks && has_texts, "expected {ranks:?} and {texts:?}: {error}");
     error
 }
 
-/// What this process logs from now on.
+/// Starts to capture this process's log, and returns a function that reads it.
 pub fn capture_logs() -> impl Fn() -> String {
-    let path = file(&format!("log {}", rank()));
+    let path = job_file(&format!("log {}", rank()));
     let log = std::sync::Mutex::new(std::fs::File::create(&path).unwrap());
     tracing_subscriber::fmt().with_writer(log).init();
     move || std::fs::read_to_string(&path).unwrap()

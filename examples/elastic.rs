@@ -11,7 +11,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 const FEATURES: usize = 16;
 const STEPS: u64 = 300;
-/// The same at any number of ranks, so that a loss does not change what is learned.
+/// The same at any number of ranks, so that losing a rank does not change what is learned.
 const GLOBAL_BATCH: usize = 64;
 const LEARNING_RATE: f64 = 0.02;
 
@@ -19,13 +19,24 @@ const LEARNING_RATE: f64 = 0.02;
 #[derive(Parser)]
 struct Args {
     /// Have that rank kill itself at that step
-    #[arg(long, value_name = "RANK@STEP", value_parser = rank_and_step)]
-    kill: Vec<(usize, u64)>,
+    #[arg(long, value_name = "RANK@STEP", value_parser = parse_kill)]
+    kill: Vec<Kill>,
 }
 
-fn rank_and_step(text: &str) -> Result<(usize, u64), &'static str> {
-    let parse = |(rank, step): (&str, &str)| rank.trim().parse().ok().zip(step.trim().parse().ok());
-    text.split_once('@').and_then(parse).ok_or("expected RANK@STEP, such as 0@100")
+/// A planned death, which stands in for a real failure.
+#[derive(Clone, PartialEq)]
+struct Kill {
+    /// The rank in the original job, which a shrink does not change.
+    rank: usize,
+    step: u64,
+}
+
+fn parse_kill(text: &str) -> Result<Kill, &'static str> {
+    const USAGE: &str = "expected RANK@STEP, such as 0@100";
+    let (rank, step) = text.split_once('@').ok_or(USAGE)?;
+    let rank = rank.trim().parse().map_err(|_| USAGE)?;
+    let step = step.trim().parse().map_err(|_| USAGE)?;
+    Ok(Kill { rank, step })
 }
 
 #[derive(Default)]
@@ -35,18 +46,20 @@ struct Model {
 }
 
 fn main() -> Result<()> {
-    let (group, model) = train(&Args::parse().kill)?;
+    let mut model = Model::default();
+    let group = train(&mut model, &Args::parse().kill)?;
     if group.rank() == 0 {
         println!("finished on ranks {:?}\nloss={:.6}", group.members(), model.loss());
     }
     group.destroy()
 }
 
-fn train(kills: &[(usize, u64)]) -> Result<(ProcessGroup, Model)> {
-    let (mut group, mut model) = (ProcessGroup::from_env(Device::host())?, Model::default());
+/// Trains to the end, and shrinks the group after each lost rank. Returns the group that finished.
+fn train(model: &mut Model, kills: &[Kill]) -> Result<ProcessGroup> {
+    let mut group = ProcessGroup::from_env(Device::host())?;
     loop {
-        match resume(&group, &mut model, kills) {
-            Ok(()) => return Ok((group, model)),
+        match resume(&group, model, kills) {
+            Ok(()) => return Ok(group),
             Err(error) if error.kind() == ErrorKind::PeerLost => {
                 group = group.shrink()?;
                 if group.rank() == 0 {
@@ -58,7 +71,8 @@ fn train(kills: &[(usize, u64)]) -> Result<(ProcessGroup, Model)> {
     }
 }
 
-fn resume(group: &ProcessGroup, model: &mut Model, kills: &[(usize, u64)]) -> Result<()> {
+/// Brings all ranks to the same model, and trains on until the last step or the next failure.
+fn resume(group: &ProcessGroup, model: &mut Model, kills: &[Kill]) -> Result<()> {
     // The step that failed may have completed on some ranks, so all take the newest model.
     let mut steps = vec![0; group.size()];
     group.all_gather(&[model.step], &mut steps)?;
@@ -68,54 +82,68 @@ fn resume(group: &ProcessGroup, model: &mut Model, kills: &[(usize, u64)]) -> Re
     *model = Model { step: steps[newest], weights };
 
     while model.step < STEPS {
-        if kills.contains(&(group.members()[group.rank()], model.step)) {
+        if kills.contains(&Kill { rank: group.members()[group.rank()], step: model.step }) {
             let _ = kill_process(getpid(), Signal::KILL);
         }
         let mut gradient = model.gradient((group.rank()..GLOBAL_BATCH).step_by(group.size()));
         group.all_reduce(&mut gradient, ReduceOp::Sum)?;
-        model
-            .weights
-            .iter_mut()
-            .zip(gradient)
-            .for_each(|(weight, slope)| *weight -= LEARNING_RATE * slope);
+        for (weight, slope) in model.weights.iter_mut().zip(gradient) {
+            *weight -= LEARNING_RATE * slope;
+        }
         model.step += 1;
     }
     Ok(())
 }
 
 impl Model {
-    /// A sample of this step's batch, and by how much the model misses its target.
-    fn try_on(&self, sample: usize) -> ([f64; FEATURES], f64) {
+    /// The inputs of one sample of this step's batch. Every rank computes the same ones.
+    fn inputs(&self, sample: usize) -> [f64; FEATURES] {
         let seed = (self.step as usize * GLOBAL_BATCH + sample) as f64;
-        let inputs = std::array::from_fn(|index| (seed * (index as f64 + 2.0).sqrt()).sin());
-        let miss = |index: usize| (self.weights[index] - index as f64) * inputs[index];
-        (inputs, (0..FEATURES).map(miss).sum())
+        std::array::from_fn(|index| (seed * (index as f64 + 2.0).sqrt()).sin())
     }
 
+    /// The prediction minus the target. The true weights are 0, 1, 2 and so on.
+    fn residual(&self, inputs: &[f64; FEATURES]) -> f64 {
+        let mut residual = 0.0;
+        for (index, input) in inputs.iter().enumerate() {
+            residual += (self.weights[index] - index as f64) * input;
+        }
+        residual
+    }
+
+    /// What these samples add to the gradient of the loss.
     fn gradient(&self, samples: impl Iterator<Item = usize>) -> [f64; FEATURES] {
-        samples.map(|sample| self.try_on(sample)).fold([0.0; FEATURES], |sum, (inputs, miss)| {
-            std::array::from_fn(|index| {
-                sum[index] + 2.0 * miss * inputs[index] / GLOBAL_BATCH as f64
-            })
-        })
+        let mut gradient = [0.0; FEATURES];
+        for sample in samples {
+            let inputs = self.inputs(sample);
+            let residual = self.residual(&inputs);
+            for (slope, input) in gradient.iter_mut().zip(inputs) {
+                *slope += 2.0 * residual * input / GLOBAL_BATCH as f64;
+            }
+        }
+        gradient
     }
 
+    /// The mean squared error over this step's whole batch.
     fn loss(&self) -> f64 {
-        (0..GLOBAL_BATCH).map(|sample| self.try_on(sample).1.powi(2)).sum::<f64>()
-            / GLOBAL_BATCH as f64
+        let mut total = 0.0;
+        for sample in 0..GLOBAL_BATCH {
+            total += self.residual(&self.inputs(sample)).powi(2);
+        }
+        total / GLOBAL_BATCH as f64
     }
 }
 
 #[test]
-fn it_loses_two_ranks_and_learns_what_one_would_have_alone() {
+fn it_loses_two_ranks_and_learns_the_same_model_as_a_single_rank() {
     rankwise_tests::Ranks::processes(&[4]).losing(&[0, 2]).run(|| {
-        let (group, model) = train(&[(0, 100), (2, 200)]).unwrap();
+        let kills = [Kill { rank: 0, step: 100 }, Kill { rank: 2, step: 200 }];
+        let mut model = Model::default();
+        let group = train(&mut model, &kills).unwrap();
         let mut alone = Model::default();
         resume(&ProcessGroup::builder(Device::host()).build().unwrap(), &mut alone, &[]).unwrap();
         assert_eq!(group.members(), [1, 3]);
-        assert!(
-            (model.loss() - alone.loss()).abs() < 1e-9
-                && model.loss() < Model::default().loss() / 1e4
-        );
+        assert!((model.loss() - alone.loss()).abs() < 1e-9);
+        assert!(model.loss() < Model::default().loss() / 1e4);
     });
 }

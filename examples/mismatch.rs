@@ -1,4 +1,4 @@
-//! Four ranks as threads, one of which takes a wrong turn. Every rank gets the error that this prints.
+//! Four ranks as threads, one of which makes a wrong call. Every rank gets the error that this prints.
 
 use rankwise::{Device, ProcessGroup, ReduceOp, Result};
 

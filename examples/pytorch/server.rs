@@ -13,7 +13,7 @@ fn main() -> Result<()> {
     serve(|line| println!("{line}"))
 }
 
-fn serve(mut say: impl FnMut(String)) -> Result<()> {
+fn serve(mut print_line: impl FnMut(String)) -> Result<()> {
     let env = Env::read()?;
     let device = Device::cuda(env.local_rank())?;
     let group = ProcessGroup::builder(device.clone()).env(env).join_pytorch(true).build()?;
@@ -24,10 +24,10 @@ fn serve(mut say: impl FnMut(String)) -> Result<()> {
     group.synchronize()?;
     let mut weights = DeviceBuffer::zeroed(&device, DType::F32, len.to_vec::<i64>()?[0] as usize)?;
     group.broadcast(&mut weights, TRAINER)?;
-    say(report(&group, "weights", &weights)?);
+    print_line(report(&group, "weights", &weights)?);
 
     group.all_reduce(&mut weights, ReduceOp::Sum)?;
-    say(report(&group, "sum", &weights)?);
+    print_line(report(&group, "sum", &weights)?);
     group.barrier()?;
     group.destroy()
 }
@@ -35,9 +35,10 @@ fn serve(mut say: impl FnMut(String)) -> Result<()> {
 /// The checksum is the sum of each value's bits times its position.
 fn report(group: &ProcessGroup, what: &str, values: &DeviceBuffer) -> Result<String> {
     group.synchronize()?;
-    let add =
-        |sum: u32, (at, value): (u32, f32)| sum.wrapping_add(value.to_bits().wrapping_mul(at));
-    let checksum = (1..).zip(values.to_vec()?).fold(0, add);
+    let mut checksum = 0_u32;
+    for (position, value) in (1..).zip(values.to_vec::<f32>()?) {
+        checksum = checksum.wrapping_add(value.to_bits().wrapping_mul(position));
+    }
     Ok(format!("rank {} (Rust): {what}={checksum:08x}", group.rank()))
 }
 
@@ -45,7 +46,8 @@ fn report(group: &ProcessGroup, what: &str, values: &DeviceBuffer) -> Result<Str
 #[ignore = "needs a GPU, and a python3 with PyTorch"]
 fn both_sides_have_the_same_checksums() {
     let folders = rankwise_tests::Ranks::sharing_a_gpu(&[2]).run(|| {
-        let (rank, mut lines) = (Env::read().unwrap().rank(), String::new());
+        let rank = Env::read().unwrap().rank();
+        let mut lines = String::new();
         if rank == TRAINER {
             let mut python = std::process::Command::new("python3");
             python.args(["-c", include_str!("trainer.py")]).stderr(std::process::Stdio::inherit());

@@ -10,14 +10,19 @@ pub struct Cpu {
     variance: Vec<f32>,
 }
 
+struct Activations {
+    hidden: [f32; HIDDEN],
+    /// The probability of each next byte.
+    probabilities: [f32; BYTES],
+}
+
 impl Cpu {
     pub fn new(weights: Vec<f32>) -> Self {
         let zeros = || vec![0.0; WEIGHTS];
         Self { weights, gradient: zeros(), momentum: zeros(), variance: zeros() }
     }
 
-    /// The hidden layer, and the probability of each next byte.
-    fn forward(&self, window: &Window) -> ([f32; HIDDEN], [f32; BYTES]) {
+    fn forward(&self, window: &Window) -> Activations {
         let mut hidden = [0.0; HIDDEN];
         for start in embeddings(window) {
             add_scaled(&mut hidden, &self.weights[start..], 1.0);
@@ -29,7 +34,7 @@ impl Cpu {
         // The floor keeps subnormal numbers, which are slow, out of the gradient.
         let odds = scores.map(|score| (score - highest).max(-40.0).exp());
         let total: f32 = odds.iter().sum();
-        (hidden, odds.map(|odds| odds / total))
+        Activations { hidden, probabilities: odds.map(|odds| odds / total) }
     }
 }
 
@@ -37,24 +42,27 @@ impl Replica for Cpu {
     fn backward(&mut self, windows: &[Window], scale: f32) -> Result<()> {
         self.gradient.fill(0.0);
         for window in windows {
-            let (hidden, mut errors) = self.forward(window);
+            // The loss's gradient by the scores is the probabilities, less one at the true byte.
+            let Activations { hidden, probabilities: mut errors } = self.forward(window);
             errors[usize::from(window[CONTEXT])] -= 1.0;
-            let mut blame = [0.0; HIDDEN];
+            let mut hidden_gradient = [0.0; HIDDEN];
             for (byte, error) in errors.into_iter().enumerate() {
                 add_scaled(&mut self.gradient[row(byte)..], &hidden, error * scale);
-                add_scaled(&mut blame, &self.weights[row(byte)..], error * scale);
+                add_scaled(&mut hidden_gradient, &self.weights[row(byte)..], error * scale);
             }
-            let blame: [f32; HIDDEN] =
-                std::array::from_fn(|unit| if hidden[unit] > 0.0 { blame[unit] } else { 0.0 });
+            let hidden_gradient: [f32; HIDDEN] =
+                std::array::from_fn(
+                    |unit| if hidden[unit] > 0.0 { hidden_gradient[unit] } else { 0.0 },
+                );
             for start in embeddings(window) {
-                add_scaled(&mut self.gradient[start..], &blame, 1.0);
+                add_scaled(&mut self.gradient[start..], &hidden_gradient, 1.0);
             }
         }
         Ok(())
     }
 
     fn gradient(&mut self, parameter: usize) -> impl rankwise::BufferMut {
-        &mut self.gradient[place_of(parameter)]
+        &mut self.gradient[range_of(parameter)]
     }
 
     fn update(&mut self, rate: f32) -> Result<()> {
@@ -70,8 +78,9 @@ impl Replica for Cpu {
     }
 
     fn loss(&mut self, windows: &[Window]) -> Result<f64> {
-        let chance = |window: &Window| self.forward(window).1[usize::from(window[CONTEXT])];
-        Ok(windows.iter().map(|window| -f64::from(chance(window)).ln()).sum())
+        let probability =
+            |window: &Window| self.forward(window).probabilities[usize::from(window[CONTEXT])];
+        Ok(windows.iter().map(|window| -f64::from(probability(window)).ln()).sum())
     }
 
     fn weights(&self) -> Result<Vec<f32>> {
@@ -79,10 +88,12 @@ impl Replica for Cpu {
     }
 }
 
+/// Where the embedding of each byte of the window's context starts among the weights.
 fn embeddings(window: &Window) -> impl Iterator<Item = usize> {
-    (0..CONTEXT).map(|place| (place * BYTES + usize::from(window[place])) * HIDDEN)
+    (0..CONTEXT).map(|position| (position * BYTES + usize::from(window[position])) * HIDDEN)
 }
 
+/// Where the output layer's row for `byte` starts among the weights.
 fn row(byte: usize) -> usize {
     OUTPUT + byte * HIDDEN
 }
@@ -91,7 +102,7 @@ fn add_scaled(to: &mut [f32], from: &[f32], scale: f32) {
     to[..HIDDEN].iter_mut().zip(&from[..HIDDEN]).for_each(|(to, from)| *to += scale * from);
 }
 
-/// With several partial sums, which the compiler can keep in vector registers.
+/// A dot product with several partial sums, which the compiler can keep in vector registers.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut sums = [0.0; 8];
     for (a, b) in a[..HIDDEN].chunks_exact(8).zip(b[..HIDDEN].chunks_exact(8)) {

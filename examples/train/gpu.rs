@@ -6,7 +6,7 @@ use cudarc::driver::{CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKern
 use cudarc::nvrtc::Ptx;
 
 use crate::Result;
-use crate::model::{BYTES, Replica, WEIGHTS, Window, place_of};
+use crate::model::{BYTES, Replica, WEIGHTS, Window, range_of};
 
 pub struct Gpu {
     stream: Arc<CudaStream>,
@@ -46,7 +46,8 @@ impl Gpu {
         let mut losses = self.stream.alloc_zeros(windows.len())?;
         let mut kernel = self.stream.launch_builder(&self.forward_backward);
         kernel.arg(&self.weights).arg(&bytes).arg(&mut losses).arg(&mut self.gradient).arg(&scale);
-        // SAFETY: these are the kernel's arguments, with a window and a loss for each block.
+        // SAFETY: the arguments match those of `forward_backward` in `kernels.cu`. Each block reads one
+        // window and writes one loss, and there are as many blocks as windows.
         unsafe { kernel.launch(blocks(windows.len())) }?;
         Ok(losses)
     }
@@ -62,14 +63,15 @@ impl Replica for Gpu {
     }
 
     fn gradient(&mut self, parameter: usize) -> impl rankwise::BufferMut {
-        self.gradient.slice_mut(place_of(parameter))
+        self.gradient.slice_mut(range_of(parameter))
     }
 
     fn update(&mut self, rate: f32) -> Result<()> {
         let mut kernel = self.stream.launch_builder(&self.adam);
         kernel.arg(&mut self.weights).arg(&self.gradient);
         kernel.arg(&mut self.momentum).arg(&mut self.variance).arg(&rate);
-        // SAFETY: these are the kernel's arguments, with an element for each thread.
+        // SAFETY: the arguments match those of `adam` in `kernels.cu`. Each thread accesses one element
+        // of each slice, and there are `WEIGHTS` of both.
         unsafe { kernel.launch(blocks(WEIGHTS / BYTES)) }?;
         Ok(())
     }

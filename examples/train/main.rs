@@ -19,7 +19,7 @@ use clap::Parser;
 use rankwise::{AnyBackend, CommBackend, Device, Env, ProcessGroup};
 use rankwise_launch::Job;
 
-use crate::training::{Hook, Trained};
+use crate::training::{Hook, Settings, Trained};
 
 type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
@@ -44,6 +44,7 @@ struct Args {
     /// How gradients are sent
     #[arg(long, value_enum, ignore_case = true, default_value = "allreduce")]
     hook: Hook,
+    // `--ranks` passes this to the copies that it starts, so that they do not start more.
     #[arg(long, hide = true)]
     as_rank: bool,
 }
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
     match run(&Args::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // In one piece, so that the ranks' messages do not mix.
+            // The line is written in one piece, so that the ranks' messages do not mix.
             let line = format!("train: {error}\n");
             eprint!("{line}");
             ExitCode::FAILURE
@@ -63,14 +64,16 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<()> {
     let text = read(&args.file)?;
     let backend = AnyBackend::open(args.backend.as_deref())?;
-    if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
+    if let Some(ranks) = args.ranks
+        && !args.as_rank
+    {
         let job = Job::of_this_program("--as-rank", ranks)?.share_gpu(args.share_gpu);
         let outcome = job.relay_output(false).run()?;
         return if outcome.is_success() { Ok(()) } else { Err(outcome.to_string().into()) };
     }
 
     let group = join(backend)?;
-    let trained = train(&group, &text, (args.steps, args.hook))?;
+    let trained = train(&group, &text, Settings { steps: args.steps, hook: args.hook })?;
     group.destroy()?;
     if group.rank() == 0 {
         println!("weights={:016x} on each of {} ranks", trained.checksum, group.size());
@@ -99,10 +102,10 @@ fn join(backend: AnyBackend) -> Result<ProcessGroup> {
     Ok(ProcessGroup::builder(device).env(env).build_with(backend)?)
 }
 
-fn train(group: &ProcessGroup, text: &[u8], plan: (usize, Hook)) -> Result<Trained> {
+fn train(group: &ProcessGroup, text: &[u8], settings: Settings) -> Result<Trained> {
     let weights = model::initial_weights();
     match group.device().as_cuda_stream() {
-        Some(stream) => training::train(group, gpu::Gpu::new(stream, &weights)?, text, plan),
-        None => training::train(group, cpu::Cpu::new(weights), text, plan),
+        Some(stream) => training::train(group, gpu::Gpu::new(stream, &weights)?, text, settings),
+        None => training::train(group, cpu::Cpu::new(weights), text, settings),
     }
 }

@@ -14,7 +14,7 @@ pub const HIDDEN: usize = 64;
 pub const OUTPUT: usize = CONTEXT * BYTES * HIDDEN;
 pub const WEIGHTS: usize = OUTPUT + BYTES * HIDDEN;
 
-/// The parameters: an embedding for each place, and the output.
+/// The parameters: an embedding for each position in the context, and the output.
 pub const SHAPES: [[usize; 2]; CONTEXT + 1] = [[BYTES, HIDDEN]; CONTEXT + 1];
 
 pub const MOMENTUM_DECAY: f32 = 0.9;
@@ -43,7 +43,7 @@ pub trait Replica {
 }
 
 /// Where a parameter is among the weights.
-pub fn place_of(parameter: usize) -> std::ops::Range<usize> {
+pub fn range_of(parameter: usize) -> std::ops::Range<usize> {
     parameter * BYTES * HIDDEN..(parameter + 1) * BYTES * HIDDEN
 }
 

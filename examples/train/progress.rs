@@ -2,6 +2,7 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+/// It holds no bar on the ranks that show nothing.
 pub struct Progress(Option<ProgressBar>);
 
 impl Progress {
@@ -10,10 +11,10 @@ impl Progress {
         let bar = ProgressBar::new(total as u64)
             .with_message(phase)
             .with_finish(ProgressFinish::AndLeave);
-        Self(
-            is_shown
-                .then(|| bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))),
-        )
+        if !is_shown {
+            return Self(None);
+        }
+        Self(Some(bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))))
     }
 
     pub fn advance(&self, amount: usize) {

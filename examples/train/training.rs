@@ -37,12 +37,18 @@ impl Hook {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub steps: usize,
+    pub hook: Hook,
+}
+
 pub struct Trained {
-    /// What this rank gave to collectives in the last step.
+    /// The bytes that this rank passed to collectives in the last step.
     pub bytes_per_step: usize,
     /// Mean nats per byte over the whole text.
     pub loss: f64,
-    /// Of the weights, which are the same on all ranks.
+    /// A hash of the weights, which are the same on all ranks.
     pub checksum: u64,
 }
 
@@ -50,9 +56,11 @@ pub fn train(
     group: &ProcessGroup,
     mut replica: impl Replica,
     text: &[u8],
-    (steps, hook): (usize, Hook),
+    settings: Settings,
 ) -> Result<Trained> {
+    let Settings { steps, hook } = settings;
     let mut parallel = hook.install(DataParallel::builder(group))?.build(SHAPES)?;
+    // The flight recorder's sequence number before the last step, from which its bytes are counted.
     let mut before_last_step = u64::MAX;
     let progress = Progress::new("training", steps, group.rank() == 0);
     for step in 0..steps {
@@ -72,7 +80,7 @@ pub fn train(
         for parameter in 0..SHAPES.len() {
             parallel.read(parameter, &mut replica.gradient(parameter))?;
         }
-        replica.update(rate(step, steps))?;
+        replica.update(learning_rate(step, steps))?;
         progress.advance(1);
     }
     drop(progress);
@@ -91,19 +99,22 @@ pub fn train(
     Ok(Trained { bytes_per_step, loss, checksum: hasher.finish() })
 }
 
+/// This rank's part of `0..total`.
 fn share(group: &ProcessGroup, total: usize) -> Range<usize> {
     total * group.rank() / group.size()..total * (group.rank() + 1) / group.size()
 }
 
-/// Falls to zero, and includes Adam's correction for moments that start at zero.
-fn rate(step: usize, steps: usize) -> f32 {
-    let warmth = |decay: f32| 1.0 - decay.powf(step as f32 + 1.0);
+/// The learning rate. It falls to zero, and includes Adam's correction for moments that start at zero.
+fn learning_rate(step: usize, steps: usize) -> f32 {
+    let bias_correction = |decay: f32| 1.0 - decay.powf(step as f32 + 1.0);
     let remaining = 1.0 - step as f32 / steps as f32;
-    LEARNING_RATE * remaining * warmth(VARIANCE_DECAY).sqrt() / warmth(MOMENTUM_DECAY)
+    LEARNING_RATE * remaining * bias_correction(VARIANCE_DECAY).sqrt()
+        / bias_correction(MOMENTUM_DECAY)
 }
 
 fn evaluate(group: &ProcessGroup, replica: &mut impl Replica, text: &[u8]) -> Result<f64> {
-    let (positions, mut nats) = (share(group, text.len()), 0.0);
+    let positions = share(group, text.len());
+    let mut nats = 0.0;
     let progress = Progress::new("evaluating", positions.len(), group.rank() == 0);
     for start in positions.clone().step_by(EVALUATION_BATCH) {
         let batch = (start..positions.end).take(EVALUATION_BATCH);
@@ -120,10 +131,15 @@ fn evaluate(group: &ProcessGroup, replica: &mut impl Replica, text: &[u8]) -> Re
 /// The loss of the best model that looks at one byte only: the mark to beat.
 pub fn bigram_entropy(text: &[u8]) -> f64 {
     let mut counts = vec![[0.0_f64; BYTES]; BYTES];
-    text.windows(2).for_each(|pair| counts[usize::from(pair[0])][usize::from(pair[1])] += 1.0);
-    let nats = counts.iter().flat_map(|row| {
+    for pair in text.windows(2) {
+        counts[usize::from(pair[0])][usize::from(pair[1])] += 1.0;
+    }
+    let mut nats = 0.0;
+    for row in &counts {
         let total: f64 = row.iter().sum();
-        row.iter().filter(|&&count| count > 0.0).map(move |count| count * (total / count).ln())
-    });
-    nats.fold(0.0, |sum, nats| sum + nats) / (text.len() - 1).max(1) as f64
+        for count in row.iter().filter(|&&count| count > 0.0) {
+            nats += count * (total / count).ln();
+        }
+    }
+    nats / (text.len() - 1).max(1) as f64
 }

@@ -13,13 +13,22 @@ import sysconfig
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
-# Ours, the peer, and the most that ours may cost as a multiple of the peer.
+
+class Target(NamedTuple):
+    """The most that one of our contenders may cost, as a multiple of a peer's cost."""
+
+    ours: str
+    peer: str
+    max_ratio: float
+
+
 TARGETS = [
-    ("rankwise_pointers", "bare_nccl", 1.15),
-    ("rankwise_slices", "cudarc_wrapper", 1.05),
-    ("rankwise_slices", "pytorch", 0.4),
-    ("rankwise_then", "pytorch_then", 0.4),
+    Target("rankwise_pointers", "bare_nccl", 1.15),
+    Target("rankwise_slices", "cudarc_wrapper", 1.05),
+    Target("rankwise_slices", "pytorch", 0.4),
+    Target("rankwise_then", "pytorch_then", 0.4),
 ]
 
 
@@ -53,11 +62,11 @@ def main() -> int:
         each = " ".join(f"{time:.2f}" for time in rounds)
         print(f"{name:18} {statistics.median(rounds):7.2f} us   (rounds: {each})")
     missed = False
-    for ours, theirs, most in TARGETS:
+    for ours, theirs, max_ratio in TARGETS:
         ratio = statistics.median(a / b for a, b in zip(times[ours], times[theirs], strict=True))
-        missed |= ratio > most
-        verdict = "MISSED" if ratio > most else "met"
-        print(f"{ours} / {theirs} = {ratio:.3f}; at most {most}: {verdict}")
+        missed |= ratio > max_ratio
+        outcome = "MISSED" if ratio > max_ratio else "met"
+        print(f"{ours} / {theirs} = {ratio:.3f}; at most {max_ratio}: {outcome}")
     return int(missed)
 
 

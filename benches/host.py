@@ -1,7 +1,8 @@
 """Compares the shm backend with Open MPI and MPICH on two cores.
 
-The contenders take turns at each size. The latency between the cores is probed before and after
-each of them, and a turn counts only if it held still: otherwise the machine is what is measured.
+A trial times the contenders one after another at one size. The latency between the cores is probed
+before and after each of them, and the trial counts only if that latency was steady. Otherwise the
+figures would reflect the machine and not the libraries.
 """
 
 import argparse
@@ -26,7 +27,7 @@ TARGETS = {
 }
 PACKAGES = {"openmpi": "openmpi=5", "mpich": "mpich"}
 TITLES = {"rankwise": "rankwise", "openmpi": "Open MPI", "mpich": "MPICH"}
-MOST_DRIFT = 1.3
+MAX_DRIFT = 1.3
 ATTEMPTS = 100
 PEERS = Path(__file__).resolve().with_name("peers")
 
@@ -67,14 +68,15 @@ class Bench:
         row = json.loads(run([prefix / "bin/mpiexec", "-n", ranks, *flags.split(), *program]))
         return float(row["median_us"])
 
-    def turn(self, contenders: list[str], op: str, size: int, ranks: int) -> dict[str, float]:
+    def trial(self, contenders: list[str], op: str, size: int, ranks: int) -> dict[str, float]:
         """Times each contender once, all at one latency between the cores."""
         for _ in range(ATTEMPTS):
-            times, probes = {}, [float(run([self.tools / "core_latency"]))]
+            times = {}
+            probes = [float(run([self.tools / "core_latency"]))]
             for contender in contenders:
                 times[contender] = self.time(contender, op, size, ranks)
                 probes.append(float(run([self.tools / "core_latency"])))
-            if max(probes) <= MOST_DRIFT * min(probes):
+            if max(probes) <= MAX_DRIFT * min(probes):
                 return times | {"latency": statistics.mean(probes)}
         sys.exit(f"the latency between the cores never held still ({probes}); is the machine idle?")
 
@@ -96,12 +98,14 @@ class Bench:
         peers = ["openmpi", "mpich"] if ranks == 2 else ["openmpi"]
         names = ["rankwise", *peers]
         orders = [names[n % len(names) :] + names[: n % len(names)] for n in range(rounds)]
-        turns = [[self.turn(order, op, size, ranks) for size in SIZES.values()] for order in orders]
-        by_size = list(zip(*turns, strict=True))
+        trials = [
+            [self.trial(order, op, size, ranks) for size in SIZES.values()] for order in orders
+        ]
+        by_size = list(zip(*trials, strict=True))
 
         print(f"\n| {op}, {ranks} ranks, us | {' | '.join(SIZES)} |\n|---|{'--:|' * len(SIZES)}")
         medians = {
-            name: [statistics.median(turn[name] for turn in size) for size in by_size]
+            name: [statistics.median(trial[name] for trial in size) for size in by_size]
             for name in names
         }
         for name, row in medians.items():
@@ -109,14 +113,18 @@ class Bench:
         if self.plot and (op, ranks) == ("all_reduce", 2):
             self.plot.write_text(self.draw(medians))
         gains = [
-            min(statistics.median(turn[peer] / turn["rankwise"] for turn in size) for peer in peers)
+            min(
+                statistics.median(trial[peer] / trial["rankwise"] for trial in size)
+                for peer in peers
+            )
             for size in by_size
         ]
         print(f"| speed-up | {' | '.join(f'{gain:.2f}' for gain in gains)} |")
 
-        mean, target = statistics.geometric_mean(gains), TARGETS[op] if ranks == 2 else 1.0
+        mean = statistics.geometric_mean(gains)
+        target = TARGETS[op] if ranks == 2 else 1.0
         is_met = mean >= target and (op != "all_reduce" or min(gains) >= 1)
-        latencies = [turn["latency"] for size in by_size for turn in size]
+        latencies = [trial["latency"] for size in by_size for trial in size]
         print(
             f"\nGeometric mean {mean:.2f}, target {target}: {'met' if is_met else 'MISSED'}."
             f" Core to core: {min(latencies):.0f} to {max(latencies):.0f} ns.",

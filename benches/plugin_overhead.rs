@@ -24,6 +24,12 @@ const OPERATIONS: [(&str, Call); 3] = [
     ("all_to_all_uneven", |group| group.all_to_all_uneven(&[1], &[1], black_box(&mut [0]), &[1])),
 ];
 
+struct Round {
+    linked_ns: f64,
+    loaded_ns: f64,
+}
+
+/// The mean time of one call, over a batch.
 fn nanoseconds(group: &ProcessGroup, call: Call) -> Result<f64> {
     let start = Instant::now();
     (0..CALLS).try_for_each(|_| call(group))?;
@@ -33,19 +39,23 @@ fn nanoseconds(group: &ProcessGroup, call: Call) -> Result<f64> {
 fn main() -> Result<ExitCode, Box<dyn Error>> {
     let plugin = std::env::args().nth(1).ok_or("usage: plugin-overhead ./libshm_plugin.so")?;
     let group = |backend: &str| ProcessGroup::builder(Device::host()).backend(backend).build();
-    let (linked, loaded, mut is_met) = (group("shm")?, group(&plugin)?, true);
+    let linked = group("shm")?;
+    let loaded = group(&plugin)?;
+    let mut is_met = true;
     println!("{:20} {:>8} {:>8} {:>8}", "ns a call", "linked", "loaded", "added");
     for (name, call) in OPERATIONS {
-        let round = |_| Ok((nanoseconds(&linked, call)?, nanoseconds(&loaded, call)?));
-        let rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
-        let [linked, loaded] = [
-            median(rounds.iter().map(|round| round.0)),
-            median(rounds.iter().map(|round| round.1)),
-        ];
-        let added = median(rounds.iter().map(|(linked, loaded)| loaded - linked));
+        let mut rounds = Vec::new();
+        for _ in 0..ROUNDS {
+            let linked_ns = nanoseconds(&linked, call)?;
+            let loaded_ns = nanoseconds(&loaded, call)?;
+            rounds.push(Round { linked_ns, loaded_ns });
+        }
+        let linked = median(rounds.iter().map(|round| round.linked_ns));
+        let loaded = median(rounds.iter().map(|round| round.loaded_ns));
+        let added = median(rounds.iter().map(|round| round.loaded_ns - round.linked_ns));
         println!("{name:20} {linked:8.1} {loaded:8.1} {added:8.1}");
         is_met &= added <= TARGET_NS;
     }
     println!("at most {TARGET_NS} ns added: {}", if is_met { "met" } else { "MISSED" });
-    Ok(ExitCode::from(u8::from(!is_met)))
+    Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,7 +1,8 @@
 """Compares cuda-ipc with Gloo, NCCL and a bare prototype: an all-reduce of two ranks on one GPU.
 
-Each contender waits for every call to complete, and times two calls at once. The ranks take turns
-to lead, so single calls are long and short by turns, and their median would be either.
+Each contender waits for every call to complete, and times two calls at once. The ranks
+alternate in arriving first, so single calls are alternately long and short, and their median would
+be one or the other.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from host import PEERS, run
 
 # By size, the least speed-up over the faster of Gloo and NCCL.
 TARGETS = {1 << 10: 1.5, 1 << 20: 2.5, 1 << 26: 50}
-MOST_TIMES_THE_PROTOTYPE = 1.5
+MAX_RATIO_TO_PROTOTYPE = 1.5
 
 
 def time(command: Sequence[object]) -> dict[int, float]:
@@ -46,10 +47,11 @@ def main() -> int:
 
     print(f"| Bytes | {' | '.join(contenders)} | Speed-up | Times the prototype |")
     is_met = True
-    for size, least in TARGETS.items():
-        us = {name: statistics.median(turn[name][size] for turn in rounds) for name in contenders}
-        gain, cost = min(us["Gloo"], us["NCCL"]) / us["cuda-ipc"], us["cuda-ipc"] / us["prototype"]
-        holds = gain >= least and cost <= MOST_TIMES_THE_PROTOTYPE
+    for size, min_gain in TARGETS.items():
+        us = {name: statistics.median(row[name][size] for row in rounds) for name in contenders}
+        gain = min(us["Gloo"], us["NCCL"]) / us["cuda-ipc"]
+        cost = us["cuda-ipc"] / us["prototype"]
+        holds = gain >= min_gain and cost <= MAX_RATIO_TO_PROTOTYPE
         times = " | ".join(f"{each:.0f} us" for each in us.values())
         print(f"| {size} | {times} | {gain:.1f} | {cost:.2f} |{'' if holds else ' MISSED'}")
         is_met &= holds

@@ -16,13 +16,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     for bytes in [1 << 10, 1 << 20, 1 << 26] {
         let mine = vec![(group.rank() + 1) as f32; bytes / size_of::<f32>()];
         let mut values = DeviceBuffer::from_slice(group.device(), &mine)?;
-        let mut call =
-            || group.all_reduce(&mut values, ReduceOp::Sum).and_then(|()| group.synchronize());
-        let pair = |_| {
+        let mut times = Vec::with_capacity(PAIRS);
+        for _ in 0..PAIRS {
             let start = Instant::now();
-            call().and_then(|()| call()).map(|()| start.elapsed().as_secs_f64() * 1e6 / 2.0)
-        };
-        let times: Vec<_> = (0..PAIRS).map(pair).collect::<Result<_, _>>()?;
+            for _ in 0..2 {
+                group.all_reduce(&mut values, ReduceOp::Sum)?;
+                group.synchronize()?;
+            }
+            times.push(start.elapsed().as_secs_f64() * 1e6 / 2.0);
+        }
         let ranks = group.size() as f32;
         let expected = (ranks + 1.0) / 2.0 * ranks.powi(2 * PAIRS as i32);
         if values.to_vec::<f32>()?.iter().any(|&sum| sum != expected) {

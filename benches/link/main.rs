@@ -31,9 +31,10 @@ type Bare = unsafe extern "C" fn(*mut f32, *mut f32, c_int) -> c_int;
 
 fn main() -> Result<ExitCode> {
     let group = ProcessGroup::from_env(Device::host())?;
-    assert_eq!((&*group.backend_info().name, group.size()), ("mpi", 2));
+    assert_eq!(&*group.backend_info().name, "mpi");
+    assert_eq!(group.size(), 2);
     let path = std::env::args_os().nth(1).expect("the path of the bare calls");
-    // SAFETY: it is `bare.c`, which does nothing when loaded.
+    // SAFETY: loading a library runs its constructors. `run` passes `bare.c`, which has none.
     let library = unsafe { libloading::Library::new(path) }.unwrap();
 
     let header = SIZES.map(|(name, _)| name).join(" | ");
@@ -41,7 +42,7 @@ fn main() -> Result<ExitCode> {
     table += &"--:|".repeat(SIZES.len());
     let mut is_met = true;
     for op in OPS {
-        // SAFETY: all its functions have this type.
+        // SAFETY: every function in `bare.c` has this type, and `library` outlives the pointer.
         let bare = *unsafe { library.get::<Bare>(op) }.unwrap();
         table += &format!("\n| `{op}` |");
         for (_, bytes) in SIZES {
@@ -54,44 +55,77 @@ fn main() -> Result<ExitCode> {
     if group.rank() == 0 {
         println!("{table}\n\nTarget {TARGET}: {}", if is_met { "met" } else { "MISSED" });
     }
-    group.destroy().map(|()| ExitCode::from(u8::from(!is_met)))
+    group.destroy()?;
+    Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The median over the rounds of our time by the bare call's, with `part` floats for each rank.
+#[derive(Clone, Copy, PartialEq)]
+enum Contender {
+    Rankwise,
+    Bare,
+}
+
+/// Two buffers of two parts each, one part for each rank.
+#[derive(Clone, PartialEq)]
+struct Buffers {
+    whole: Vec<f32>,
+    other: Vec<f32>,
+}
+
+/// The median over the rounds of rankwise's time divided by the bare call's, with `part` floats for
+/// each rank.
 fn compare(group: &ProcessGroup, op: &str, bare: Bare, part: usize) -> Result<f64> {
-    let call = |is_ours: bool, [whole, other]: &mut [Vec<f32>; 2]| match op {
-        _ if !is_ours => {
-            // SAFETY: the group has started MPI, and each buffer has two parts.
-            assert_eq!(unsafe { bare(whole.as_mut_ptr(), other.as_mut_ptr(), part as c_int) }, 0);
-            Ok(())
+    let call = |contender, buffers: &mut Buffers| {
+        let Buffers { whole, other } = buffers;
+        if contender == Contender::Bare {
+            // SAFETY: the function needs MPI to be initialised, which the group has done, and
+            // `2 * part` floats in each buffer, which `values` gives them.
+            let status = unsafe { bare(whole.as_mut_ptr(), other.as_mut_ptr(), part as c_int) };
+            assert_eq!(status, 0);
+            return Ok(());
         }
-        "all_reduce" => group.all_reduce(whole, Sum),
-        "reduce_scatter" => group.reduce_scatter(whole, &mut other[..part], Sum),
-        // From each root, so that calls cannot pipeline.
-        "broadcast" => group.broadcast(whole, 0).and_then(|()| group.broadcast(whole, 1)),
-        "all_gather" => group.all_gather(&other[..part], whole),
-        _ => group.all_to_all(whole, other),
+        match op {
+            "all_reduce" => group.all_reduce(whole, Sum),
+            "reduce_scatter" => group.reduce_scatter(whole, &mut other[..part], Sum),
+            "broadcast" => {
+                // Each rank is the root once, so that calls cannot pipeline.
+                group.broadcast(whole, 0)?;
+                group.broadcast(whole, 1)
+            }
+            "all_gather" => group.all_gather(&other[..part], whole),
+            _ => group.all_to_all(whole, other),
+        }
     };
     let values = |salt| Vec::from_iter((0..2 * part).map(|at| (at % 251 + salt) as f32));
-    let mut buffers = [values(group.rank()), values(group.rank() + 2)];
+    let mut buffers = Buffers { whole: values(group.rank()), other: values(group.rank() + 2) };
     let mut expected = buffers.clone();
-    call(true, &mut buffers).and_then(|()| call(false, &mut expected))?;
+    call(Contender::Rankwise, &mut buffers)?;
+    call(Contender::Bare, &mut expected)?;
     assert!(buffers == expected, "{op} differs from the bare call");
     drop(expected);
 
-    let mut time = |is_ours, calls| {
+    // The slower rank's seconds for a batch of calls.
+    let mut time = |contender, calls| -> Result<f64> {
         group.barrier()?;
         let start = Instant::now();
-        (0..calls).try_for_each(|_| call(is_ours, &mut buffers))?;
+        for _ in 0..calls {
+            call(contender, &mut buffers)?;
+        }
         let mut slowest = [start.elapsed().as_secs_f64()];
-        group.all_reduce(&mut slowest, Max).map(|()| slowest[0])
+        group.all_reduce(&mut slowest, Max)?;
+        Ok(slowest[0])
     };
-    let calls = (BATCH.as_secs_f64() / time(false, 1)?).ceil() as usize;
+    let calls = (BATCH.as_secs_f64() / time(Contender::Bare, 1)?).ceil() as usize;
     let mut ratios = Vec::new();
     for round in 0..ROUNDS {
-        let ours_first = round.is_multiple_of(2);
-        let (first, second) = (time(ours_first, calls)?, time(!ours_first, calls)?);
-        ratios.push(if ours_first { first / second } else { second / first });
+        // The contenders alternate in going first.
+        if round.is_multiple_of(2) {
+            let ours = time(Contender::Rankwise, calls)?;
+            ratios.push(ours / time(Contender::Bare, calls)?);
+        } else {
+            let theirs = time(Contender::Bare, calls)?;
+            ratios.push(time(Contender::Rankwise, calls)? / theirs);
+        }
     }
     Ok(median(ratios))
 }

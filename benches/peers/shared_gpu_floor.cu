@@ -1,4 +1,4 @@
-// The least that two processes on one GPU need for an all-reduce through CUDA IPC: a copy, one meeting
+// The least that two processes on one GPU need for an all-reduce through CUDA IPC: a copy, one barrier
 // by stream memory operations, and a kernel.
 #include <cuda.h>
 #include <cuda_runtime.h>

@@ -17,12 +17,12 @@ pub struct Meter {
 }
 
 #[derive(Debug)]
-pub struct Counted {
+pub struct CountingStore {
     pub store: TcpStore,
     pub meter: Arc<Meter>,
 }
 
-impl Counted {
+impl CountingStore {
     fn request(&self) -> &TcpStore {
         while self.meter.is_cut_off.load(Relaxed) {
             std::thread::sleep(Duration::from_millis(50));
@@ -32,7 +32,7 @@ impl Counted {
     }
 }
 
-impl Store for Counted {
+impl Store for CountingStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         self.request().set(key, value)
     }

@@ -1,4 +1,4 @@
-//! A store in a process of its own, which says its port and serves until its input closes.
+//! A store in a process of its own, which prints its port and serves until its input closes.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, ExitCode, Stdio};
@@ -16,6 +16,7 @@ sys.stdin.read()";
 pub fn serve() -> ExitCode {
     let server = TcpServer::bind("127.0.0.1:0").unwrap();
     println!("{}", server.address().port());
+    // The benchmark closes this pipe when it no longer needs the server.
     std::io::stdin().lines().count();
     ExitCode::SUCCESS
 }

@@ -24,27 +24,23 @@
 //! - **The first failure stays.** It aborts the group, every rank gets the same explanation of it, and
 //!   every later call returns that.
 
-mod background;
-mod buffer;
+// docs/architecture.md gives the order in which these modules build on one another.
 mod builder;
-#[cfg(feature = "cuda")]
-mod cuda;
-mod device;
+mod config;
 mod diagnosis;
 mod dump;
 mod engine;
 mod group;
-mod link;
+mod job;
 mod local;
-mod meeting;
+mod memory;
 mod monitor;
-mod pace;
-mod pytorch;
-mod request;
-mod settings;
-mod start;
+mod op;
+mod record;
+mod rendezvous;
 mod state;
-mod wire;
+mod store;
+mod util;
 mod work;
 
 /// The version of cudarc whose slices are buffers.
@@ -60,29 +56,17 @@ pub use rankwise_nccl::Nccl;
 pub use rankwise_shm::Shm;
 pub use rankwise_store::{Env, FileStore, MemoryStore, Store, TcpServer, TcpStore};
 
-pub use buffer::{Buffer, BufferMut, Memory, RawSlice};
 pub use builder::Builder;
-pub use device::{Device, DeviceBuffer};
-pub use dump::{GroupDump, OperationDump, OperationState};
-pub use group::ProcessGroup;
-pub use link::{Link, LinkStart};
+pub use group::{Link, LinkStart, ProcessGroup, Start};
 pub use local::local;
-pub use request::{Batch, RecvFrom, SendTo};
-pub use start::Start;
+pub use memory::{Buffer, BufferMut, Device, DeviceBuffer, Memory, RawSlice};
+pub use op::{Batch, RecvFrom, SendTo};
+pub use record::{GroupDump, OperationDump, OperationState};
 pub use work::{Awaitable, Chain, Rejected, Sequential, Work};
 
 /// For rankwise's other crates; no part of the API.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::config::start_logging;
     pub use crate::diagnosis::diagnose;
-    pub use crate::settings::start_logging;
-}
-
-#[cold]
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
-
-fn misconfigured(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidConfig, message)
 }

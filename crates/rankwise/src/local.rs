@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::MemoryStore;
 
-use crate::meeting::blame_self;
-use crate::{Device, ProcessGroup, invalid};
-
-const MOST_THREADS: usize = 1 << 16;
+use crate::config::limits::MAX_LOCAL_RANKS;
+use crate::group::ProcessGroup;
+use crate::memory::Device;
+use crate::util::error::{as_seen_by_peers, invalid_argument};
 
 /// Runs `body` on `size` ranks that are threads of this process, and returns their results in rank
 /// order. `device` picks each rank's device.
@@ -32,43 +32,72 @@ const MOST_THREADS: usize = 1 << 16;
 /// ```
 pub fn local<R: Send>(
     size: usize,
-    device: impl FnMut(usize) -> Result<Device>,
+    mut device: impl FnMut(usize) -> Result<Device>,
     body: impl Fn(ProcessGroup) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    if !(1..=MOST_THREADS).contains(&size) {
-        return Err(invalid(format!("local runs 1 to {MOST_THREADS} ranks, not {size}")));
+    let devices = pick_devices(size, &mut device)?;
+    let results: Vec<_> = (0..size).map(|_| Mutex::new(None)).collect();
+    run_ranks(devices, &|group| {
+        let rank = group.rank();
+        let result = body(group)?;
+        *results[rank].lock() = Some(result);
+        Ok(())
+    })?;
+    Ok(results.into_iter().filter_map(Mutex::into_inner).collect())
+}
+
+type Body<'a> = &'a (dyn Fn(ProcessGroup) -> Result<()> + Sync);
+
+fn pick_devices(
+    size: usize,
+    device: &mut dyn FnMut(usize) -> Result<Device>,
+) -> Result<Vec<Device>> {
+    if !(1..=MAX_LOCAL_RANKS).contains(&size) {
+        return Err(invalid_argument(format!(
+            "local runs 1 to {MAX_LOCAL_RANKS} ranks, not {size}"
+        )));
     }
-    let devices = (0..size).map(device).collect::<Result<Vec<_>>>()?;
-    let job =
-        Job { size, store: Arc::default(), groups: Mutex::default(), errors: Mutex::default() };
+    (0..size).map(device).collect()
+}
+
+fn run_ranks(devices: Vec<Device>, body: Body<'_>) -> Result<()> {
+    let job = LocalJob {
+        size: devices.len(),
+        store: Arc::default(),
+        groups: Mutex::default(),
+        errors: Mutex::default(),
+    };
     let outcomes: Vec<_> = std::thread::scope(|scope| {
-        let (job, body) = (&job, &body);
-        let spawn = |(rank, device)| {
-            let main = move || {
-                let run = AssertUnwindSafe(|| {
-                    job.run(rank, device, body).map_err(|error| job.fail(rank, error)).ok()
-                });
-                catch_unwind(run)
-                    .inspect_err(|_| job.fail(rank, Error::new(ErrorKind::Aborted, "it panicked")))
-            };
-            let thread =
-                std::thread::Builder::new().name(format!("rank {rank}")).spawn_scoped(scope, main);
-            thread.map_err(|cause| job.fail(rank, Error::system("start a thread", cause))).ok()
-        };
-        let threads: Vec<_> = devices.into_iter().enumerate().map_while(spawn).collect();
-        threads.into_iter().map(|thread| thread.join().flatten()).collect()
+        let mut threads = Vec::new();
+        for (rank, device) in devices.into_iter().enumerate() {
+            let job = &job;
+            let builder = std::thread::Builder::new().name(format!("rank {rank}"));
+            match builder.spawn_scoped(scope, move || job.run_rank(rank, device, body)) {
+                Ok(thread) => threads.push(thread),
+                Err(cause) => {
+                    job.fail(rank, Error::system("start a thread", cause));
+                    break;
+                }
+            }
+        }
+        threads.into_iter().map(|thread| thread.join()).collect()
     });
-    let results = outcomes
-        .into_iter()
-        .filter_map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)));
-    let results = results.collect();
+    for outcome in outcomes {
+        if let Err(panic) = outcome {
+            resume_unwind(panic);
+        }
+    }
+
     // A rank can notice that another has gone before that one has returned its reason.
     let is_symptom =
         |error: &Error| matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Aborted);
-    job.errors.into_inner().into_iter().min_by_key(is_symptom).map_or(Ok(results), Err)
+    match job.errors.into_inner().into_iter().min_by_key(is_symptom) {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
 }
 
-struct Job {
+struct LocalJob {
     size: usize,
     store: Arc<MemoryStore>,
     groups: Mutex<Vec<ProcessGroup>>,
@@ -76,32 +105,48 @@ struct Job {
     errors: Mutex<Vec<Error>>,
 }
 
-impl Job {
-    fn run<R>(
-        &self,
-        rank: usize,
-        device: Device,
-        body: impl Fn(ProcessGroup) -> Result<R>,
-    ) -> Result<R> {
-        let status = || self.errors.lock().first().cloned().map_or(Ok(()), Err);
-        let builder = ProcessGroup::builder(device).rank(rank, self.size, self.store.clone());
-        let backend = builder.open_backend()?;
-        let group = builder.join(backend, &status)?;
-        self.groups.lock().push(group.clone());
-        status()?;
-        let result = body(group.clone())?;
-        // A body that was told of a failure and returned a result has dealt with it.
-        if !group.engine.state.flags.is_told.load(Ordering::Relaxed) {
-            group.destroy()?;
+impl LocalJob {
+    /// The main function of a rank's thread.
+    fn run_rank(&self, rank: usize, device: Device, body: Body<'_>) {
+        match catch_unwind(AssertUnwindSafe(|| self.join_and_run(rank, device, body))) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => self.fail(rank, error),
+            Err(panic) => {
+                self.fail(rank, Error::new(ErrorKind::Aborted, "it panicked"));
+                resume_unwind(panic);
+            }
         }
-        Ok(result)
     }
 
+    fn join_and_run(&self, rank: usize, device: Device, body: Body<'_>) -> Result<()> {
+        let builder = ProcessGroup::builder(device).rank(rank, self.size, self.store.clone());
+        let group = builder.build_unless(&|| self.check_no_rank_failed())?;
+        self.groups.lock().push(group.clone());
+        // A rank that failed just before the push has not aborted this group.
+        self.check_no_rank_failed()?;
+        body(group.clone())?;
+        // A body that got the group's failure from a call, and still succeeded, has dealt with it.
+        if !group.handle.comm.state.has_returned_failure.load(Ordering::Relaxed) {
+            group.destroy()?;
+        }
+        Ok(())
+    }
+
+    fn check_no_rank_failed(&self) -> Result<()> {
+        match self.errors.lock().first() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// Notes the error of `rank`, and aborts every rank's group.
     fn fail(&self, rank: usize, error: Error) {
-        self.errors.lock().push(error.clone());
-        let cause =
-            Error::new(ErrorKind::Aborted, format!("rank {rank} failed: {}", error.message()));
-        let cause = blame_self(cause.with_ranks(error.ranks().to_vec()), rank);
-        self.groups.lock().iter().for_each(|group| group.spoil(&cause));
+        let message = format!("rank {rank} failed: {}", error.message());
+        let cause = Error::new(ErrorKind::Aborted, message).with_ranks(error.ranks().to_vec());
+        let cause = as_seen_by_peers(cause, rank);
+        self.errors.lock().push(error);
+        for group in self.groups.lock().iter() {
+            group.handle.fail(&cause);
+        }
     }
 }

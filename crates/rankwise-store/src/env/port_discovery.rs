@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_util::socket::is_same_user;
 use rustix::process::geteuid;
 
 use super::hash::stable_hash;
@@ -85,9 +86,4 @@ fn query_port(address: &SocketAddr, timeout: Duration) -> io::Result<u16> {
     let mut port = [0; 2];
     socket.read_exact(&mut port)?;
     Ok(u16::from_ne_bytes(port))
-}
-
-/// Abstract sockets have no file permissions, so each side has to check who the other is.
-fn is_same_user(socket: &UnixStream) -> bool {
-    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
 }

@@ -1,93 +1,123 @@
-//! The first call that the ranks disagree about.
+//! Finds the first call that the ranks disagree about, and shows it as a table.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use rankwise_backend::{Error, ErrorKind, RankList};
+use rankwise_util::strict_plurality;
 
 use super::Evidence;
-use crate::state::ledger::{CallDump, Channel, ChannelDump};
+use crate::record::{CallDump, Channel, ChannelDump, GroupDump};
+
+/// Columns are padded to this width at most, so that one long entry does not inflate every row.
+const MAX_COLUMN_WIDTH: usize = 200;
 
 /// One rank's end of a channel.
-type End<'a> = (usize, &'a ChannelDump);
-
-impl Evidence<'_> {
-    pub fn mismatch(&self) -> Option<Error> {
-        let mut collectives: Vec<_> = self
-            .own()
-            .filter_map(|dump| Some((dump.job_rank(), dump.channel(Channel::Collectives)?)))
-            .collect();
-        collectives.sort_by_key(|&(rank, _)| rank);
-        if let Some(number) = first_difference(&collectives) {
-            return Some(self.table(&format!("operation {number}"), &collectives, number));
-        }
-        let by_seat: HashMap<_, _> = self.own().map(|dump| (dump.rank, dump)).collect();
-        self.own().find_map(|sender| {
-            sender.channels.iter().find_map(|sent| {
-                let (what, seat) = match sent.channel {
-                    Channel::SendsTo(seat) => ("transfer", seat),
-                    Channel::PartsTo(seat) => ("uneven part", seat),
-                    _ => return None,
-                };
-                let receiver = by_seat.get(&seat)?;
-                let (from, to) = (sender.job_rank(), receiver.job_rank());
-                let ends =
-                    [(from, sent), (to, receiver.channel(sent.channel.mirror(sender.rank))?)];
-                let number = first_difference(&ends)?;
-                Some(self.table(
-                    &format!("{what} {number} from rank {from} to rank {to}"),
-                    &ends,
-                    number,
-                ))
-            })
-        })
-    }
-
-    fn table(&self, place: &str, ends: &[End<'_>], number: u64) -> Error {
-        let (mut rows, mut votes) =
-            (Vec::<(&CallDump, Vec<usize>)>::new(), BTreeMap::<&str, usize>::new());
-        for (rank, call) in ends.iter().filter_map(|&(rank, end)| Some((rank, end.call(number)?))) {
-            *votes.entry(&call.fingerprint).or_default() += 1;
-            match rows.iter_mut().find(|(other, _)| *other == call) {
-                Some((_, ranks)) => ranks.push(rank),
-                None => rows.push((call, vec![rank])),
-            }
-        }
-        // Only a camp that is larger than every other is cleared.
-        let is_cleared = |call: &CallDump| {
-            votes.iter().all(|(&other, &count)| {
-                other == call.fingerprint || count < votes[&*call.fingerprint]
-            })
-        };
-        let culprits =
-            rows.iter().filter(|(call, _)| !is_cleared(call)).flat_map(|(_, ranks)| ranks.clone());
-
-        let names: Vec<_> = rows
-            .iter()
-            .map(|(_, ranks)| RankList(ranks).to_string().replace("rank ", "rank  "))
-            .collect();
-        let name_width = names.iter().map(String::len).max().unwrap_or(0);
-        let call_width = rows.iter().map(|(call, _)| call.call.len()).max().unwrap_or(0).min(200);
-        let mut message = format!("ranks disagree at {place} of group {:?}:", self.group);
-        for (name, (CallDump { call, site, .. }, _)) in names.iter().zip(&rows) {
-            message +=
-                &format!("\n  {name:0$}  {call:call_width$}  at {site}", name_width.min(200));
-        }
-        if rows.iter().all(|(call, _)| call.call.contains("_uneven") && !call.call.contains(':')) {
-            message +=
-                "\n  each line shows that rank's own count; all must pass the same list of counts";
-        }
-        Error::new(ErrorKind::Mismatch, message).with_ranks(culprits)
-    }
+struct ChannelEnd<'a> {
+    rank: usize,
+    calls: &'a ChannelDump,
 }
 
-fn first_difference(ends: &[End<'_>]) -> Option<u64> {
-    let mut seen = HashMap::new();
-    let mut differs = |number, call: &'_ CallDump| {
-        *seen.entry(number).or_insert_with(|| call.fingerprint.clone()) != call.fingerprint
-    };
-    let numbers = ends.iter().filter_map(|(_, end)| {
-        (end.first()..=end.count)
-            .find(|&number| end.call(number).is_some_and(|call| differs(number, call)))
-    });
-    numbers.min()
+/// The ranks that made one particular call, from one source line.
+struct Row<'a> {
+    call: &'a CallDump,
+    ranks: Vec<usize>,
+}
+
+pub(super) fn find_mismatch(evidence: &Evidence<'_>) -> Option<Error> {
+    among_collectives(evidence).or_else(|| between_two_ranks(evidence))
+}
+
+fn among_collectives(evidence: &Evidence<'_>) -> Option<Error> {
+    let mut ends: Vec<_> =
+        evidence.group_dumps().filter_map(|dump| end_of(dump, Channel::Collectives)).collect();
+    ends.sort_by_key(|end| end.rank);
+    let number = first_difference(&ends)?;
+    Some(mismatch_error(evidence.group, &format!("operation {number}"), &ends, number))
+}
+
+fn between_two_ranks(evidence: &Evidence<'_>) -> Option<Error> {
+    let by_group_rank: HashMap<_, _> =
+        evidence.group_dumps().map(|dump| (dump.rank, dump)).collect();
+    for sender in evidence.group_dumps() {
+        for sent in &sender.channels {
+            let (noun, peer) = match sent.channel {
+                Channel::SendsTo(peer) => ("transfer", peer),
+                Channel::PartsTo(peer) => ("uneven part", peer),
+                _ => continue,
+            };
+            let Some(receiver) = by_group_rank.get(&peer) else { continue };
+            let Some(received) = end_of(receiver, sent.channel.other_end(sender.rank)) else {
+                continue;
+            };
+            let ends = [ChannelEnd { rank: sender.job_rank(), calls: sent }, received];
+            if let Some(number) = first_difference(&ends) {
+                let place =
+                    format!("{noun} {number} from rank {} to rank {}", ends[0].rank, ends[1].rank);
+                return Some(mismatch_error(evidence.group, &place, &ends, number));
+            }
+        }
+    }
+    None
+}
+
+fn end_of(dump: &GroupDump, channel: Channel) -> Option<ChannelEnd<'_>> {
+    Some(ChannelEnd { rank: dump.job_rank(), calls: dump.channel(channel)? })
+}
+
+/// The lowest call number at which two ends have different fingerprints.
+fn first_difference(ends: &[ChannelEnd<'_>]) -> Option<u64> {
+    let mut first_seen = HashMap::new();
+    let mut differences = Vec::new();
+    for end in ends {
+        for number in end.calls.first_number()..=end.calls.count {
+            let Some(call) = end.calls.call(number) else { continue };
+            let expected = *first_seen.entry(number).or_insert(&call.fingerprint);
+            if *expected != call.fingerprint {
+                differences.push(number);
+                break;
+            }
+        }
+    }
+    differences.into_iter().min()
+}
+
+fn mismatch_error(group: &str, place: &str, ends: &[ChannelEnd<'_>], number: u64) -> Error {
+    let mut rows: Vec<Row<'_>> = Vec::new();
+    let mut votes = Vec::new();
+    for end in ends {
+        let Some(call) = end.calls.call(number) else { continue };
+        votes.push(&call.fingerprint);
+        match rows.iter_mut().find(|row| row.call == call) {
+            Some(row) => row.ranks.push(end.rank),
+            None => rows.push(Row { call, ranks: vec![end.rank] }),
+        }
+    }
+    // The most common call is taken to be right. In a tie, no rank is cleared.
+    let right_call = strict_plurality(&votes).copied();
+    let wrong_rows = rows.iter().filter(|row| Some(&row.call.fingerprint) != right_call);
+    let at_fault = wrong_rows.flat_map(|row| row.ranks.iter().copied());
+    let message = format!("ranks disagree at {place} of group {group:?}:{}", table(&rows));
+    Error::new(ErrorKind::Mismatch, message).with_ranks(at_fault)
+}
+
+fn table(rows: &[Row<'_>]) -> String {
+    // The second space lines the numbers after "rank" up with those after "ranks".
+    let name = |row: &Row<'_>| RankList(&row.ranks).to_string().replace("rank ", "rank  ");
+    let name_width = column_width(rows.iter().map(|row| name(row).len()));
+    let call_width = column_width(rows.iter().map(|row| row.call.call.len()));
+    let mut text = String::new();
+    for row in rows {
+        let CallDump { call, site, .. } = row.call;
+        text += &format!("\n  {:name_width$}  {call:call_width$}  at {site}", name(row));
+    }
+    // A colon marks a step of a composite call or a single part, whose count is the whole story.
+    let is_whole_uneven_call = |call: &str| call.contains("_uneven") && !call.contains(':');
+    if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) {
+        text += "\n  each line shows that rank's own count; all must pass the same list of counts";
+    }
+    text
+}
+
+fn column_width(lengths: impl Iterator<Item = usize>) -> usize {
+    lengths.max().unwrap_or(0).min(MAX_COLUMN_WIDTH)
 }

@@ -4,71 +4,83 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_backend::{Dump, Error, Result};
 
-use super::{GroupDump, torch};
-use crate::engine::fingerprint;
-use crate::state::State;
-use crate::{background, wire};
+use super::{full_dump, torch};
+use crate::config::timeouts::BACKEND_DUMP_TIMEOUT;
+use crate::state::{GroupInfo, GroupRegistry, GroupState};
+use crate::util::error::invalid_config;
+use crate::util::process_local::ProcessLocal;
+use crate::util::{hash, thread};
 
-const BACKEND_PATIENCE: Duration = Duration::from_secs(1);
+/// File systems allow 255 bytes in a name, and the rank and the hash need some of them.
+const MAX_GROUP_NAME_IN_FILE_NAME: usize = 100;
 
-/// Writes the dumps of all this rank's groups, and returns the path of that of `subject`.
-pub(crate) fn save(subject: &Arc<State>) -> Result<PathBuf> {
-    let no_folder = || {
-        Error::new(
-            ErrorKind::InvalidConfig,
+/// Held from taking the dumps until they are written, or an older dump could replace a newer one.
+static WRITE_LOCK: ProcessLocal<Mutex<()>> = ProcessLocal::new();
+
+/// Writes the dumps of all this rank's groups, and returns the path of the one for `group`.
+pub(crate) fn save_dumps(group: &Arc<GroupState>) -> Result<PathBuf> {
+    let Some(folder) = &group.job.settings.dump_dir else {
+        return Err(invalid_config(
             "dumps have nowhere to go; set RANKWISE_DUMP_DIR or Builder::dump_dir",
-        )
+        ));
     };
-    let folder = subject.monitor.settings.dump_dir.as_deref().ok_or_else(no_folder)?;
-    let mut groups = subject.monitor.all_groups();
-    groups.retain(|state| !Arc::ptr_eq(state, subject));
-    groups.insert(0, Arc::clone(subject));
+    // The registry may have forgotten `group` already, and it matters most, so it goes first.
+    let mut groups = GroupRegistry::all_groups_of_rank(&group.job);
+    groups.retain(|other| other.info.id != group.info.id);
+    groups.insert(0, Arc::clone(group));
+    let backend_dumps = backend_dumps(&groups)?;
 
-    let backings: Vec<_> = groups.iter().map(|state| state.backing.clone()).collect();
-    let ask = move || {
-        backings.iter().map(|backing| backing.upgrade()?.backend_dump()).collect::<Vec<_>>()
-    };
-    let mut accounts =
-        background::within("dump", BACKEND_PATIENCE, ask)?.unwrap_or_default().into_iter();
-
-    // One writer at a time, or an older dump could replace a newer one.
-    static WRITING: Mutex<()> = Mutex::new(());
-    let _writing = WRITING.lock();
-    for state in &groups {
-        let dump = GroupDump { backend_state: accounts.next().flatten(), ..GroupDump::of(state) };
-        write(&folder.join(file_name(state)), dump.to_json().as_bytes())?;
+    let _writing = WRITE_LOCK.get().lock();
+    for (group, backend_dump) in groups.iter().zip(backend_dumps) {
+        let json = full_dump(group, backend_dump).to_json();
+        write_atomically(&folder.join(file_name(&group.info)), json.as_bytes())?;
     }
-    write(&folder.join(format!("torch_trace_{}", subject.job_rank())), &torch::pickle(&groups)?)?;
-    Ok(folder.join(file_name(subject)))
+    let torch_file = folder.join(format!("torch_trace_{}", group.info.job_rank()));
+    write_atomically(&torch_file, &torch::pickle(&groups)?)?;
+    Ok(folder.join(file_name(&group.info)))
 }
 
-/// A group's name may hold anything, so the file has its letters and its hash.
-fn file_name(state: &State) -> String {
-    let words =
-        state.name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let mut letters = Vec::from_iter(words).join("-");
-    letters.truncate(100);
-    let hash = state.name.bytes().fold(0, |hash, byte| fingerprint::mix(hash, byte.into()));
-    let hash = if letters == state.name { String::new() } else { format!(".{:08x}", hash >> 32) };
-    format!("rank-{}.{letters}{hash}.json", state.job_rank())
+/// One entry for each group. A backend that is stuck must not keep our own records off the disk.
+fn backend_dumps(groups: &[Arc<GroupState>]) -> Result<Vec<Option<Dump>>> {
+    let controls: Vec<_> = groups.iter().map(|group| group.control.clone()).collect();
+    let dumps = thread::run_with_timeout("dump", BACKEND_DUMP_TIMEOUT, move || {
+        controls.iter().map(|control| control.upgrade()?.backend_dump()).collect()
+    })?;
+    Ok(dumps.unwrap_or_else(|| vec![None; groups.len()]))
 }
 
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let draft = path.with_file_name(format!(".{:x}.draft", wire::nonce()));
-    let attempt = || -> io::Result<()> {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut file = File::create_new(&draft)?;
-        file.write_all(bytes)?;
-        file.sync_data()?;
-        fs::rename(&draft, path)
-    };
-    attempt().map_err(|cause| {
+/// A group's name may hold any character. The file's name has its letters and digits, and if that
+/// loses anything, a hash of the whole name.
+fn file_name(group: &GroupInfo) -> String {
+    let words = group.name.split(|c: char| !c.is_ascii_alphanumeric());
+    let mut stem = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    stem.truncate(MAX_GROUP_NAME_IN_FILE_NAME);
+    if stem != group.name {
+        let hash = group.name.bytes().fold(0, |hash, byte| hash::mix(hash, byte.into()));
+        stem += &format!(".{:08x}", hash >> 32);
+    }
+    format!("rank-{}.{stem}.json", group.job_rank())
+}
+
+fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = path.with_file_name(format!(".{:x}.draft", hash::nonce()));
+    write_and_rename(&draft, path, bytes).map_err(|cause| {
         let _ = fs::remove_file(&draft);
         Error::system(format_args!("write the dump {}", path.display()), cause)
     })
+}
+
+fn write_and_rename(draft: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // The folder was made at start-up, but may have been cleaned away during a long job.
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
+    let mut file = File::create_new(draft)?;
+    file.write_all(bytes)?;
+    file.sync_data()?;
+    fs::rename(draft, path)
 }

@@ -2,71 +2,101 @@
 
 use std::sync::Arc;
 
-use rankwise_backend::{DType, Direction, Error, OpKind, Result};
+use rankwise_backend::{DType, DeviceId, Direction, Error, OpKind, Result};
 use serde_json::{Map, Value, json};
 
-use crate::state::State;
-use crate::state::recorder::Record;
-use crate::state::summary::{Data, Summary};
+use crate::op::{Shape, Summary};
+use crate::record::Record;
+use crate::state::{GroupInfo, GroupState};
 
-pub(super) fn pickle(groups: &[Arc<State>]) -> Result<Vec<u8>> {
-    let (mut config, mut entries, mut ever) = (Map::new(), Vec::new(), 0);
-    for (id, state) in groups.iter().enumerate() {
-        let ranks = format!("{:?}", state.members);
-        config.insert(
-            state.name.clone(),
-            json!({ "name": state.name, "desc": "rankwise", "ranks": ranks }),
-        );
-        let (records, to_unix_ns) = (state.recorder.records(0), state.recorder.calibrate());
-        ever += records.last().map_or(0, |last| last.sequence as usize);
-        entries.extend(
-            records
-                .iter()
-                .filter_map(|record| entry(state, id, record, to_unix_ns(record.started))),
-        );
-        ever -= records.iter().filter(|record| shape(state, record).is_none()).count();
+/// The version of PyTorch's format that is written.
+const FORMAT_VERSION: &str = "2.10";
+
+pub(super) fn pickle(groups: &[Arc<GroupState>]) -> Result<Vec<u8>> {
+    let mut configs = Map::new();
+    let mut entries = Vec::new();
+    let mut overwritten = 0;
+    for (group_index, group) in groups.iter().enumerate() {
+        let name = &group.info.name;
+        let ranks = format!("{:?}", group.info.members);
+        configs.insert(name.clone(), json!({ "name": name, "desc": "rankwise", "ranks": ranks }));
+
+        let records = group.recorder.records_from(0);
+        let calibration = group.recorder.calibrate();
+        overwritten += records.last().map_or(0, |last| last.sequence as usize - records.len());
+        for record in &records {
+            if let Some(call) = TorchCall::of(record.summary, &group.info) {
+                let started_ns = calibration.unix_ns(record.started_ticks);
+                entries.push(entry(group, group_index, record, &call, started_ns));
+            }
+        }
     }
+    // The tool lines the ranks up by `record_id`, as if each rank had one ring for all its groups.
     entries.sort_by_key(|entry| entry["time_created_ns"].as_u64());
-    // The tool lines the ranks up by this, as if each had one ring for all its groups.
-    for (record_id, entry) in (ever - entries.len()..).zip(&mut entries) {
-        entry["record_id"] = record_id.into();
+    for (index, entry) in entries.iter_mut().enumerate() {
+        entry["record_id"] = (overwritten + index).into();
     }
-    let dump =
-        json!({ "version": "2.10", "pg_config": config, "pg_status": {}, "entries": entries });
-    serde_pickle::to_vec(&dump, Default::default())
+    let dump = json!({
+        "version": FORMAT_VERSION,
+        "pg_config": configs,
+        "pg_status": {},
+        "entries": entries,
+    });
+    serde_pickle::to_vec(&dump, serde_pickle::SerOptions::new())
         .map_err(|cause| Error::system("pickle a dump", cause))
 }
 
-/// The tool's name for an operation, and the lengths of its input and output.
-fn shape(state: &State, record: &Record) -> Option<(String, DType, [usize; 2])> {
-    let (rank, size) = (state.rank, state.members.len());
-    Some(match record.summary {
-        Summary::Barrier => ("barrier".into(), DType::U8, [0; 2]),
-        Summary::Transfer { direction: Direction::Send, peer, data, .. } => {
-            (format!("send {rank}->{peer}"), data.0, [data.1; 2])
-        }
-        Summary::Transfer { peer, data, .. } => {
-            (format!("recv {rank}<-{peer}"), data.0, [data.1; 2])
-        }
-        Summary::Collective { kind, data: Data(dtype, count), .. } => {
-            let name = kind.to_string();
-            let lengths = match kind {
-                // The tool would take counts that differ for a mismatch.
-                _ if name.ends_with("_uneven") => [0; 2],
-                OpKind::AllGather | OpKind::Gather => [count, count * size],
-                OpKind::ReduceScatter | OpKind::Scatter => [count * size, count],
-                OpKind::AllToAll => [count * size; 2],
-                _ => [count; 2],
-            };
-            (name.trim_end_matches("_uneven").into(), dtype, lengths)
-        }
-        Summary::Batch { .. } | Summary::Destroy | Summary::Replay => return None,
-    })
+/// An operation in the tool's terms.
+struct TorchCall {
+    name: String,
+    dtype: DType,
+    input_len: usize,
+    output_len: usize,
 }
 
-fn entry(state: &State, group_id: usize, record: &Record, started_ns: u64) -> Option<Value> {
-    let (name, dtype, [input, output]) = shape(state, record)?;
-    let dtype = match dtype {
+impl TorchCall {
+    /// Returns `None` for what the tool has no name for.
+    fn of(summary: Summary, group: &GroupInfo) -> Option<Self> {
+        match summary {
+            Summary::Collective { kind, shape, .. } => {
+                Some(Self::collective(kind, shape, group.size()))
+            }
+            Summary::Transfer { direction, peer, shape, .. } => {
+                let name = match direction {
+                    Direction::Send => format!("send {}->{peer}", group.rank),
+                    Direction::Recv => format!("recv {}<-{peer}", group.rank),
+                };
+                Some(Self {
+                    name,
+                    dtype: shape.dtype,
+                    input_len: shape.count,
+                    output_len: shape.count,
+                })
+            }
+            Summary::Barrier => {
+                Some(Self { name: "barrier".into(), dtype: DType::U8, input_len: 0, output_len: 0 })
+            }
+            Summary::Batch { .. } | Summary::Destroy | Summary::Replay => None,
+        }
+    }
+
+    fn collective(kind: OpKind, Shape { dtype, count }: Shape, size: usize) -> Self {
+        let name = kind.to_string();
+        if let Some(name) = name.strip_suffix("_uneven") {
+            // The tool would take counts that differ between ranks for a mismatch.
+            return Self { name: name.into(), dtype, input_len: 0, output_len: 0 };
+        }
+        let input_is_divided =
+            matches!(kind, OpKind::ReduceScatter | OpKind::Scatter | OpKind::AllToAll);
+        let output_is_divided =
+            matches!(kind, OpKind::AllGather | OpKind::Gather | OpKind::AllToAll);
+        let len = |is_divided| if is_divided { count * size } else { count };
+        Self { name, dtype, input_len: len(input_is_divided), output_len: len(output_is_divided) }
+    }
+}
+
+fn torch_dtype(dtype: DType) -> &'static str {
+    match dtype {
         DType::I8 => "Char",
         DType::U8 => "Byte",
         DType::I32 => "Int",
@@ -77,31 +107,44 @@ fn entry(state: &State, group_id: usize, record: &Record, started_ns: u64) -> Op
         DType::BF16 => "BFloat16",
         DType::F32 => "Float",
         _ => "Double",
-    };
-    let (is_collective, is_completed) =
-        (record.summary.is_collective(), record.sequence <= state.recorder.completed());
-    let frame = json!({ "name": record.summary.to_string(), "filename": record.location.file(), "line": record.location.line() });
-    Some(json!({
-        "pg_id": group_id,
-        "process_group": [state.name, "rankwise"],
+    }
+}
+
+fn entry(
+    group: &GroupState,
+    group_index: usize,
+    record: &Record,
+    call: &TorchCall,
+    started_ns: u64,
+) -> Value {
+    let is_collective = record.summary.is_collective();
+    let is_completed = record.sequence <= group.recorder.last_completed();
+    // The tool accepts only the names of PyTorch's own backends.
+    let backend = if group.info.device == DeviceId::HOST { "gloo" } else { "nccl" };
+    json!({
+        "pg_id": group_index,
+        "process_group": [group.info.name, "rankwise"],
         "thread_id": "0",
         "thread_name": "",
-        "collective_seq_id": if is_collective { record.position } else { 0 },
-        "p2p_seq_id": if is_collective { 0 } else { record.position },
+        "collective_seq_id": if is_collective { record.number_in_channel } else { 0 },
+        "p2p_seq_id": if is_collective { 0 } else { record.number_in_channel },
         "op_id": record.sequence,
-        // It knows only PyTorch's own libraries.
-        "profiling_name": format!("{}:{name}", if state.device.kind() == "host" { "gloo" } else { "nccl" }),
+        "profiling_name": format!("{backend}:{}", call.name),
         "time_created_ns": started_ns,
         "time_discovered_started_ns": started_ns,
         "time_discovered_completed_ns": null,
-        "input_sizes": [[input]],
-        "input_dtypes": [dtype],
-        "output_sizes": [[output]],
-        "output_dtypes": [dtype],
+        "input_sizes": [[call.input_len]],
+        "input_dtypes": [torch_dtype(call.dtype)],
+        "output_sizes": [[call.output_len]],
+        "output_dtypes": [torch_dtype(call.dtype)],
         "state": if is_completed { "completed" } else { "started" },
         "retired": is_completed,
         "timeout_ms": record.timeout.map_or(0, |timeout| timeout.as_millis() as u64),
         "is_p2p": !is_collective,
-        "frames": [frame],
-    }))
+        "frames": [{
+            "name": record.summary.to_string(),
+            "filename": record.location.file(),
+            "line": record.location.line(),
+        }],
+    })
 }

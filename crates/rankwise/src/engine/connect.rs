@@ -1,112 +1,140 @@
-//! Having the backend make the communicator, once the members have met.
+//! Has the backend make its communicator, after the rendezvous.
 
-use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rankwise_backend::{CommBackend, Deadline, Error, Init, KeyValue, Result};
+use rankwise_backend::{AnyComm, CommBackend, Deadline, Error, Init, KeyValue, Result};
 use rankwise_store::Store;
 
-use super::{Engine, Interrupt, renumber};
-use crate::meeting::{blame_self, failure_key};
-use crate::pytorch::PyTorch;
-use crate::state::State;
-use crate::wire::{self, WireError};
+use super::Communicator;
+use crate::job::PyTorchStore;
+use crate::state::{CallResult, GroupState};
+use crate::store::{self, WireError};
+use crate::util::error::as_seen_by_peers;
 
-impl<B: CommBackend> Engine<B> {
-    /// Makes the communicator from scratch.
-    pub fn create(&self, timeout: Option<Duration>, interrupt: Interrupt<'_>) -> Result<()> {
-        self.connect(timeout, interrupt, |init| self.family.backend.create(init))
+/// Returns an error when a wait should be given up.
+pub(crate) type Interrupt<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
+impl Communicator {
+    /// Connects with the backend's `create`.
+    pub fn create(&self, timeout: Option<Duration>, interrupt: Interrupt<'_>) -> CallResult<()> {
+        self.connect(timeout, interrupt, &|init| self.context.backend.create(init))
     }
 
-    /// Runs the backend's own set-up. If it fails on one member, the group fails on all.
+    /// Connects with `make_comm`, which calls the backend. If that fails on one member, the group fails
+    /// on all.
     pub fn connect(
         &self,
         timeout: Option<Duration>,
         interrupt: Interrupt<'_>,
-        set_up: impl FnOnce(&Init<'_>) -> Result<B::Comm>,
-    ) -> Result<()> {
+        make_comm: &dyn Fn(&Init<'_>) -> Result<AnyComm>,
+    ) -> CallResult<()> {
         let state = &self.state;
-        let comm = self.set_up(timeout, interrupt, set_up);
-        let comm = comm.map_err(|error| {
-            self.fail(error.context(format_args!("cannot form group {:?}", state.name)))
-        })?;
-        let _ = self.comm.set(Arc::new(comm));
-        fence(Ordering::SeqCst);
-        if state.poison().is_some() {
-            self.start_abort();
-        }
-        Ok(())
-    }
+        let watch = ConnectWatch::new(state, interrupt);
+        let check = || watch.check();
+        let deadline = Deadline::new(timeout).or_when(&check);
+        let store = BackendStore { state, deadline: &deadline };
+        let info = &state.info;
+        let mut init = Init::new(&info.name, info.rank, &info.members, &store, &deadline);
+        init.device = self.context.device.runtime();
+        init.hints = &self.context.hints;
 
-    fn set_up(
-        &self,
-        timeout: Option<Duration>,
-        interrupt: Interrupt<'_>,
-        backend: impl FnOnce(&Init<'_>) -> Result<B::Comm>,
-    ) -> Result<B::Comm> {
-        let (state, store) = (&*self.state, &*self.state.monitor.job.store);
-        // Apart from the monitor, which says nothing of a link that is unused.
-        let failure_key = failure_key(&state.name);
-        let (looked, interruption) = (Mutex::new(Instant::now()), OnceLock::new());
-        let look = || {
-            state.alive().and_then(|()| interrupt())?;
-            if looked.lock().elapsed() < state.pace().pause() {
-                return Ok(());
+        match self.context.device.bind().and_then(|()| make_comm(&init)) {
+            Ok(backend_comm) => {
+                self.backend_comm.get_or_init(|| Arc::new(backend_comm));
+                state.connected();
+                Ok(())
             }
-            *looked.lock() = Instant::now();
-            wire::read::<WireError>(store, &failure_key)?
-                .map_or(Ok(()), |failure| Err(failure.into()))
-        };
-        let give_up = || look().map_err(|error: Error| interruption.get_or_init(|| error).clone());
-        let deadline = Deadline::new(timeout).or_when(&give_up);
-        let scratch = Scratch { state, deadline: &deadline };
-        let mut init = Init::new(&state.name, state.rank, &state.members, &scratch, &deadline);
-        (init.device, init.hints) = (self.family.device.runtime(), &self.family.hints);
-
-        self.family.device.bind().and_then(|()| backend(&init)).map_err(|error| {
-            // An interruption already has the job's numbering.
-            let error =
-                interruption.get().cloned().unwrap_or_else(|| renumber(error, &state.members));
-            let report = WireError::from(&blame_self(error.clone(), state.job_rank()));
-            state.keys.lock().insert(failure_key.clone());
-            // An earlier failure elsewhere is probably the cause of this one.
-            wire::propose(store, &failure_key, &report)
-                .ok()
-                .filter(|first| *first != report)
-                .map_or(error, Into::into)
-        })
+            Err(error) => {
+                // A backend names ranks of the group, but an interruption has those of the job.
+                let error = watch.interruption.into_inner().unwrap_or(info.with_job_ranks(error));
+                let error = share_connect_error(state, error);
+                Err(self.fail(&error.context(format_args!("cannot form group {:?}", info.name))))
+            }
+        }
     }
 }
 
-struct Scratch<'a> {
-    state: &'a State,
+/// Tells the other members that this one will not connect. Returns the first such error of any member,
+/// which is probably the cause of the later ones.
+fn share_connect_error(state: &GroupState, error: Error) -> Error {
+    let own = WireError::from(&as_seen_by_peers(error.clone(), state.info.job_rank()));
+    match store::propose(state.job.store(), &state.info.keys().connect_error(), &own) {
+        Ok(first) if first != own => first.to_error(),
+        _ => error,
+    }
+}
+
+/// Looks for reasons to stop connecting.
+struct ConnectWatch<'a> {
+    state: &'a GroupState,
+    interrupt: Interrupt<'a>,
+    last_store_read: Mutex<Instant>,
+    /// The first reason that was found.
+    interruption: OnceLock<Error>,
+}
+
+impl<'a> ConnectWatch<'a> {
+    fn new(state: &'a GroupState, interrupt: Interrupt<'a>) -> Self {
+        let last_store_read = Mutex::new(Instant::now());
+        Self { state, interrupt, last_store_read, interruption: OnceLock::new() }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.find_reason().map_err(|error| self.interruption.get_or_init(|| error).clone())
+    }
+
+    fn find_reason(&self) -> Result<()> {
+        let state = self.state;
+        state.check_now()?;
+        (self.interrupt)()?;
+        if self.last_store_read.lock().elapsed() < state.job.poll_rate().period() {
+            return Ok(());
+        }
+        *self.last_store_read.lock() = Instant::now();
+        // The key is read here since the monitor does not pass on the failure of a link on standby.
+        match store::read::<WireError>(state.job.store(), &state.info.keys().connect_error())? {
+            Some(error) => Err(error.to_error()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The part of the store that a backend sees while it connects.
+struct BackendStore<'a> {
+    state: &'a GroupState,
     deadline: &'a Deadline<'a>,
 }
 
-impl Scratch<'_> {
-    fn locate(&self, key: &str) -> (&dyn Store, String) {
-        let job = &self.state.monitor.job;
-        match &job.pytorch {
-            Some(PyTorch(store)) => (&**store, PyTorch::key(key)),
-            None => (&*job.store, wire::key(&self.state.name, format_args!("backend/{key}"))),
+impl BackendStore<'_> {
+    fn store(&self) -> &dyn Store {
+        match &self.state.job.info.pytorch {
+            Some(PyTorchStore(store)) => &**store,
+            None => self.state.job.store(),
+        }
+    }
+
+    fn full_key(&self, key: &str) -> String {
+        match &self.state.job.info.pytorch {
+            Some(_) => PyTorchStore::backend_key(key),
+            None => self.state.info.keys().backend(key),
         }
     }
 }
 
-impl KeyValue for Scratch<'_> {
+impl KeyValue for BackendStore<'_> {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        let (store, key) = self.locate(key);
-        self.state.keys.lock().insert(key.clone());
-        store.set(&key, value)
+        let key = self.full_key(key);
+        self.state.delete_with_group(key.clone());
+        self.store().set(&key, value)
     }
 
     fn wait(&self, key: &str) -> Result<Vec<u8>> {
-        let (store, key) = self.locate(key);
+        let key = self.full_key(key);
         loop {
             self.deadline.check()?;
-            if let Some(value) = store.wait(&key, self.state.pace().pause())? {
+            if let Some(value) = self.store().wait(&key, self.state.job.poll_rate().period())? {
                 return Ok(value);
             }
         }

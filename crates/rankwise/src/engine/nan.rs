@@ -1,34 +1,20 @@
-//! The opt-in check for NaNs in what a rank contributes.
+//! The opt-in check for NaNs in the data that a rank contributes.
 
 use half::{bf16, f16};
 use rankwise_backend::{DType, Direction, Element, Error, ErrorKind, Op, RawBuffer, Result};
 
-use crate::Device;
+use crate::memory::Device;
 
-/// How much is copied from a device at a time.
-const CHUNK: usize = 1 << 20;
+/// How many elements are copied from a device at a time.
+const CHUNK_LEN: usize = 1 << 20;
 
+/// Fails if an input of `op` holds a NaN. `rank` is this rank in the group.
+///
 /// # Safety
-/// The operation's buffers are valid, and ready in the order of the stream of `device`.
+/// The inputs are valid and aligned memory of `device`, and its stream is ordered after their writes.
 pub(super) unsafe fn check(op: &Op<'_>, rank: usize, device: &Device) -> Result<()> {
-    let inputs = match *op {
-        Op::AllReduce { input, .. }
-        | Op::Reduce { input, .. }
-        | Op::AllGather { input, .. }
-        | Op::ReduceScatter { input, .. }
-        | Op::AllToAll { input, .. }
-        | Op::Gather { input, .. }
-        | Op::Scatter { input, .. } => vec![input],
-        Op::Broadcast { buffer, root } if root == rank => vec![buffer],
-        Op::Transfers(all) => all
-            .iter()
-            .filter(|one| one.direction == Direction::Send)
-            .map(|one| one.buffer)
-            .collect(),
-        _ => Vec::new(),
-    };
-    for input in inputs {
-        // SAFETY: the caller's contract, passed on.
+    for input in inputs(op, rank) {
+        // SAFETY: the caller vouches for the memory, and each arm reads it as its own element type.
         let found = unsafe {
             match input.dtype() {
                 DType::F16 => find(input, device, f16::is_nan)?,
@@ -46,6 +32,26 @@ pub(super) unsafe fn check(op: &Op<'_>, rank: usize, device: &Device) -> Result<
     Ok(())
 }
 
+fn inputs(op: &Op<'_>, rank: usize) -> Vec<RawBuffer> {
+    match *op {
+        Op::AllReduce { input, .. }
+        | Op::Reduce { input, .. }
+        | Op::AllGather { input, .. }
+        | Op::ReduceScatter { input, .. }
+        | Op::AllToAll { input, .. }
+        | Op::Gather { input, .. }
+        | Op::Scatter { input, .. } => vec![input],
+        Op::Broadcast { buffer, root } if root == rank => vec![buffer],
+        Op::Transfers(transfers) => {
+            let sends = transfers.iter().filter(|transfer| transfer.direction == Direction::Send);
+            sends.map(|send| send.buffer).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// The index of the first NaN.
+///
 /// # Safety
 /// As for [`check`], and `input` holds elements of `T`.
 unsafe fn find<T: Element>(
@@ -54,21 +60,18 @@ unsafe fn find<T: Element>(
     is_nan: fn(T) -> bool,
 ) -> Result<Option<usize>> {
     let mut copy = Vec::new();
-    for start in (0..input.len()).step_by(CHUNK) {
-        let chunk = input.slice(start..start + CHUNK);
-        // SAFETY: the caller vouches for the memory, which validation found aligned.
-        let values: &[T] = unsafe {
-            match device.runtime() {
-                None => bytemuck::cast_slice(chunk.as_bytes()),
-                Some(runtime) => {
-                    copy.resize(chunk.len(), T::zeroed());
-                    runtime.download(
-                        bytemuck::cast_slice_mut(&mut copy),
-                        chunk.ptr(),
-                        device.stream(),
-                    )?;
-                    &copy
-                }
+    for start in (0..input.len()).step_by(CHUNK_LEN) {
+        let chunk = input.slice(start..start + CHUNK_LEN);
+        let values: &[T] = match device.runtime() {
+            // SAFETY: the bytes must be valid host memory that nothing writes. The caller promises
+            // that of the whole input, and the device is the host.
+            None => bytemuck::cast_slice(unsafe { chunk.as_bytes() }),
+            Some(runtime) => {
+                copy.resize(chunk.len(), T::zeroed());
+                let bytes = bytemuck::cast_slice_mut(&mut copy);
+                // SAFETY: the source must be device memory as long as `bytes`, which was sized to it.
+                unsafe { runtime.download(bytes, chunk.ptr(), device.stream()) }?;
+                &copy
             }
         };
         if let Some(index) = values.iter().position(|&value| is_nan(value)) {

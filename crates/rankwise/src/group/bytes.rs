@@ -1,12 +1,9 @@
-//! Byte strings whose length the other ranks do not know: first the length, then the bytes.
+//! Byte strings whose length the other ranks do not know: first the length goes, then the bytes.
 
-use rankwise_backend::{CommBackend, DType, Element, Result};
+use rankwise_backend::{CommBackend, DType, Result};
 
-use super::ProcessGroup;
-use crate::engine::{Call, Turn};
-use crate::request::{Apart, Collective, InPlace, Transfers};
-use crate::state::summary::Compound;
-use crate::{DeviceBuffer, invalid};
+use super::{GroupHandle, ProcessGroup};
+use crate::op::{Collective, Composite, InPlace, OutOfPlace, Transfers};
 
 /// # Byte strings
 ///
@@ -14,103 +11,83 @@ use crate::{DeviceBuffer, invalid};
 impl<B: CommBackend> ProcessGroup<B> {
     /// Returns the root's `bytes`; the other ranks' are ignored.
     #[track_caller]
+    #[doc(alias = "broadcast_object_list")]
     pub fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>> {
-        let valid = self.engine.seat.check_rank("root", root).map(drop);
-        self.converse(Compound::BroadcastBytes, valid, |turn, call| {
-            let mut len = self.stage(&[bytes.len() as u64])?;
-            turn.submit(call, InPlace(Collective::Broadcast { root }, &mut len))?;
-            let len = fetch::<B, u64>(turn, &len)?[0];
-            let mut data = if self.rank() == root { self.stage(bytes)? } else { self.room(len)? };
-            turn.submit(call, InPlace(Collective::Broadcast { root }, &mut data))?;
-            fetch(turn, &data)
-        })
+        self.handle.broadcast_bytes(bytes, root)
     }
 
     /// Returns every rank's `bytes`, in rank order.
     #[track_caller]
+    #[doc(alias = "all_gather_object")]
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.converse(Compound::AllGatherBytes, Ok(()), |turn, call| {
-            let lens = self.gather_words(turn, call, &[bytes.len() as u64])?;
-            let counts: Vec<_> = lens.iter().map(|&len| len as usize).collect();
-            let mut all = self.room(lens.iter().copied().fold(0, u64::saturating_add))?;
-            let gather = Collective::AllGather { counts: Some(counts.as_slice().into()) };
-            turn.submit(call, Apart(gather, self.stage(bytes)?, &mut all))?;
-            let mut all = fetch::<B, u8>(turn, &all)?.into_iter();
-            Ok(counts.iter().map(|&count| all.by_ref().take(count).collect()).collect())
-        })
+        self.handle.all_gather_bytes(bytes)
     }
 
     /// Sends `bytes` to rank `to`, which calls [`recv_bytes`](Self::recv_bytes).
     #[track_caller]
     pub fn send_bytes(&self, bytes: &[u8], to: usize) -> Result<()> {
-        self.converse(Compound::SendBytes, self.check_other(to), |turn, call| {
-            turn.submit(call, Transfers::send(self.stage(&[bytes.len() as u64])?, to))?;
-            turn.submit(call, Transfers::send(self.stage(bytes)?, to))?;
-            turn.synchronize()
-        })
+        self.handle.send_bytes(bytes, to)
     }
 
     /// Returns what rank `from` gave to [`send_bytes`](Self::send_bytes).
     #[track_caller]
     pub fn recv_bytes(&self, from: usize) -> Result<Vec<u8>> {
-        self.converse(Compound::RecvBytes, self.check_other(from), |turn, call| {
-            let mut len = self.stage(&[0_u64])?;
-            turn.submit(call, Transfers::recv(&mut len, from))?;
-            let mut data = self.room(fetch::<B, u64>(turn, &len)?[0])?;
-            turn.submit(call, Transfers::recv(&mut data, from))?;
-            fetch(turn, &data)
-        })
-    }
-
-    pub(super) fn check_other(&self, peer: usize) -> Result<()> {
-        if self.engine.seat.check_rank("peer", peer)? == self.rank() {
-            return Err(invalid(
-                "the peer is this rank; a rank can send to itself only in a batch",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Runs several operations with no other thread's in between. A rank that stopped half way
-    /// would leave its peers waiting, so any error after `arguments` fails the group.
-    #[track_caller]
-    pub(super) fn converse<R>(
-        &self,
-        compound: Compound,
-        arguments: Result<()>,
-        steps: impl FnOnce(&Turn<'_, B>, &Call<'_>) -> Result<R>,
-    ) -> Result<R> {
-        let (name, call) =
-            (compound.name(), &Call { within: Some(compound), ..self.options.call() });
-        arguments.map_err(|error| call.refusal(name, error))?;
-        let turn = self.engine.turn()?;
-        steps(&turn, call).map_err(|error| self.engine.fail(call.refusal(name, error)))
-    }
-
-    pub(super) fn gather_words(
-        &self,
-        turn: &Turn<'_, B>,
-        call: &Call<'_>,
-        own: &[u64],
-    ) -> Result<Vec<u64>> {
-        let mut all = DeviceBuffer::scratch(self.device(), DType::U64, own.len() * self.size())?;
-        turn.submit(
-            call,
-            Apart(Collective::AllGather { counts: None }, self.stage(own)?, &mut all),
-        )?;
-        fetch(turn, &all)
-    }
-
-    fn stage<T: Element>(&self, values: &[T]) -> Result<DeviceBuffer> {
-        DeviceBuffer::from_slice(self.device(), values)
-    }
-
-    fn room(&self, bytes: u64) -> Result<DeviceBuffer> {
-        DeviceBuffer::scratch(self.device(), DType::U8, bytes as usize)
+        self.handle.recv_bytes(from)
     }
 }
 
-fn fetch<B: CommBackend, T: Element>(turn: &Turn<'_, B>, buffer: &DeviceBuffer) -> Result<Vec<T>> {
-    turn.synchronize()?;
-    buffer.to_vec()
+impl GroupHandle {
+    #[track_caller]
+    fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>> {
+        let group = self.comm.rank_info;
+        self.run_composite(Composite::BroadcastBytes, group.check_rank("root", root), |call| {
+            let mut len = call.upload(&[bytes.len() as u64])?;
+            call.run(&mut InPlace::new(Collective::Broadcast { root }, &mut len))?;
+            let len = call.download::<u64>(&len)?[0] as usize;
+            let mut data = if group.rank == root {
+                call.upload(bytes)?
+            } else {
+                call.scratch(DType::U8, len)?
+            };
+            call.run(&mut InPlace::new(Collective::Broadcast { root }, &mut data))?;
+            call.download(&data)
+        })
+    }
+
+    #[track_caller]
+    fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.run_composite(Composite::AllGatherBytes, Ok(()), |call| {
+            let lens = call.all_gather_words(&[bytes.len() as u64])?;
+            let counts: Vec<_> = lens.iter().map(|&len| len as usize).collect();
+            let total = counts.iter().copied().fold(0, usize::saturating_add);
+            let mut all = call.scratch(DType::U8, total)?;
+            let all_gather = Collective::AllGather { counts: Some(counts.as_slice().into()) };
+            call.run(&mut OutOfPlace::new(all_gather, call.upload(bytes)?, &mut all))?;
+            let mut all = call.download::<u8>(&all)?.into_iter();
+            Ok(counts.iter().map(|&count| all.by_ref().take(count).collect()).collect())
+        })
+    }
+
+    #[track_caller]
+    fn send_bytes(&self, bytes: &[u8], to: usize) -> Result<()> {
+        let peer_check = self.comm.rank_info.check_other_rank(to);
+        self.run_composite(Composite::SendBytes, peer_check, |call| {
+            call.run(&mut Transfers::send(call.upload(&[bytes.len() as u64])?, to))?;
+            call.run(&mut Transfers::send(call.upload(bytes)?, to))?;
+            call.guard.synchronize()
+        })
+    }
+
+    #[track_caller]
+    fn recv_bytes(&self, from: usize) -> Result<Vec<u8>> {
+        let peer_check = self.comm.rank_info.check_other_rank(from);
+        self.run_composite(Composite::RecvBytes, peer_check, |call| {
+            let mut len = call.upload(&[0_u64])?;
+            call.run(&mut Transfers::recv(&mut len, from))?;
+            let len = call.download::<u64>(&len)?[0] as usize;
+            let mut data = call.scratch(DType::U8, len)?;
+            call.run(&mut Transfers::recv(&mut data, from))?;
+            call.download(&data)
+        })
+    }
 }

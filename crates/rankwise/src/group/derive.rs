@@ -1,16 +1,22 @@
-//! Groups that are made from a group.
+//! `split` and `subgroup`, which make a group from some members of another.
 
-use std::sync::Arc;
+use rankwise_backend::{
+    AnyComm, Child, CommBackend, Deadline, Error, ErrorKind, Init, Result, Split,
+};
 
-use rankwise_backend::{Child, CommBackend, Deadline, Error, ErrorKind, Result, Split};
+use super::composite::CompositeCall;
+use super::{GroupHandle, ProcessGroup};
+use crate::dump::ExitRecord;
+use crate::engine::{CommConfig, OwnedComm};
+use crate::op::Composite;
+use crate::rendezvous::{self, JoinConfig};
+use crate::state::{CallError, CallResult, Lifecycle};
+use crate::store::rendezvous_round_key;
+use crate::util::error::invalid_argument;
+use crate::util::hash;
 
-use super::ProcessGroup;
-use crate::engine::{Call, Engine, Interrupt, Options, Turn, fingerprint};
-use crate::link::Pair;
-use crate::meeting::{Meeting, Terms, round_key};
-use crate::monitor::Farewell;
-use crate::state::summary::Compound;
-use crate::{Link, invalid};
+/// A group's name lists its ranks up to this many. For more it has a hash of the list.
+const MAX_RANKS_IN_NAME: usize = 8;
 
 /// # Derived groups
 ///
@@ -19,143 +25,169 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// Divides the group. All ranks call this; those that give the same `color` get a group together,
     /// ordered by `key` and then by their rank here. A rank with no colour gets none.
     #[track_caller]
+    #[doc(alias = "MPI_Comm_split", alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
-        self.converse(Compound::Split, self.check_derivable(), |turn, call| {
-            let own = [color.is_some().into(), color.unwrap_or(0), key].map(|word| word as u64);
-            let words = self.gather_words(turn, call, &own)?;
-            let (all, _) = words.as_chunks::<3>();
-            let Some(color) = color else { return self.sit_out_split(turn, call).map(|()| None) };
+        Ok(self.handle.split(SplitArguments { color, key })?.map(Self::new))
+    }
+
+    /// Makes a group of `ranks`, in that order. They alone call this, all with the same list.
+    #[track_caller]
+    #[doc(alias = "new_group", alias = "MPI_Comm_create_group")]
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        self.handle.subgroup(ranks).map(Self::new)
+    }
+}
+
+/// What one rank has passed to `split`.
+#[derive(Clone, Copy)]
+struct SplitArguments {
+    color: Option<usize>,
+    key: usize,
+}
+
+impl SplitArguments {
+    /// Returns every rank's arguments, in rank order.
+    fn all_gather(self, call: &CompositeCall<'_>) -> CallResult<Vec<Self>> {
+        let own = [self.color.is_some().into(), self.color.unwrap_or(0) as u64, self.key as u64];
+        let words = call.all_gather_words(&own)?;
+        let from_words = |&[has_color, color, key]: &[u64; 3]| Self {
+            color: (has_color != 0).then_some(color as usize),
+            key: key as usize,
+        };
+        Ok(words.as_chunks().0.iter().map(from_words).collect())
+    }
+}
+
+impl GroupHandle {
+    #[track_caller]
+    fn split(&self, own: SplitArguments) -> Result<Option<Self>> {
+        self.run_composite(Composite::Split, self.check_derivable(), |call| {
+            let all = own.all_gather(call)?;
+            let parent = call.guard.backend_comm();
+            let Some(color) = own.color else {
+                self.split_without_child(parent)?;
+                return Ok(None);
+            };
             let mut ranks: Vec<_> =
-                (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
-            ranks.sort_by_key(|&rank| all[rank][2]);
-            let backend = &self.engine.family.backend;
-            // The members are in the name, since ranks that finish one split early start the next.
-            let name = format!("color {color} of {}", list(&ranks));
-            let group = self.derive(&name, &ranks, |engine, status| {
-                engine.connect(call.options.timeout, status, |init| {
-                    let split = Split::new(Some(Child::new(*init, &ranks)), init.deadline);
-                    match backend.split(turn.comm(), &split) {
-                        Err(error) if error.kind() == ErrorKind::Unsupported => {
-                            backend.create(init)
-                        }
-                        child => child?.ok_or_else(|| invalid("the backend's split gave no child")),
-                    }
-                })
-            });
-            group.map(Some)
+                (0..all.len()).filter(|&rank| all[rank].color == own.color).collect();
+            ranks.sort_by_key(|&rank| all[rank].key);
+            // The name lists the members, since ranks that finish one split early may start the next.
+            let name = format!("color {color} of {}", name_of_ranks(&ranks));
+            let child =
+                self.derive(&name, &ranks, &|init| self.split_backend(parent, init, &ranks))?;
+            Ok(Some(child))
         })
     }
 
-    fn sit_out_split(&self, turn: &Turn<'_, B>, call: &Call<'_>) -> Result<()> {
-        let status = || self.engine.state.alive();
-        let deadline = Deadline::new(call.options.timeout).or_when(&status);
-        match self.engine.family.backend.split(turn.comm(), &Split::new(None, &deadline)) {
+    /// Makes the child's communicator with the backend's `split`, or with `create` if it has none.
+    fn split_backend(&self, parent: &AnyComm, init: &Init<'_>, ranks: &[usize]) -> Result<AnyComm> {
+        let backend = &self.comm.context.backend;
+        match backend.split(parent, &Split::new(Some(Child::new(*init, ranks)), init.deadline)) {
+            Ok(Some(child)) => Ok(child),
+            Ok(None) => Err(invalid_argument("the backend's split gave no child")),
+            Err(error) if error.kind() == ErrorKind::Unsupported => backend.create(init),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The backend's `split` is collective, so a rank with no colour has to call it too.
+    fn split_without_child(&self, parent: &AnyComm) -> CallResult<()> {
+        let interrupt = || self.comm.state.check_now();
+        let deadline = Deadline::new(self.options.timeout).or_when(&interrupt);
+        match self.comm.context.backend.split(parent, &Split::new(None, &deadline)) {
             Err(error) if error.kind() != ErrorKind::Unsupported => {
-                Err(self.engine.fail_in("split", error))
+                Err(self.comm.fail_during("split", error))
             }
             _ => Ok(()),
         }
     }
 
-    /// Makes a group of `ranks`, in that order. They alone call this, all with the same list.
     #[track_caller]
-    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+    fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         let call = self.options.call();
-        self.check_derivable()
-            .and_then(|()| self.check_members(ranks))
-            .map_err(|error| call.refusal("subgroup", error))?;
-        self.engine.status()?;
-        self.derive(&list(ranks), ranks, |engine, status| {
-            engine.create(call.options.timeout, status)
-        })
+        let add_context = |error| call.add_context("subgroup", error);
+        self.check_derivable().map_err(add_context)?;
+        self.check_members(ranks).map_err(add_context)?;
+        self.check_not_ended()?;
+        self.derive(&name_of_ranks(ranks), ranks, &|init| self.comm.context.backend.create(init))
     }
 
+    /// Fails if no group or link can be made from this group.
     pub(super) fn check_derivable(&self) -> Result<()> {
+        if self.comm.state.job.info.pytorch.is_none() {
+            return Ok(());
+        }
         let message = "the Python ranks of a PyTorch job cannot take part; build a second group \
                        of the Rust ranks, with ranks and a store of its own";
-        let pytorch = self.engine.family.monitor.job.pytorch.as_ref();
-        pytorch.map_or(Ok(()), |_| Err(Error::new(ErrorKind::Unsupported, message)))
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     fn check_members(&self, ranks: &[usize]) -> Result<()> {
-        let mut listed = vec![false; self.size()];
+        let group = self.comm.rank_info;
+        let mut is_listed = vec![false; group.size];
         for &rank in ranks {
-            if std::mem::replace(&mut listed[self.engine.seat.check_rank("rank", rank)?], true) {
-                return Err(invalid(format!("rank {rank} is listed twice")));
+            group.check_rank("rank", rank)?;
+            if is_listed[rank] {
+                return Err(invalid_argument(format!("rank {rank} is listed twice")));
             }
+            is_listed[rank] = true;
         }
-        if !listed[self.rank()] {
-            let rank = self.rank();
-            return Err(invalid(format!(
-                "rank {rank} is not listed; only the members call subgroup"
-            )));
+        if !is_listed[group.rank] {
+            let message =
+                format!("rank {} is not listed; only the members call subgroup", group.rank);
+            return Err(invalid_argument(message));
         }
         Ok(())
     }
 
-    /// A connection with `peer` that is independent of this group's order. Both call this, and no
-    /// other rank need.
-    ///
-    /// It returns at once and connects in the background. Later calls return the same link.
-    #[track_caller]
-    pub fn link(&self, peer: usize) -> Result<Link<B>> {
-        let call = self.options.call();
-        self.check_derivable()
-            .and_then(|()| self.check_other(peer))
-            .map_err(|error| call.refusal("link", error))?;
-        let mut links = self.owner.links.lock();
-        // Under the lock, so that an abort either is seen here or finds the new link.
-        self.engine.status()?;
-        let pair = match links.get(&peer) {
-            Some(pair) => pair,
-            None => links.entry(peer).or_insert(Arc::new(Pair::connect(self, peer)?)),
-        };
-        Ok(Link::new(pair, &self.options))
-    }
-
-    /// Meets `ranks` of this group, this rank among them, and has `connect` make their communicator.
+    /// Makes a child group of `ranks`, which include this rank. `make_comm` calls the backend.
     fn derive(
         &self,
         name: &str,
         ranks: &[usize],
-        connect: impl FnOnce(&Engine<B>, Interrupt<'_>) -> Result<()>,
+        make_comm: &dyn Fn(&Init<'_>) -> Result<AnyComm>,
     ) -> Result<Self> {
-        let (family, status) = (&self.engine.family, || self.engine.status());
-        let members: Vec<_> = ranks.iter().map(|&rank| self.members()[rank]).collect();
-        let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
-        let deadline = Deadline::new(self.options.timeout).or_when(&status);
-        let name = format!("{}/{name}", self.name());
-        self.engine.state.keys.lock().insert(round_key(&name));
-        let absence = |other: usize| {
-            Ok(Farewell::read(&self.engine.state, ranks[other])?.map(Farewell::explain))
-        };
-        let (store, settings) = (&*family.monitor.job.store, &family.monitor.settings);
-        let terms = Terms { store, info: &family.info, settings, absence: &absence };
-        let meeting = Meeting::attend(terms, &name, (rank, &members), &deadline)?;
-        let engine = Engine::new(
-            family,
-            meeting.name.clone(),
-            rank,
-            members.clone(),
-            None,
-            self.engine.order(),
-        )?;
-        meeting.entrust_keys(&engine.state);
-        connect(&engine, &status)?;
-        Ok(self.adopt(engine))
-    }
+        let parent = &self.comm.state;
+        let store = parent.job.store();
+        let name = format!("{}/{name}", parent.info.name);
+        let members: Vec<_> = ranks.iter().map(|&rank| parent.info.members[rank]).collect();
+        let rank = ranks.iter().take_while(|&&rank| rank != parent.info.rank).count();
+        let interrupt = || self.check_not_ended();
 
-    pub(crate) fn adopt(&self, engine: Arc<Engine<B>>) -> Self {
-        let options = Options { label: None, location: None, ..self.options.clone() };
-        Self::new(engine, self.owner.tenancy.lock().clone(), options)
+        parent.delete_with_group(rendezvous_round_key(&name));
+        let joined = rendezvous::join(&JoinConfig {
+            store,
+            backend: &self.comm.context.backend_info,
+            settings: &parent.job.settings,
+            name: &name,
+            rank,
+            members: &members,
+            deadline: &Deadline::new(self.options.timeout).or_when(&interrupt),
+            why_absent: &|child_rank| {
+                let exit_record = ExitRecord::read(store, &parent.info.name, ranks[child_rank])?;
+                Ok(exit_record.map(ExitRecord::into_error))
+            },
+        })?;
+
+        let config = CommConfig {
+            name: joined.name,
+            rank,
+            members,
+            ancestry: parent.info.ancestry_of_child(),
+            launch_order: self.comm.launch_order(),
+            lifecycle: Lifecycle::new(),
+        };
+        let comm = OwnedComm::new(&self.comm.context, config)?;
+        comm.connect(self.options.timeout, &interrupt, make_comm).map_err(CallError::explain)?;
+        Ok(self.new_child(comm))
     }
 }
 
 /// A short name that differs between lists.
-fn list(ranks: &[usize]) -> String {
-    if ranks.len() <= 8 {
+fn name_of_ranks(ranks: &[usize]) -> String {
+    if ranks.len() <= MAX_RANKS_IN_NAME {
         return format!("{ranks:?}").replace(' ', "");
     }
-    let hash = ranks.iter().fold(0, |hash, &rank| fingerprint::mix(hash, rank as u64));
+    let hash = ranks.iter().fold(0, |hash, &rank| hash::mix(hash, rank as u64));
     format!("[{} ranks {hash:x}]", ranks.len())
 }

@@ -3,10 +3,10 @@
 use rankwise_backend::{CommBackend, ReduceOp, Result};
 
 use super::ProcessGroup;
-use crate::request::{Apart, Barrier, Collective, Counts, InPlace, Transfers};
-use crate::{Batch, Buffer, BufferMut};
+use crate::memory::{Buffer, BufferMut};
+use crate::op::{Barrier, Batch, Collective, Counts, InPlace, OutOfPlace, Transfers};
 
-fn given(counts: &[usize]) -> Counts<'_> {
+fn uneven(counts: &[usize]) -> Counts<'_> {
     Some(counts.into())
 }
 
@@ -19,7 +19,7 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// Replaces `buffer` with the reduction of all ranks' buffers.
     #[track_caller]
     pub fn all_reduce(&self, buffer: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
-        self.submit(InPlace(Collective::AllReduce { op }, buffer))
+        self.handle.run(&mut InPlace::new(Collective::AllReduce { op }, buffer))
     }
 
     /// Writes the reduction of all ranks' inputs to `output`.
@@ -30,10 +30,11 @@ impl<B: CommBackend> ProcessGroup<B> {
         output: &mut (impl BufferMut + ?Sized),
         op: ReduceOp,
     ) -> Result<()> {
-        self.submit(Apart(Collective::AllReduce { op }, input, output))
+        self.handle.run(&mut OutOfPlace::new(Collective::AllReduce { op }, input, output))
     }
 
-    /// Replaces the root's `buffer` with the reduction of all ranks' buffers. The others' stay.
+    /// Replaces the root's `buffer` with the reduction of all ranks' buffers. Other ranks' buffers
+    /// are left as they are.
     #[track_caller]
     pub fn reduce(
         &self,
@@ -41,7 +42,7 @@ impl<B: CommBackend> ProcessGroup<B> {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
-        self.submit(InPlace(Collective::Reduce { op, root }, buffer))
+        self.handle.run(&mut InPlace::new(Collective::Reduce { op, root }, buffer))
     }
 
     /// Writes the reduction of all ranks' inputs to the root's `output`.
@@ -53,13 +54,13 @@ impl<B: CommBackend> ProcessGroup<B> {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
-        self.submit(Apart(Collective::Reduce { op, root }, input, output))
+        self.handle.run(&mut OutOfPlace::new(Collective::Reduce { op, root }, input, output))
     }
 
     /// Replaces `buffer` with the root's.
     #[track_caller]
     pub fn broadcast(&self, buffer: &mut (impl BufferMut + ?Sized), root: usize) -> Result<()> {
-        self.submit(InPlace(Collective::Broadcast { root }, buffer))
+        self.handle.run(&mut InPlace::new(Collective::Broadcast { root }, buffer))
     }
 
     /// Fills the divided `output` with every rank's `input`.
@@ -69,24 +70,29 @@ impl<B: CommBackend> ProcessGroup<B> {
         input: &(impl Buffer + ?Sized),
         output: &mut (impl BufferMut + ?Sized),
     ) -> Result<()> {
-        self.submit(Apart(Collective::AllGather { counts: None }, input, output))
+        self.handle.run(&mut OutOfPlace::new(Collective::AllGather { counts: None }, input, output))
     }
 
     /// Fills the divided `buffer`, in which each rank has written its own part.
     #[track_caller]
     pub fn all_gather_in_place(&self, buffer: &mut (impl BufferMut + ?Sized)) -> Result<()> {
-        self.submit(InPlace(Collective::AllGather { counts: None }, buffer))
+        self.handle.run(&mut InPlace::new(Collective::AllGather { counts: None }, buffer))
     }
 
     /// [`all_gather`](Self::all_gather) in which rank `r` gives `counts[r]` elements.
     #[track_caller]
+    #[doc(alias = "MPI_Allgatherv")]
     pub fn all_gather_uneven(
         &self,
         input: &(impl Buffer + ?Sized),
         output: &mut (impl BufferMut + ?Sized),
         counts: &[usize],
     ) -> Result<()> {
-        self.submit(Apart(Collective::AllGather { counts: given(counts) }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::AllGather { counts: uneven(counts) },
+            input,
+            output,
+        ))
     }
 
     /// Reduces all ranks' divided inputs, and writes this rank's part of the result to `output`.
@@ -97,21 +103,27 @@ impl<B: CommBackend> ProcessGroup<B> {
         output: &mut (impl BufferMut + ?Sized),
         op: ReduceOp,
     ) -> Result<()> {
-        self.submit(Apart(Collective::ReduceScatter { op, counts: None }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::ReduceScatter { op, counts: None },
+            input,
+            output,
+        ))
     }
 
-    /// Replaces this rank's part of the divided `buffer` with its reduction. The other parts stay.
+    /// Replaces this rank's part of the divided `buffer` with its reduction. The other parts are
+    /// left as they are.
     #[track_caller]
     pub fn reduce_scatter_in_place(
         &self,
         buffer: &mut (impl BufferMut + ?Sized),
         op: ReduceOp,
     ) -> Result<()> {
-        self.submit(InPlace(Collective::ReduceScatter { op, counts: None }, buffer))
+        self.handle.run(&mut InPlace::new(Collective::ReduceScatter { op, counts: None }, buffer))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements.
     #[track_caller]
+    #[doc(alias = "MPI_Reduce_scatter")]
     pub fn reduce_scatter_uneven(
         &self,
         input: &(impl Buffer + ?Sized),
@@ -119,7 +131,11 @@ impl<B: CommBackend> ProcessGroup<B> {
         counts: &[usize],
         op: ReduceOp,
     ) -> Result<()> {
-        self.submit(Apart(Collective::ReduceScatter { op, counts: given(counts) }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::ReduceScatter { op, counts: uneven(counts) },
+            input,
+            output,
+        ))
     }
 
     /// Sends part `r` of the divided `input` to rank `r`, and fills part `r` of `output` from it.
@@ -129,7 +145,7 @@ impl<B: CommBackend> ProcessGroup<B> {
         input: &(impl Buffer + ?Sized),
         output: &mut (impl BufferMut + ?Sized),
     ) -> Result<()> {
-        self.submit(Apart(
+        self.handle.run(&mut OutOfPlace::new(
             Collective::AllToAll { input_counts: None, output_counts: None },
             input,
             output,
@@ -139,6 +155,7 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// [`all_to_all`](Self::all_to_all) that sends `input_counts[r]` elements to rank `r`, and gets
     /// `output_counts[r]` from it.
     #[track_caller]
+    #[doc(alias = "MPI_Alltoallv")]
     pub fn all_to_all_uneven(
         &self,
         input: &(impl Buffer + ?Sized),
@@ -146,8 +163,13 @@ impl<B: CommBackend> ProcessGroup<B> {
         output: &mut (impl BufferMut + ?Sized),
         output_counts: &[usize],
     ) -> Result<()> {
-        let (input_counts, output_counts) = (given(input_counts), given(output_counts));
-        self.submit(Apart(Collective::AllToAll { input_counts, output_counts }, input, output))
+        let input_counts = uneven(input_counts);
+        let output_counts = uneven(output_counts);
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::AllToAll { input_counts, output_counts },
+            input,
+            output,
+        ))
     }
 
     /// Fills the root's divided `output` with every rank's `input`.
@@ -158,11 +180,16 @@ impl<B: CommBackend> ProcessGroup<B> {
         output: &mut (impl BufferMut + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.submit(Apart(Collective::Gather { root, counts: None }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::Gather { root, counts: None },
+            input,
+            output,
+        ))
     }
 
     /// [`gather`](Self::gather) in which rank `r` gives the root's `counts[r]` elements.
     #[track_caller]
+    #[doc(alias = "MPI_Gatherv")]
     pub fn gather_uneven(
         &self,
         input: &(impl Buffer + ?Sized),
@@ -170,7 +197,11 @@ impl<B: CommBackend> ProcessGroup<B> {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.submit(Apart(Collective::Gather { root, counts: given(counts) }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::Gather { root, counts: uneven(counts) },
+            input,
+            output,
+        ))
     }
 
     /// Writes this rank's part of the root's divided `input` to `output`.
@@ -181,11 +212,16 @@ impl<B: CommBackend> ProcessGroup<B> {
         output: &mut (impl BufferMut + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.submit(Apart(Collective::Scatter { root, counts: None }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::Scatter { root, counts: None },
+            input,
+            output,
+        ))
     }
 
     /// [`scatter`](Self::scatter) in which rank `r` gets the root's `counts[r]` elements.
     #[track_caller]
+    #[doc(alias = "MPI_Scatterv")]
     pub fn scatter_uneven(
         &self,
         input: &(impl Buffer + ?Sized),
@@ -193,13 +229,17 @@ impl<B: CommBackend> ProcessGroup<B> {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.submit(Apart(Collective::Scatter { root, counts: given(counts) }, input, output))
+        self.handle.run(&mut OutOfPlace::new(
+            Collective::Scatter { root, counts: uneven(counts) },
+            input,
+            output,
+        ))
     }
 
     /// Returns once every rank has called it. It blocks the host on a device too.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.submit(Barrier)?;
+        self.handle.run(&mut Barrier)?;
         if self.device().is_host() { Ok(()) } else { self.synchronize() }
     }
 
@@ -207,13 +247,13 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// each other need a [`batch`](Self::batch) or a [`link`](Self::link).
     #[track_caller]
     pub fn send(&self, buffer: &(impl Buffer + ?Sized), to: usize) -> Result<()> {
-        self.submit(Transfers::send(buffer, to))
+        self.handle.run(&mut Transfers::send(buffer, to))
     }
 
     /// Fills `buffer` from the next send of rank `from`, which must have the same type and length.
     #[track_caller]
     pub fn recv(&self, buffer: &mut (impl BufferMut + ?Sized), from: usize) -> Result<()> {
-        self.submit(Transfers::recv(buffer, from))
+        self.handle.run(&mut Transfers::recv(buffer, from))
     }
 
     /// Runs sends and receives that progress together. A rank may send to itself here.
@@ -231,7 +271,8 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// # Ok::<(), rankwise::Error>(())
     /// ```
     #[track_caller]
+    #[doc(alias = "batch_isend_irecv")]
     pub fn batch(&self, transfers: impl Batch) -> Result<()> {
-        self.submit(Transfers::batch(transfers))
+        self.handle.run(&mut Transfers::batch(transfers))
     }
 }

@@ -1,131 +1,110 @@
-//! Leaving a group or a job in good order. The last rank to leave removes the keys.
+//! Leaving a group or the job in good order. The last rank to leave deletes the keys.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rankwise_backend::{Error, ErrorKind, Result};
-use rankwise_store::Store;
-use serde::{Deserialize, Serialize};
 
-use super::Monitor;
-use super::audit::page_key;
-use super::events::{Event, Log};
-use super::liveness::pulse_key;
-use super::testimony::Testimony;
-use crate::meeting::failure_key;
-use crate::state::State;
-use crate::wire::{self, WireError};
+use super::event_log::{EventLog, JobEvent};
+use super::heartbeat::Heartbeat;
+use crate::config::timeouts::{STORE_HOST_LINGER, TEARDOWN_POLL_PERIOD};
+use crate::dump::ExitRecord;
+use crate::job::JobState;
+use crate::state::GroupState;
+use crate::store::{self, GroupKeys, WireError};
 
-/// How long the store's host stays for the others.
-const TIME_TO_HOST: Duration = Duration::from_secs(4);
-const LEFT: &[u8] = b"left";
-
-/// A rank's last word on a group.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Farewell {
-    pub testimony: Testimony,
-    pub keys: BTreeSet<String>,
-}
-
-impl Farewell {
-    fn key(group: &str, rank: usize) -> String {
-        wire::key(group, format_args!("farewell/{rank}"))
-    }
-
-    /// It is there if `rank` of `group` has destroyed or dropped it.
-    pub fn read(group: &State, rank: usize) -> Result<Option<Self>> {
-        Self::find(&*group.monitor.job.store, &group.name, rank)
-    }
-
-    pub fn find(store: &dyn Store, group: &str, rank: usize) -> Result<Option<Self>> {
-        wire::read(store, &Self::key(group, rank))
-    }
-
-    /// For those who wait for this rank to join them.
-    pub fn explain(self) -> Error {
-        let dump = self.testimony.into_dump();
-        let (rank, group) = (dump.job_rank(), &dump.group);
-        match dump.left_after.or(dump.verdict).map(Error::from) {
-            Some(reason) => Error::new(
-                ErrorKind::PeerLost,
-                format!("rank {rank} left after this: {}", reason.message()),
-            )
-            .with_ranks(reason.ranks().iter().copied()),
-            None => Error::new(
-                ErrorKind::PeerLost,
-                format!("a rank left group {group:?} without joining"),
-            )
-            .with_ranks([rank]),
-        }
-    }
-}
-
-pub(super) fn has_left_job(pulse: Option<&[u8]>) -> bool {
-    pulse == Some(LEFT)
-}
-
-pub(super) fn leave_group(state: &State) -> Result<()> {
-    let (job, name) = (&state.monitor.job, &state.name);
-    // A link connects in the background, and its thread may not get to tell the peer before the exit.
-    if state.flags.is_unused.load(Ordering::Acquire) {
+pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> Result<()> {
+    let job = &*group.job;
+    let info = &group.info;
+    // A link connects on its worker thread, which may not get to tell the peer before the process exits.
+    if group.lifecycle().is_on_standby() {
         let error = Error::new(ErrorKind::PeerLost, "a rank left before the link had connected");
-        let report = WireError::from(&error.with_ranks([state.job_rank()]));
-        state.keys.lock().insert(failure_key(name));
-        wire::propose(&*job.store, &failure_key(name), &report)?;
+        let error = WireError::from(&error.with_ranks([info.job_rank()]));
+        store::propose(job.store(), &info.keys().connect_error(), &error)?;
     }
-    let farewell = Farewell { testimony: Testimony::last(state), keys: state.keys.lock().clone() };
-    job.store.set(&Farewell::key(name, state.rank), &wire::encode(&farewell))?;
-    // The first group's keys serve the whole job.
-    if *name != job.name && count_out(&*job.store, name)? == state.members.len() {
-        erase(&*job.store, name, state.members.len(), || state.monitor.beat())?;
+    ExitRecord::write(group)?;
+    // The first group's keys serve the whole job, so `leave_job` deletes those.
+    if info.name != job.info.name && count_departure(job, &info.name)? == info.size() {
+        delete_group_keys(job, &info.name, info.size(), heartbeat)?;
     }
     Ok(())
 }
 
-fn count_out(store: &dyn Store, group: &str) -> Result<usize> {
-    Ok(store.add(&wire::key(group, "left"), 1)? as usize)
-}
-
-fn erase(store: &dyn Store, group: &str, size: usize, beat: impl Fn() -> Result<()>) -> Result<()> {
-    let mut keys = BTreeSet::new();
-    for rank in 0..size {
-        beat()?;
-        let farewell = Farewell::find(store, group, rank)?;
-        keys.extend(farewell.into_iter().flat_map(|farewell| farewell.keys));
-        keys.extend([Farewell::key(group, rank), page_key(group, rank)]);
+/// Call this when the rank has left all of its groups.
+pub(super) fn leave_job(
+    job: &JobState,
+    log: &mut EventLog<'_>,
+    heartbeat: &mut Heartbeat<'_>,
+) -> Result<()> {
+    let hosts_store = job.info.rank == 0 && job.info.rank_zero_hosts_store;
+    if hosts_store {
+        announce_end_of_store(log)?;
     }
-    // The count goes last: the store's host waits for that.
-    keys.into_iter()
-        .chain([wire::key(group, "left")])
-        .try_for_each(|key| beat().and_then(|()| store.delete(&key)).map(drop))
-}
-
-pub(super) fn leave_job(monitor: &Monitor, log: &mut Log<'_>) -> Result<()> {
-    let (job, store) = (&monitor.job, &*monitor.job.store);
-    let is_host = job.rank == 0 && job.rank_zero_hosts;
-    while is_host
-        && !matches!(
-            log.offer(&Event::HostLeft).and_then(|()| log.next())?,
-            Some((_, Event::HostLeft))
-        )
-    {}
-    store.set(&pulse_key(monitor, job.rank), LEFT)?;
-    if count_out(store, &job.name)? == job.size {
-        log.erase()?;
-        (0..job.size).try_for_each(|rank| store.delete(&pulse_key(monitor, rank)).map(drop))?;
-        return erase(store, &job.name, job.size, || Ok(()));
-    }
-    let (start, lost) = (Instant::now(), monitor.lost.lock().len());
-    while is_host && start.elapsed() < monitor.settings.pace.stretch(TIME_TO_HOST) {
-        // This wait is no sign of a frozen store.
-        *monitor.silence.lock() = Default::default();
-        match wire::read::<usize>(store, &wire::key(&job.name, "left"))? {
-            Some(left) if lost == 0 || left + lost < job.size => {
-                std::thread::sleep(Duration::from_millis(2) + start.elapsed() / 50)
-            }
-            _ => break,
+    heartbeat.mark_left()?;
+    if count_departure(job, &job.info.name)? == job.info.size {
+        EventLog::delete_all(job)?;
+        for rank in 0..job.info.size {
+            job.store().delete(&job.keys().heartbeat(rank))?;
         }
+        return delete_group_keys(job, &job.info.name, job.info.size, heartbeat);
+    }
+    if hosts_store {
+        wait_for_other_ranks(job, heartbeat)?;
+    }
+    Ok(())
+}
+
+/// Returns how many ranks have left `group`, including this one.
+fn count_departure(job: &JobState, group: &str) -> Result<usize> {
+    Ok(job.store().add(&GroupKeys(group).left_count(), 1)? as usize)
+}
+
+fn delete_group_keys(
+    job: &JobState,
+    group: &str,
+    size: usize,
+    heartbeat: &mut Heartbeat<'_>,
+) -> Result<()> {
+    let mut keys = BTreeSet::from_iter(GroupKeys(group).all(size));
+    for rank in 0..size {
+        heartbeat.keep_alive()?;
+        if let Some(record) = ExitRecord::read(job.store(), group, rank)? {
+            keys.extend(record.extra_keys);
+        }
+    }
+    for key in keys {
+        heartbeat.keep_alive()?;
+        job.store().delete(&key)?;
+    }
+    // The count goes last, since a rank that hosts the store takes its deletion as leave to exit.
+    job.store().delete(&GroupKeys(group).left_count())?;
+    Ok(())
+}
+
+fn announce_end_of_store(log: &mut EventLog<'_>) -> Result<()> {
+    // Other ranks' events may get ahead of this one, so it is appended until it is read back.
+    loop {
+        log.try_append(&JobEvent::StoreHostLeft)?;
+        if log.read_next()?.is_some_and(|entry| matches!(entry.event, JobEvent::StoreHostLeft)) {
+            return Ok(());
+        }
+    }
+}
+
+/// Keeps the store up, for a bounded time, until all other ranks have left or are lost.
+fn wait_for_other_ranks(job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result<()> {
+    let key = GroupKeys(&job.info.name).left_count();
+    let lost_count = job.lost_count();
+    let start = Instant::now();
+    while start.elapsed() < job.poll_rate().scale(STORE_HOST_LINGER) {
+        heartbeat.keep_alive()?;
+        let Some(left_count) = store::read::<usize>(job.store(), &key)? else { break };
+        // If a rank is lost, the count never reaches the job's size, and nobody deletes it.
+        if lost_count > 0 && left_count + lost_count >= job.info.size {
+            break;
+        }
+        // The pause grows, so that a long wait makes few requests.
+        std::thread::sleep(TEARDOWN_POLL_PERIOD + start.elapsed() / 50);
     }
     Ok(())
 }

@@ -1,51 +1,63 @@
-//! A process that exits with idle groups, as through `process::exit`, leaves them in good order.
+//! Closes a process's idle groups when it exits without dropping them, as with `process::exit`.
+//! Otherwise its peers would report it as killed.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rankwise_backend::BackendInfo;
 
-use super::{MONITORS, Monitor};
-use crate::{BackendInfo, background};
+use crate::config::timeouts::LEAVE_TIMEOUT;
+use crate::state::GroupRegistry;
+use crate::util::process_local::ProcessLocal;
+use crate::util::thread;
 
-const PATIENCE: Duration = Duration::from_millis(4500);
+/// The backends, each with its library, after which the handler has been registered.
+static REGISTERED_AFTER: ProcessLocal<Mutex<BTreeSet<String>>> = ProcessLocal::new();
 
-/// For when `backend` has made a communicator. Handlers run last first, so groups are then closed
-/// before any that it has installed shuts its library down.
+/// Call this when `backend` has made a communicator.
+///
+/// Exit handlers run in reverse order of registration. So ours is registered again after each library,
+/// such as each build of NCCL, and runs before the handlers with which that library shuts down.
 pub(crate) fn close_groups_at_exit(backend: &BackendInfo) {
-    static BACKENDS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    // With its library, since each build of NCCL installs handlers of its own.
-    if BACKENDS.lock().insert(backend.to_string()) {
-        // SAFETY: the function takes nothing and does not unwind.
+    if REGISTERED_AFTER.get().lock().insert(backend.to_string()) {
+        // SAFETY: a handler must be a C function without arguments that does not unwind, and `at_exit`
+        // catches every panic.
         unsafe { libc::atexit(at_exit) };
     }
 }
 
 extern "C" fn at_exit() {
     let _ = std::panic::catch_unwind(|| {
-        // In a forked child, a thread that is not there may hold the lock.
-        let Some(all) = MONITORS.try_lock_for(Duration::from_millis(100)) else { return };
-        let is_live = |monitor: &Arc<Monitor>| {
-            monitor.process == std::process::id() && !monitor.has_stopped()
-        };
-        let live: Vec<_> = all.iter().filter_map(Weak::upgrade).filter(is_live).collect();
-        drop(all);
-        let patience = live.iter().map(|monitor| monitor.settings.pace.stretch(PATIENCE)).max();
-        let Some(patience) = patience else { return };
-        let _ = background::within("exit", patience, move || {
-            let close = |monitor: &&Arc<Monitor>| {
-                let groups = monitor.groups();
-                // Derived groups first. A rank with work under way does not leave, and so counts as lost.
-                groups
-                    .iter()
-                    .rev()
-                    .filter_map(|state| state.backing.upgrade())
-                    .all(|engine| engine.close_at_exit().is_ok())
-            };
-            let closed: Vec<_> = live.iter().filter(close).collect();
-            closed.iter().for_each(|monitor| monitor.start_leaving());
-            closed.iter().for_each(|monitor| monitor.leave());
-        });
+        let mut jobs = GroupRegistry::all();
+        jobs.retain(|registry| !registry.job.has_monitor_stopped());
+        let timeouts = jobs.iter().map(|registry| registry.job.poll_rate().scale(LEAVE_TIMEOUT));
+        if let Some(timeout) = timeouts.max() {
+            let _ = thread::run_with_timeout("exit", timeout, move || leave_jobs(jobs));
+        }
     });
+}
+
+fn leave_jobs(mut jobs: Vec<Arc<GroupRegistry>>) {
+    // A rank with work under way does not leave its job, so its peers rightly count it as lost.
+    jobs.retain(|registry| destroy_groups(registry));
+    for registry in &jobs {
+        registry.job.start_leaving();
+    }
+    for registry in &jobs {
+        registry.job.wait_until_left();
+    }
+}
+
+/// Returns false if a group has work under way.
+fn destroy_groups(registry: &GroupRegistry) -> bool {
+    // The newest go first, which closes each derived group before its parent.
+    for group in registry.groups().iter().rev() {
+        if let Some(control) = group.control.upgrade()
+            && !control.destroy_at_exit()
+        {
+            return false;
+        }
+    }
+    true
 }

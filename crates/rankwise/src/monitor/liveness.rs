@@ -1,159 +1,168 @@
 //! Finds ranks that have died or frozen.
 //!
-//! The ranks that are still there form a ring. Each watches the heartbeat of the next, and the
-//! processes of both its neighbours if they are on its machine.
+//! The ranks that are still in the job form a ring. Each watches the heartbeat of the next, which
+//! finds a frozen or remote rank within the heartbeat timeout. Each also looks in `/proc` for the
+//! processes of both its neighbours, which finds a killed rank on the same machine at once.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rankwise_backend::Result;
 
-use super::Monitor;
-use super::departure::has_left_job;
-use super::events::Event;
-use super::process::Process;
-use crate::meeting::Badge;
-use crate::pace::BEATS_PER_TIMEOUT;
-use crate::settings::Settings;
-use crate::wire;
+use super::event_log::LostRank;
+use super::heartbeat::LatestHeartbeat;
+use super::silence::Silence;
+use crate::config::timeouts::LIVENESS_PERIOD;
+use crate::job::JobState;
+use crate::rendezvous::RankRecord;
+use crate::util::process::Process;
 
-const LOOK_PERIOD: Duration = Duration::from_millis(90);
-const LONGEST_BEAT_PERIOD: Duration = Duration::from_secs(1);
-
-/// Time without a sign of life.
-///
-/// It counts only while the observer itself runs. So a busy machine, or a job that was stopped and
-/// continued as a whole, raises no alarm.
-#[derive(Debug, Default)]
-pub(super) struct Silence {
-    total: Duration,
-    looked: Option<Instant>,
+pub(super) struct Liveness<'a> {
+    job: &'a JobState,
+    own_process: Process,
+    last_check: Option<Instant>,
+    next: RingSide,
+    previous: RingSide,
+    /// A loss that this rank has found, and has not yet read back from the event log.
+    unannounced: Option<LostRank>,
 }
 
-impl Silence {
-    /// Says so a little early, to leave time for the news to spread within the heartbeat timeout.
-    pub fn exceeds(&mut self, settings: &Settings) -> bool {
-        let timeout = settings.heartbeat_timeout;
-        let leeway = LONGEST_BEAT_PERIOD.max(3 * settings.pace.pause());
-        let since = self.looked.replace(Instant::now()).map(|looked| looked.elapsed());
-        self.total += since.unwrap_or_default().min(timeout / 4).min(leeway);
-        self.total >= timeout - (timeout / 5).min(leeway)
+impl<'a> Liveness<'a> {
+    pub fn new(job: &'a JobState) -> Self {
+        Self {
+            job,
+            own_process: Process::current(),
+            last_check: None,
+            next: RingSide::new(Side::Next),
+            previous: RingSide::new(Side::Previous),
+            unannounced: None,
+        }
+    }
+
+    /// Checks both neighbours, if that is due.
+    pub fn check_neighbours(&mut self) -> Result<()> {
+        let job = self.job;
+        let is_due = self.last_check.is_none_or(|last| last.elapsed() >= LIVENESS_PERIOD);
+        // A rank that the others have declared lost must not declare them lost in turn.
+        if !is_due || self.unannounced_loss().is_some() || job.is_lost(job.info.rank) {
+            return Ok(());
+        }
+        self.last_check = Some(Instant::now());
+        let next = self.next.check(job, &self.own_process)?;
+        let previous = self.previous.check(job, &self.own_process)?;
+        self.unannounced = next.or(previous);
+        Ok(())
+    }
+
+    /// The loss that this rank should append to the event log, if any.
+    pub fn unannounced_loss(&self) -> Option<&LostRank> {
+        self.unannounced.as_ref().filter(|loss| !self.job.is_lost(loss.rank))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Next,
+    Previous,
+}
+
+/// Watches the nearest rank on one side that is still in the job.
+struct RingSide {
+    side: Side,
+    /// How many steps around the ring that rank is.
+    distance: usize,
+    neighbour: Option<Neighbour>,
+}
+
+impl RingSide {
+    fn new(side: Side) -> Self {
+        Self { side, distance: 1, neighbour: None }
+    }
+
+    fn check(&mut self, job: &JobState, own_process: &Process) -> Result<Option<LostRank>> {
+        let size = job.info.size;
+        while self.distance < size {
+            let offset = if self.side == Side::Next { self.distance } else { size - self.distance };
+            let neighbour = match &mut self.neighbour {
+                Some(neighbour) => neighbour,
+                None => {
+                    self.neighbour.insert(Neighbour::new(job, (job.info.rank + offset) % size)?)
+                }
+            };
+            match neighbour.check(job, own_process, self.side)? {
+                Status::Alive => return Ok(None),
+                Status::Lost { how } => return Ok(Some(LostRank { rank: neighbour.rank, how })),
+                Status::OutOfTheRing => {
+                    self.neighbour = None;
+                    self.distance += 1;
+                }
+            }
+        }
+        Ok(None)
     }
 }
 
 struct Neighbour {
     rank: usize,
     process: Option<Process>,
-    beat: Option<Vec<u8>>,
+    last_heartbeat: LatestHeartbeat,
     silence: Silence,
 }
 
-pub(super) struct Liveness<'a> {
-    monitor: &'a Monitor,
-    own: Process,
-    looked: Option<Instant>,
-    /// The next rank and the one before, each with its distance around the ring.
-    neighbours: [(usize, Option<Neighbour>); 2],
-    /// A loss that has yet to get into the log.
-    found: Option<(usize, String)>,
+enum Status {
+    Alive,
+    Lost {
+        how: String,
+    },
+    /// It has left the job, or its loss is in the event log already.
+    OutOfTheRing,
 }
 
-pub(super) fn pulse_key(monitor: &Monitor, rank: usize) -> String {
-    monitor.key(format_args!("pulse/{rank}"))
-}
-
-fn is_due(last: &mut Option<Instant>, period: Duration) -> bool {
-    last.take_if(|last| last.elapsed() >= period);
-    last.is_none() && last.replace(Instant::now()).is_none()
-}
-
-/// How many heartbeats there have been, and when the last was.
-pub(super) type Pulse = (u64, Option<Instant>);
-
-impl Monitor {
-    /// Shows that this rank and its store are alive. Work that grows with the job calls it as it goes.
-    pub(super) fn beat(&self) -> Result<()> {
-        let period = LONGEST_BEAT_PERIOD.min(self.settings.heartbeat_timeout / BEATS_PER_TIMEOUT);
-        let (beats, last) = &mut *self.pulse.lock();
-        if is_due(last, period) {
-            *beats += 1;
-            self.job.store.set(&pulse_key(self, self.job.rank), beats.to_string().as_bytes())?;
-            *self.silence.lock() = Silence::default();
-        }
-        Ok(())
-    }
-}
-
-impl<'a> Liveness<'a> {
-    pub fn new(monitor: &'a Monitor) -> Self {
-        let neighbours = [(1, None), (1, None)];
-        Self { monitor, own: Process::current(), looked: None, neighbours, found: None }
+impl Neighbour {
+    fn new(job: &JobState, rank: usize) -> Result<Self> {
+        let record = RankRecord::read(job.store(), &job.info.name, rank)?;
+        Ok(Self {
+            rank,
+            process: record.map(|record| record.process),
+            last_heartbeat: LatestHeartbeat::default(),
+            silence: Silence::new(&job.settings),
+        })
     }
 
-    pub fn round(&mut self, keeps_watch: bool) -> Result<Option<Event>> {
-        let (monitor, job) = (self.monitor, &self.monitor.job);
-        monitor.beat()?;
-        self.found.take_if(|(rank, _)| monitor.is_lost(*rank));
-        // A rank that was given up for lost has no say.
-        if keeps_watch
-            && self.found.is_none()
-            && !monitor.is_lost(job.rank)
-            && is_due(&mut self.looked, LOOK_PERIOD)
-        {
-            self.found = self.look(0)?.or(self.look(1)?);
+    fn check(&mut self, job: &JobState, own_process: &Process, side: Side) -> Result<Status> {
+        if job.is_lost(self.rank) {
+            return Ok(Status::OutOfTheRing);
         }
-        Ok(self.found.clone().map(|(rank, how)| Event::Lost { rank, how }))
+        // The process is checked before the heartbeat is read, since a rank marks its heartbeat as left
+        // before it exits. In the other order, a rank that did both in between would seem killed.
+        let has_ended = self.process.as_ref().is_some_and(|process| process.has_ended(own_process));
+        if side == Side::Previous && !has_ended {
+            return Ok(Status::Alive);
+        }
+        let heartbeat = LatestHeartbeat::read(job, self.rank)?;
+        if heartbeat.has_left() {
+            return Ok(Status::OutOfTheRing);
+        }
+        if has_ended {
+            return Ok(self.lost("was killed, or exited with work under way"));
+        }
+        if heartbeat != self.last_heartbeat {
+            self.last_heartbeat = heartbeat;
+            self.silence.reset();
+        }
+        if self.silence.check(Instant::now()) {
+            let timeout = job.settings.heartbeat_timeout;
+            return Ok(self.lost(&format!(
+                "missed the heartbeat timeout of {timeout:?}; it is frozen, cut off or dead"
+            )));
+        }
+        Ok(Status::Alive)
     }
 
-    /// Looks at the nearest rank on one side that is still there.
-    fn look(&mut self, side: usize) -> Result<Option<(usize, String)>> {
-        let (monitor, job) = (self.monitor, &self.monitor.job);
-        let (distance, watched) = &mut self.neighbours[side];
-        while *distance < job.size {
-            let rank =
-                (job.rank + if side == 0 { *distance } else { job.size - *distance }) % job.size;
-            let neighbour = match watched.take().filter(|neighbour| neighbour.rank == rank) {
-                Some(neighbour) => neighbour,
-                None => {
-                    let badge: Option<Badge> =
-                        wire::read(&*job.store, &Badge::key(&job.name, rank))?;
-                    Neighbour {
-                        rank,
-                        process: badge.map(|badge| badge.process),
-                        beat: None,
-                        silence: Silence::default(),
-                    }
-                }
-            };
-            let Neighbour { process, beat, silence, .. } = watched.insert(neighbour);
-            // Before the pulse is read: a rank says that it has left before it exits.
-            let has_ended = process.as_ref().is_some_and(|process| process.has_ended(&self.own));
-            if side == 1 && !has_ended && !monitor.is_lost(rank) {
-                return Ok(None);
-            }
-            let latest = job.store.get(&pulse_key(monitor, rank))?;
-            if monitor.is_lost(rank) || has_left_job(latest.as_deref()) {
-                *distance += 1;
-                continue;
-            }
-            if std::mem::replace(beat, latest) != *beat {
-                *silence = Silence::default();
-            }
-            let timeout = monitor.settings.heartbeat_timeout;
-            let process = || process.as_ref().map_or("its process".into(), ToString::to_string);
-            return Ok(if has_ended {
-                Some((rank, format!("{} was killed, or exited with work under way", process())))
-            } else if silence.exceeds(&monitor.settings) {
-                Some((
-                    rank,
-                    format!(
-                        "{} missed the heartbeat timeout of {timeout:?}; it is frozen, cut off or dead",
-                        process()
-                    ),
-                ))
-            } else {
-                None
-            });
-        }
-        Ok(None)
+    fn lost(&self, what_happened: &str) -> Status {
+        let how = match &self.process {
+            Some(process) => format!("{process} {what_happened}"),
+            None => format!("its process {what_happened}"),
+        };
+        Status::Lost { how }
     }
 }

@@ -1,120 +1,194 @@
-//! How far the host has got with a piece of work.
+//! How far the host has got with a piece of work, and the steps that it has yet to take.
 
-use std::task::Waker;
-use std::time::Instant;
+use std::collections::VecDeque;
+use std::sync::Arc;
 
-use rankwise_backend::{Error, Result};
+use rankwise_backend::Result;
 
+use super::continuation::{self, Continued, EarlierWork};
 use super::launched::Launched;
+use super::output::{AnyValue, Conversion, Output};
+use super::slot::{Outcome, Slot, Wait};
+use crate::memory::Device;
+use crate::state::{CallError, CallResult};
+use crate::util::error::invalid_argument;
 
-#[derive(Clone, Copy)]
-pub(super) enum Patience<'a> {
-    /// None at all, but wake this when there is more to do.
-    Wake(&'a Waker),
-    Until(Option<Instant>),
+/// The closure of a `then` or an `and_then`.
+pub(super) type Continuation = Box<dyn FnOnce(AnyValue, &Device) -> Result<Stage> + Send>;
+
+/// A stage is *pending* while a worker thread has yet to launch it, or it has steps left.
+pub(super) struct Stage {
+    progress: Progress,
+    /// What to do once it is launched, first to last.
+    steps: VecDeque<Step>,
 }
 
-pub(super) enum Stage<T> {
-    /// A group's queue has yet to get through it.
-    Pending(Box<dyn Pending<T>>),
-    Launched(Launched<T>),
-    Failed(Error),
-    /// Only while it advances.
-    Moving,
+enum Progress {
+    /// The operation is in its group's host queue.
+    Queued(Arc<Slot>),
+    /// Some parts of a `Work::all` are pending. `launched` has those before the first of them.
+    Joining {
+        launched: Vec<Launched>,
+        rest: VecDeque<Stage>,
+    },
+    Launched(Launched),
+    Failed(CallError),
+    /// The output has been handed over.
+    Taken,
 }
 
-pub(super) trait Pending<T>: Send {
-    /// Gives a pending stage only if the patience has run out.
-    fn advance(self: Box<Self>, patience: Patience<'_>) -> Stage<T>;
+pub(super) enum Step {
+    Convert(Conversion),
+    Continue(Continuation),
+    /// Makes the work that a continuation returned wait for what came before it.
+    Attach(EarlierWork),
 }
 
-impl<T: Send + 'static> Stage<T> {
-    pub fn advance(self, patience: Patience<'_>) -> Self {
-        if let Self::Pending(pending) = self { pending.advance(patience) } else { self }
+impl Stage {
+    fn new(progress: Progress) -> Self {
+        Self { progress, steps: VecDeque::new() }
     }
 
-    pub fn launched(self) -> Result<Launched<T>> {
-        match self.advance(Patience::Until(None)) {
-            Self::Launched(launched) => Ok(launched),
-            Self::Failed(error) => Err(error),
-            _ => Err(super::held::panicked("the wait", None)),
+    pub fn ready(value: AnyValue) -> Self {
+        Self::new(Progress::Launched(Launched::new(Output::value(value))))
+    }
+
+    pub fn queued(slot: Arc<Slot>) -> Self {
+        Self::new(Progress::Queued(slot))
+    }
+
+    pub fn after_launch(outcome: Outcome) -> Self {
+        Self::new(Progress::after_launch(outcome))
+    }
+
+    /// Joins `stages` without advancing any, so no continuation runs here.
+    pub fn all(stages: Vec<Self>) -> Self {
+        Self::new(Progress::join(Vec::new(), stages.into(), None))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        !self.steps.is_empty() || self.progress.awaits_launch()
+    }
+
+    /// Takes `step` now, unless the stage is pending.
+    pub fn add_step(&mut self, step: Step) {
+        if self.is_pending() { self.defer_step(step) } else { self.take_step(step) }
+    }
+
+    /// Leaves `step` to the next [`advance`](Self::advance), however far the work has got.
+    pub fn defer_step(&mut self, step: Step) {
+        self.steps.push_back(step);
+    }
+
+    /// Takes all steps. The stage is still pending afterwards only if `wait` gave up.
+    pub fn advance(&mut self, wait: Wait<'_>) {
+        loop {
+            self.progress = self.take_progress().wait_for_launch(wait);
+            if self.progress.awaits_launch() {
+                return;
+            }
+            let Some(step) = self.steps.pop_front() else { return };
+            self.take_step(step);
         }
     }
 
-    pub fn is_over(&mut self, patience: Patience<'_>) -> Result<bool> {
-        *self = std::mem::replace(self, Self::Moving).advance(patience);
-        match (self, patience) {
-            (Self::Launched(launched), Patience::Wake(waker)) => launched.is_over_or_wake(waker),
-            (Self::Launched(launched), Patience::Until(deadline)) => launched.is_over_by(deadline),
-            (Self::Failed(error), _) => Err(error.clone()),
-            _ => Ok(false),
+    /// Returns `None` while the stage is pending.
+    pub fn launched(&self) -> CallResult<Option<&Launched>> {
+        match &self.progress {
+            Progress::Launched(launched) if self.steps.is_empty() => Ok(Some(launched)),
+            Progress::Failed(error) => Err(error.clone()),
+            Progress::Taken => Err(already_taken()),
+            _ => Ok(None),
         }
     }
 
-    /// Goes on with `next`: now if it is launched, or else when it is next advanced that far.
-    pub fn bind<U: Send + 'static>(
-        self,
-        next: impl FnOnce(Launched<T>) -> Stage<U> + Send + 'static,
-    ) -> Stage<U> {
+    /// Blocks until all of the work is launched, and takes it out of the stage.
+    pub fn take_launched(&mut self) -> CallResult<Launched> {
+        self.advance(Wait::Until(None));
+        match self.take_progress() {
+            Progress::Launched(launched) => Ok(launched),
+            Progress::Failed(error) => Err(error),
+            _ => Err(already_taken()),
+        }
+    }
+
+    fn take_progress(&mut self) -> Progress {
+        std::mem::replace(&mut self.progress, Progress::Taken)
+    }
+
+    fn take_step(&mut self, step: Step) {
+        let mut launched = match self.take_progress() {
+            Progress::Launched(launched) => launched,
+            // A failure passes through every step.
+            other => return self.progress = other,
+        };
+        match step {
+            Step::Convert(conversion) => launched.add_conversion(conversion),
+            Step::Attach(earlier) => earlier.attach_to(&mut launched),
+            Step::Continue(next) => return self.run_continuation(launched, next),
+        }
+        self.progress = Progress::Launched(launched);
+    }
+
+    fn run_continuation(&mut self, launched: Launched, next: Continuation) {
+        match continuation::run(launched, next) {
+            Ok(Continued { result: mut inner, earlier }) => {
+                // The work that the continuation returned takes this one's place, with its steps first.
+                inner.add_step(Step::Attach(earlier));
+                inner.steps.append(&mut self.steps);
+                *self = inner;
+            }
+            Err(error) => self.progress = Progress::Failed(error),
+        }
+    }
+}
+
+impl Progress {
+    fn after_launch(outcome: Outcome) -> Self {
+        match outcome.result {
+            Ok(()) => Self::Launched(outcome.launched),
+            Err(error) => Self::Failed(error),
+        }
+    }
+
+    fn awaits_launch(&self) -> bool {
+        matches!(self, Self::Queued(_) | Self::Joining { .. })
+    }
+
+    fn wait_for_launch(self, wait: Wait<'_>) -> Self {
         match self {
-            Self::Pending(pending) => Stage::Pending(Box::new(Bound(pending, next))),
-            other => other.launched().map_or_else(Stage::Failed, next),
+            Self::Queued(slot) => match slot.take(wait) {
+                Some(outcome) => Self::after_launch(outcome),
+                None => Self::Queued(slot),
+            },
+            Self::Joining { launched, rest } => Self::join(launched, rest, Some(wait)),
+            other => other,
         }
     }
 
-    /// The same, but pending until it is next advanced, however far it has got.
-    pub fn put_off(self) -> Self {
-        Self::Pending(Box::new(self))
-    }
-
-    pub fn all(stages: Vec<Self>) -> Stage<Vec<T>> {
-        Box::new(All { launched: Vec::new(), rest: stages.into() }).collect(None)
-    }
-}
-
-impl<T: Send + 'static> Pending<T> for Stage<T> {
-    fn advance(self: Box<Self>, patience: Patience<'_>) -> Self {
-        Self::advance(*self, patience)
-    }
-}
-
-struct Bound<T, F>(Box<dyn Pending<T>>, F);
-
-impl<T: Send + 'static, U: Send + 'static, F: FnOnce(Launched<T>) -> Stage<U> + Send + 'static>
-    Pending<U> for Bound<T, F>
-{
-    fn advance(self: Box<Self>, patience: Patience<'_>) -> Stage<U> {
-        match self.0.advance(patience) {
-            pending @ Stage::Pending(_) => pending.bind(self.1),
-            other => other.bind(self.1).advance(patience),
-        }
-    }
-}
-
-struct All<T> {
-    launched: Vec<Launched<T>>,
-    rest: std::collections::VecDeque<Stage<T>>,
-}
-
-impl<T: Send + 'static> All<T> {
-    /// Without any patience it advances nothing, and so runs no continuation.
-    fn collect(mut self: Box<Self>, patience: Option<Patience<'_>>) -> Stage<Vec<T>> {
-        while let Some(stage) = self.rest.pop_front() {
-            match patience.into_iter().fold(stage, Stage::advance) {
-                Stage::Launched(launched) => self.launched.push(launched),
-                Stage::Failed(error) => return Stage::Failed(error),
-                pending => {
-                    self.rest.push_front(pending);
-                    return Stage::Pending(self);
-                }
+    /// Moves stages from `rest` to `launched`, up to the first that is pending or has failed.
+    fn join(
+        mut launched: Vec<Launched>,
+        mut rest: VecDeque<Stage>,
+        wait: Option<Wait<'_>>,
+    ) -> Self {
+        while let Some(mut stage) = rest.pop_front() {
+            if let Some(wait) = wait {
+                stage.advance(wait);
+            }
+            if stage.is_pending() {
+                rest.push_front(stage);
+                return Self::Joining { launched, rest };
+            }
+            match stage.take_launched() {
+                Ok(part) => launched.push(part),
+                Err(error) => return Self::Failed(error),
             }
         }
-        Stage::Launched(Launched::all(self.launched))
+        Self::Launched(Launched::all(launched))
     }
 }
 
-impl<T: Send + 'static> Pending<Vec<T>> for All<T> {
-    fn advance(self: Box<Self>, patience: Patience<'_>) -> Stage<Vec<T>> {
-        self.collect(Some(patience))
-    }
+fn already_taken() -> CallError {
+    invalid_argument("the work has already given its result").into()
 }

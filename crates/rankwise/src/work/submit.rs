@@ -1,166 +1,193 @@
-//! Starting an operation: at once on a device, or else on the group's queue.
+//! Starts an operation: on the calling thread if that only queues it on a device, and otherwise on the
+//! group's worker thread.
 
-use std::iter::{empty, once};
 use std::sync::Arc;
-use std::task::Waker;
 
-use parking_lot::{Condvar, Mutex};
-use rankwise_backend::{CommBackend, Error, Result, Stream};
+use rankwise_backend::{Error, ErrorKind, Result, Stream};
+use smallvec::SmallVec;
 
-use super::held::{Lent, catching, panicked};
-use super::launched::{End, Launched, Places, continuing};
-use super::stage::{Patience, Pending, Stage};
-use super::{Rejected, Work};
-use crate::Device;
-use crate::device::Marker;
-use crate::engine::{Call, Engine, Milestone, Options, Supervisor};
-use crate::request::{Request, Valid};
+use super::continuation;
+use super::erased::ErasedWork;
+use super::launched::{ContinuationStreams, InFlight, Launched};
+use super::output::{AnyValue, LaunchedBuffers, Output, OwnedRequest, catch_panic};
+use super::rejected::Rejected;
+use super::slot::{Outcome, Slot};
+use super::stage::Stage;
+use crate::engine::{LaunchOutcome, OperationEnd, OwnedComm};
+use crate::memory::{Device, Event};
+use crate::op::{Call, CallOptions, ValidatedOp};
+use crate::state::{CallError, CallResult};
 
-pub(crate) fn start<B: CommBackend, R: Request<Buffers: Send + 'static> + Send + 'static>(
-    engine: &Arc<Engine<B>>,
+/// The result of starting an operation, before it gets the type of its buffers back.
+pub(crate) type Submitted = Result<ErasedWork, Rejected<AnyValue>>;
+
+pub(crate) fn submit(
+    comm: &Arc<OwnedComm>,
     call: &Call<'_>,
-    request: R,
-) -> Result<Work<R::Buffers>, Rejected<R::Buffers>> {
-    let mut lent = Box::new(Lent { request, seat: engine.seat, end: None });
-    let (caller, is_on_device) = (&call.options.device, !engine.side.is_host());
+    request: Box<dyn OwnedRequest>,
+) -> Submitted {
+    let caller = &call.options.device;
     let is_captured = caller.is_capturing();
     if !is_captured {
-        engine.release_buffers();
+        comm.stash.release_finished();
     }
-    // A stream that has forked from a capture must join it again, which a dropped `Work` never would.
-    let device = if is_captured { caller } else { &engine.side }.clone();
-    let places = Places {
-        sequel: if is_captured { caller } else { &engine.sequel }.clone(),
-        caller: caller.clone(),
+    // A stream that has forked from a capture must join it again, which that of a dropped `Work` never
+    // would. So captured work stays in the caller's stream.
+    let stream_or_caller = |own: &Device| if is_captured { caller.clone() } else { own.clone() };
+    let operation = StartedOp {
+        comm: Arc::clone(comm),
+        request,
+        options: CallOptions {
+            device: stream_or_caller(&comm.comm_stream),
+            location: Some(call.location),
+            ..call.options.clone()
+        },
+        streams: ContinuationStreams {
+            callback: stream_or_caller(&comm.callback_stream),
+            caller: caller.clone(),
+        },
     };
-    let options = Options { device, location: Some(call.location), ..call.options.clone() };
+    let is_on_device = !caller.is_host();
+    let stage = if is_on_device && (is_captured || comm.host_queue.is_idle()) {
+        operation.launch_now(is_captured)?
+    } else {
+        operation.push_to_host_queue()?
+    };
+    Ok(ErasedWork::new(stage, is_on_device))
+}
 
-    // A launch on a device only queues work, so it needs no thread unless it has to wait its turn.
-    if !is_on_device || !is_captured && !engine.queue.is_idle() {
-        return enqueue(engine, call, lent, (options, places))
-            .map(|stage| Work::new(stage, is_on_device));
-    }
-    let (mut result, mut end) = (None, None);
-    let accepted = engine.lend(call, &mut lent.request, |valid| {
-        let (turn, keep) = (engine.turn()?, |own: &Milestone| end = Some(own.clone()));
-        result = Some(match is_captured {
-            true => turn.run(call, valid),
-            false => {
-                turn.run_between(&options.call(), valid, (producers(caller, valid), empty()), keep)
-            }
+struct StartedOp {
+    comm: Arc<OwnedComm>,
+    request: Box<dyn OwnedRequest>,
+    /// The handle's options, with the stream that the operation runs in.
+    options: CallOptions,
+    streams: ContinuationStreams,
+}
+
+impl StartedOp {
+    fn launch_now(mut self, is_captured: bool) -> Result<Stage, Rejected<AnyValue>> {
+        let call = self.options.call();
+        let mut outcome = None;
+        let accepted = self.comm.with_validated(&call, &mut *self.request, |op| {
+            let guard = self.comm.lock()?;
+            outcome = Some(if is_captured {
+                LaunchOutcome {
+                    result: guard.run_borrowed(&call, op),
+                    end: OperationEnd::NotQueued,
+                }
+            } else {
+                guard.run_owned(&call, op, &producers(&self.streams.caller, op))
+            });
+            Ok(())
         });
-        Ok(())
-    });
-    let Some(result) = result else { return Err(reject(accepted, *lent)) };
-    let launched = launched(engine, lent, end, places);
-    Ok(Work::new(result.map_or_else(Stage::Failed, |()| Stage::Launched(launched)), true))
-}
-
-/// The streams whose work so far an operation waits for.
-fn producers(caller: &Device, valid: &Valid<'_>) -> impl Iterator<Item = Stream> {
-    // The continuation keeps its stream alive for as long as this thread is in it.
-    let continuation =
-        continuing().filter(|device| device.id() == caller.id()).map(|device| device.stream());
-    once(caller.stream())
-        .chain(valid.homes().chain(continuation).filter(|&other| other != caller.stream()))
-}
-
-fn launched<B: CommBackend, R: Request<Buffers: Send + 'static> + Send + 'static>(
-    engine: &Arc<Engine<B>>,
-    mut lent: Box<Lent<R>>,
-    end: Option<Milestone>,
-    places: Places,
-) -> Launched<R::Buffers> {
-    lent.end = end.as_ref().map(|end| Arc::clone(&end.marker));
-    let end = end.map(|milestone| End {
-        group: Arc::clone(engine) as _,
-        device: engine.seat.device,
-        milestone,
-        is_covered: false,
-    });
-    Launched::new(lent, end.into_iter().collect(), Some(places))
-}
-
-fn reject<R: Request>(refusal: Result<()>, lent: Lent<R>) -> Rejected<R::Buffers> {
-    let error = refusal.err().unwrap_or_else(|| panicked("a buffer", None));
-    Rejected { error, buffers: lent.request.into_buffers() }
-}
-
-fn enqueue<B: CommBackend, R: Request<Buffers: Send + 'static> + Send + 'static>(
-    engine: &Arc<Engine<B>>,
-    call: &Call<'_>,
-    mut lent: Box<Lent<R>>,
-    (side, places): (Options, Places),
-) -> Result<Stage<R::Buffers>, Rejected<R::Buffers>> {
-    // Streams are marked on this thread: a handle may mean another stream on the queue's.
-    let (caller, mut inputs) = (&call.options.device, Vec::new());
-    let accepted = engine.lend(call, &mut lent.request, |valid| {
-        engine.status()?;
-        if let Some(runtime) = side.device.runtime() {
-            for stream in producers(caller, valid) {
-                let marker = Marker::new(runtime)?;
-                marker.place(stream)?;
-                inputs.push(marker);
-            }
-        }
-        engine.queue.prepare()
-    });
-    if accepted.is_err() {
-        return Err(reject(accepted, *lent));
-    }
-    let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
-    let (own_engine, own_slot) = (Arc::clone(engine), Arc::clone(&slot));
-    let in_backlog = (!side.device.is_host()).then(|| engine.family.backlog.enter());
-    engine.queue.push(move || {
-        let (engine, call, mut end) = (own_engine, side.call(), None);
-        let result = catching("a buffer or the backend", || {
-            engine.lend(&call, &mut lent.request, |valid| {
-                let turn = engine.turn_from_queue()?;
-                inputs.iter().try_for_each(|input| input.hold(side.device.stream()))?;
-                turn.run_between(&call, valid, (empty(), empty()), |own| end = Some(own.clone()))
-            })
-        });
-        drop(in_backlog);
-        // The caller has moved on, and the peers count on this operation: any error is the group's.
-        let failure = result.err().map(|error| (engine.fail(error), Arc::clone(&engine) as _));
-        own_slot.fill((launched(&engine, lent, end, places), failure));
-    });
-    Ok(Stage::Pending(Box::new(slot)))
-}
-
-/// A failure comes with the group, which may have explained it by the time it is read.
-type Outcome<T> = (Launched<T>, Option<(Error, Arc<dyn Supervisor>)>);
-
-struct Slot<T> {
-    state: Mutex<(Option<Outcome<T>>, Option<Waker>)>,
-    filled: Condvar,
-}
-
-impl<T> Slot<T> {
-    fn fill(&self, outcome: Outcome<T>) {
-        let (_, waker) = std::mem::replace(&mut *self.state.lock(), (Some(outcome), None));
-        self.filled.notify_one();
-        waker.into_iter().for_each(Waker::wake);
-    }
-}
-
-impl<T: Send + 'static> Pending<T> for Arc<Slot<T>> {
-    fn advance(self: Box<Self>, patience: Patience<'_>) -> Stage<T> {
-        let (mut state, is_empty) =
-            (self.state.lock(), |state: &mut (Option<_>, _)| state.0.is_none());
-        match patience {
-            Patience::Wake(waker) => state.1 = Some(waker.clone()),
-            Patience::Until(None) => self.filled.wait_while(&mut state, is_empty),
-            Patience::Until(Some(deadline)) => {
-                self.filled.wait_while_until(&mut state, is_empty, deadline);
-            }
-        }
-        let outcome = state.0.take();
-        drop(state);
         match outcome {
-            None => Stage::Pending(self),
-            Some((launched, None)) => Stage::Launched(launched),
-            Some((_, Some((error, group)))) => Stage::Failed(group.check().err().unwrap_or(error)),
+            Some(outcome) => Ok(Stage::after_launch(self.into_outcome(outcome))),
+            None => Err(self.reject(accepted.err().unwrap_or_else(never_accessed))),
         }
     }
+
+    fn push_to_host_queue(mut self) -> Result<Stage, Rejected<AnyValue>> {
+        let mut inputs_ready = Vec::new();
+        let accepted = self.comm.with_validated(&self.options.call(), &mut *self.request, |op| {
+            self.comm.state.check()?;
+            // The events are recorded here, since a handle may mean another stream on the worker thread.
+            inputs_ready = record_events(&self.streams.caller, op)?;
+            Ok(self.comm.host_queue.start_thread()?)
+        });
+        if let Err(error) = accepted {
+            return Err(self.reject(error));
+        }
+
+        let comm = Arc::clone(&self.comm);
+        let deferred =
+            (!self.options.device.is_host()).then(|| comm.context.deferred_launches.add());
+        let slot = Arc::new(Slot::default());
+        let stage = Stage::queued(Arc::clone(&slot));
+        comm.host_queue.push(Box::new(move || {
+            let outcome = self.launch_from_host_queue(&inputs_ready);
+            drop(deferred);
+            slot.fill(self.into_outcome(outcome));
+        }));
+        Ok(stage)
+    }
+
+    fn launch_from_host_queue(&mut self, inputs_ready: &[Event]) -> LaunchOutcome<CallError> {
+        let call = self.options.call();
+        let mut end = OperationEnd::NotQueued;
+        let launch = |op: &ValidatedOp<'_>| -> CallResult<()> {
+            let guard = self.comm.lock_from_host_queue()?;
+            for event in inputs_ready {
+                event.stream_wait(call.options.device.stream())?;
+            }
+            let outcome = guard.run_owned(&call, op, &[]);
+            end = outcome.end;
+            outcome.result
+        };
+        let run = || self.comm.with_validated(&call, &mut *self.request, launch);
+        let result = match catch_panic("a buffer or the backend", run) {
+            // The caller has moved on and the peers count on this operation, so any error fails the group.
+            Err(error) | Ok(Err(CallError::Final(error))) => Err(self.comm.fail(&error)),
+            Ok(result) => result,
+        };
+        LaunchOutcome { result, end }
+    }
+
+    fn into_outcome(self, LaunchOutcome { result, end }: LaunchOutcome<CallError>) -> Outcome {
+        let end = match end {
+            OperationEnd::NotQueued => None,
+            OperationEnd::At(end) => Some(end),
+            OperationEnd::Unknown => {
+                // Nothing will ever say that the device has finished with the buffers, so they are
+                // leaked. The launch has failed, so nobody asks for the output.
+                std::mem::forget(self.request);
+                return Outcome { launched: Launched::new(Output::value(Box::new(()))), result };
+            }
+        };
+        let mut launched = Launched::new(Output::buffers(LaunchedBuffers {
+            request: self.request,
+            group: self.comm.rank_info,
+            end: end.as_ref().map(|end| Arc::clone(&end.event)),
+        }));
+        launched.streams = Some(self.streams);
+        if let Some(end) = end {
+            launched.in_flight.push(InFlight { comm: self.comm, end, is_covered: false });
+        }
+        Outcome { launched, result }
+    }
+
+    fn reject(self, error: CallError) -> Rejected<AnyValue> {
+        Rejected { error: error.explain(), buffers: self.request.into_value() }
+    }
+}
+
+/// The streams whose work so far an operation has to wait for.
+fn producers(caller: &Device, op: &ValidatedOp<'_>) -> SmallVec<[Stream; 4]> {
+    let mut streams = SmallVec::new();
+    streams.push(caller.stream());
+    streams.extend(op.owner_streams().filter(|&owner| owner != caller.stream()));
+    // The continuation keeps its stream alive for as long as this thread is in it.
+    if let Some(device) = continuation::current_stream()
+        && device.id() == caller.id()
+        && device.stream() != caller.stream()
+    {
+        streams.push(device.stream());
+    }
+    streams
+}
+
+/// An event at the present end of each of the [`producers`]. The host needs none.
+fn record_events(caller: &Device, op: &ValidatedOp<'_>) -> Result<Vec<Event>> {
+    let mut events = Vec::new();
+    if let Some(runtime) = caller.runtime() {
+        for stream in producers(caller, op) {
+            let event = Event::new(runtime)?;
+            event.record(stream)?;
+            events.push(event);
+        }
+    }
+    Ok(events)
+}
+
+fn never_accessed() -> CallError {
+    Error::new(ErrorKind::InvalidArgument, "a buffer's `with_raw` did not call its closure").into()
 }

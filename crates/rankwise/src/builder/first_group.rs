@@ -1,0 +1,237 @@
+//! Forms the first group of a job, in these steps:
+//!
+//! 1. Check the options, and read the settings.
+//! 2. Connect to the store, and wait there for all ranks.
+//! 3. Start the monitor, so that a rank that dies in the next step is noticed.
+//! 4. Have the backend make its communicator.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_backend::{
+    AnyBackend, BackendInfo, CommBackend, Deadline, Error, ErrorKind, OpKind, PYTORCH_HINT, Result,
+};
+use rankwise_store::__private::exit_key;
+use rankwise_store::{Env, MemoryStore, Store};
+
+use crate::config::limits::MAX_RANKS;
+use crate::config::timeouts::FAILED_RENDEZVOUS_LINGER;
+use crate::config::{Overrides, Settings};
+use crate::engine::{CommConfig, DeferredLaunches, Interrupt, OwnedComm, SharedContext};
+use crate::group::GroupHandle;
+use crate::job::{JobInfo, JobState, PyTorchStore, StoreIdentity};
+use crate::memory::Device;
+use crate::monitor::{MonitorGuard, close_groups_at_exit};
+use crate::op::CallOptions;
+use crate::rendezvous::{self, JoinConfig, RankRecord};
+use crate::state::{Ancestry, CallError, GroupRegistry, Lifecycle};
+use crate::util::error::invalid_config;
+
+/// What a builder has been told about the group.
+#[derive(Clone, Debug)]
+pub(super) struct FirstGroup {
+    pub device: Device,
+    pub rank_source: RankSource,
+    pub name: String,
+    pub overrides: Overrides,
+    pub hints: Vec<(String, String)>,
+    pub joins_pytorch: bool,
+}
+
+/// Where the rank, the size and the store come from.
+#[derive(Clone, Debug)]
+pub(super) enum RankSource {
+    Given { rank: usize, size: usize, store: Arc<dyn Store> },
+    Env(Env),
+}
+
+impl RankSource {
+    fn rank(&self) -> usize {
+        match self {
+            Self::Given { rank, .. } => *rank,
+            Self::Env(env) => env.rank(),
+        }
+    }
+
+    fn size(&self) -> usize {
+        match self {
+            Self::Given { size, .. } => *size,
+            Self::Env(env) => env.size(),
+        }
+    }
+
+    fn check_range(&self) -> Result<()> {
+        let rank = self.rank();
+        let size = self.size();
+        if let Self::Env(env) = self {
+            tracing::info!("this is rank {rank} of {size}, from {}", env.launcher());
+        }
+        if rank >= size || size > MAX_RANKS {
+            let message = format!("there is no rank {rank} of {size}; sizes are 1 to {MAX_RANKS}");
+            return Err(invalid_config(message));
+        }
+        Ok(())
+    }
+
+    fn store_identity(&self) -> StoreIdentity {
+        match self {
+            Self::Given { store, .. } => StoreIdentity::Given(Arc::as_ptr(store).addr()),
+            Self::Env(_) => StoreIdentity::FromEnvironment,
+        }
+    }
+}
+
+impl FirstGroup {
+    pub fn form(mut self, backend: AnyBackend, interrupt: Interrupt<'_>) -> Result<GroupHandle> {
+        let backend_info = backend.info();
+        self.check_backend(&backend_info)?;
+        if self.joins_pytorch
+            && let RankSource::Env(env) = &mut self.rank_source
+        {
+            *env = env.for_pytorch()?;
+        }
+        self.rank_source.check_range()?;
+        let settings = self.overrides.resolve(self.rank_source.size())?;
+
+        let job_info = if self.joins_pytorch {
+            self.hints.push((PYTORCH_HINT.into(), "1".into()));
+            self.join_pytorch_job(&backend_info, &settings)?
+        } else {
+            self.join_job(&backend_info, &settings, interrupt)?
+        };
+
+        let registry = Arc::new(GroupRegistry::new(Arc::new(JobState::new(job_info, settings))));
+        let monitor_guard = Arc::new(MonitorGuard::start(&registry)?);
+        let context = Arc::new(SharedContext {
+            backend,
+            backend_info,
+            hints: self.hints,
+            device: self.device.clone(),
+            registry,
+            deferred_launches: DeferredLaunches::default(),
+        });
+        let comm = connect(&context, interrupt)?;
+        close_groups_at_exit(&context.backend_info);
+
+        let timeout = Some(context.job().settings.timeout);
+        let options = CallOptions { device: self.device, timeout, label: None, location: None };
+        Ok(GroupHandle::new(comm, options, Some(monitor_guard)))
+    }
+
+    fn check_backend(&self, backend: &BackendInfo) -> Result<()> {
+        let name = &backend.name;
+        let device = self.device.id();
+        if backend.device_kind != device.kind() {
+            return Err(invalid_config(format!(
+                "the {name} backend works on {} memory, but the group is on {device}; choose another \
+                 device or backend (a builder's choice overrides RANKWISE_BACKEND)",
+                backend.device_kind
+            )));
+        }
+        // Reductions are composed with the processor, which cannot reach a device's memory.
+        let can_reduce = backend.supports(OpKind::AllReduce) && backend.supports(OpKind::Reduce);
+        if !can_reduce && !self.device.is_host() {
+            let message =
+                format!("{name} is a device backend, so it must implement all_reduce and reduce");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        for (key, _) in &self.hints {
+            if !backend.hints.contains(key) {
+                let message = format!("{name} has no hint {key:?}; it knows {:?}", backend.hints);
+                return Err(invalid_config(message));
+            }
+        }
+        Ok(())
+    }
+
+    fn open_store(&self, timeout: Duration) -> Result<Arc<dyn Store>> {
+        match &self.rank_source {
+            RankSource::Given { store, .. } => Ok(Arc::clone(store)),
+            RankSource::Env(env) if self.joins_pytorch => env.pytorch_store(timeout),
+            RankSource::Env(env) => env.store(timeout),
+        }
+    }
+
+    fn join_job(
+        &self,
+        backend: &BackendInfo,
+        settings: &Settings,
+        interrupt: Interrupt<'_>,
+    ) -> Result<JobInfo> {
+        let rank = self.rank_source.rank();
+        let size = self.rank_source.size();
+        let store = self.open_store(settings.timeout)?;
+        let joined = rendezvous::join(&JoinConfig {
+            store: &*store,
+            backend,
+            settings,
+            name: &self.name,
+            rank,
+            members: &Vec::from_iter(0..size),
+            deadline: &Deadline::new(Some(settings.timeout)).or_when(interrupt),
+            why_absent: &|other| self.exit_reported_by_launcher(&*store, other),
+        });
+        if joined.is_err() && rank == 0 && store.is_served_by_this_process() {
+            std::thread::sleep(settings.poll_rate.scale(FAILED_RENDEZVOUS_LINGER));
+        }
+        let joined = joined?;
+        let rank_zero = RankRecord::read(&*store, &joined.name, 0)?;
+        Ok(JobInfo {
+            store,
+            store_identity: self.rank_source.store_identity(),
+            name: joined.name,
+            id: joined.id,
+            rank,
+            size,
+            rank_zero_hosts_store: rank_zero.is_some_and(|record| record.hosts_store),
+            pytorch: None,
+        })
+    }
+
+    /// `rankwise run` writes to the store how each of its processes has ended.
+    fn exit_reported_by_launcher(&self, store: &dyn Store, rank: usize) -> Result<Option<Error>> {
+        // Ranks that the application has numbered itself need not be the launcher's.
+        let RankSource::Env(_) = self.rank_source else { return Ok(None) };
+        let Some(how) = store.get(&exit_key(rank))? else { return Ok(None) };
+        let message = format!("a rank ended ({}) before it joined", String::from_utf8_lossy(&how));
+        Ok(Some(Error::new(ErrorKind::PeerLost, message).with_ranks([rank])))
+    }
+
+    fn join_pytorch_job(&self, backend: &BackendInfo, settings: &Settings) -> Result<JobInfo> {
+        let size = self.rank_source.size();
+        PyTorchStore::check_can_join(backend, settings, size)?;
+        Ok(JobInfo {
+            store: Arc::new(MemoryStore::new()),
+            store_identity: self.rank_source.store_identity(),
+            name: self.name.clone(),
+            id: 0,
+            rank: self.rank_source.rank(),
+            size,
+            rank_zero_hosts_store: false,
+            pytorch: Some(PyTorchStore(self.open_store(settings.timeout)?)),
+        })
+    }
+}
+
+/// Makes the communicator of all the job's ranks.
+fn connect(context: &Arc<SharedContext>, interrupt: Interrupt<'_>) -> Result<Arc<OwnedComm>> {
+    let job = context.job();
+    let JobInfo { name, rank, size, pytorch, .. } = &job.info;
+    let config = CommConfig {
+        name: name.clone(),
+        rank: *rank,
+        members: (0..*size).collect(),
+        ancestry: Ancestry::default(),
+        launch_order: Arc::default(),
+        lifecycle: Lifecycle::new(),
+    };
+    let comm = OwnedComm::new(context, config)?;
+    let create = || comm.create(Some(job.settings.timeout), interrupt).map_err(CallError::explain);
+    match pytorch {
+        Some(pytorch) => pytorch.connect_once(*rank, create)?,
+        None => create()?,
+    }
+    let device = context.device.id();
+    tracing::info!("rank {rank} of {size} joined {name:?} on {device}, {}", context.backend_info);
+    Ok(comm)
+}

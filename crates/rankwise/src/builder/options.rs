@@ -1,0 +1,190 @@
+//! [`Builder`] and its options.
+
+use std::any::Any;
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_backend::__private::selected_backend;
+use rankwise_backend::{AnyBackend, CommBackend, Result};
+use rankwise_store::{Env, MemoryStore, Store};
+
+use super::first_group::{FirstGroup, RankSource};
+use crate::config::{Overrides, start_logging};
+use crate::engine::Interrupt;
+use crate::group::{GroupHandle, ProcessGroup};
+use crate::memory::Device;
+use crate::util::error::invalid_config;
+
+/// Makes a [`ProcessGroup`]. Without [`rank`](Self::rank) or [`env`](Self::env) it has one rank.
+///
+/// ```
+/// # use std::{sync::Arc, time::Duration};
+/// # use rankwise::{Device, MemoryStore, ProcessGroup};
+/// # let (rank, size, store) = (0, 1, Arc::new(MemoryStore::new()));
+/// let group = ProcessGroup::builder(Device::host())
+///     .rank(rank, size, store)
+///     .timeout(Duration::from_secs(30))
+///     .build()?;
+/// # Ok::<(), rankwise::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    group: FirstGroup,
+    backend: Option<OsString>,
+}
+
+impl ProcessGroup {
+    /// Joins the job that the environment describes; see [`Env::read`].
+    #[doc(alias = "init_process_group", alias = "MPI_Init")]
+    pub fn from_env(device: Device) -> Result<Self> {
+        Self::builder(device).env(Env::read()?).build()
+    }
+
+    /// Starts describing a group whose buffers are on `device`.
+    pub fn builder(device: Device) -> Builder {
+        let group = FirstGroup {
+            device,
+            rank_source: RankSource::Given {
+                rank: 0,
+                size: 1,
+                store: Arc::new(MemoryStore::new()),
+            },
+            name: "world".into(),
+            overrides: Overrides::default(),
+            hints: Vec::new(),
+            joins_pytorch: false,
+        };
+        Builder { group, backend: None }
+    }
+}
+
+impl Builder {
+    /// Joins as `rank` of `size` ranks that find each other through `store`.
+    pub fn rank(mut self, rank: usize, size: usize, store: Arc<dyn Store>) -> Self {
+        self.group.rank_source = RankSource::Given { rank, size, store };
+        self
+    }
+
+    /// Takes the rank, the size and the store from a launcher.
+    pub fn env(mut self, env: Env) -> Self {
+        self.group.rank_source = RankSource::Env(env);
+        self
+    }
+
+    /// Names the group, `world` by default. Groups that form at the same time in one store need
+    /// different names.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.group.name = name.into();
+        self
+    }
+
+    /// Selects a backend, such as `shm` or `nccl:/opt/x/libnccl.so.2`.
+    ///
+    /// The default is `RANKWISE_BACKEND`, or else `nccl` on a GPU and `shm` on the host.
+    pub fn backend(self, selection: impl AsRef<OsStr>) -> Self {
+        Self { backend: Some(selection.as_ref().to_owned()), ..self }
+    }
+
+    /// Limits the time to form the group, and that of each operation.
+    ///
+    /// The default is `RANKWISE_TIMEOUT`, or else 600 seconds.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.group.overrides.timeout = Some(timeout);
+        self
+    }
+
+    /// How long a rank may be silent before it counts as lost; at least a second, and the same on
+    /// all ranks.
+    ///
+    /// The default is `RANKWISE_HEARTBEAT_TIMEOUT`, or else 60 seconds.
+    pub fn heartbeat_timeout(mut self, timeout: Duration) -> Self {
+        self.group.overrides.heartbeat_timeout = Some(timeout);
+        self
+    }
+
+    /// Compares each call with the other ranks' before it is launched, on a backend that does not do
+    /// so itself. That blocks the host until they have made it, and costs milliseconds.
+    ///
+    /// The default is `RANKWISE_STRICT`, or else off.
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.group.overrides.strict = Some(strict);
+        self
+    }
+
+    /// Fails the group when an operation's input holds a NaN, before that spreads. On a device each
+    /// input is copied to the host for it.
+    ///
+    /// The default is `RANKWISE_CHECK_NAN`, or else off.
+    pub fn check_nan(mut self, check_nan: bool) -> Self {
+        self.group.overrides.check_nan = Some(check_nan);
+        self
+    }
+
+    /// The folder that dumps are written to when a group fails. It is made if need be.
+    ///
+    /// The default is `RANKWISE_DUMP_DIR`, or else none.
+    pub fn dump_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.group.overrides.dump_dir = Some(folder.into());
+        self
+    }
+
+    /// Passes a tuning hint to the backend. One that it does not know is an error.
+    pub fn hint(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.group.hints.push((key.into(), value.into()));
+        self
+    }
+
+    /// Makes this rank a member of the group that the job's other ranks make with PyTorch's
+    /// `init_process_group("nccl")`. Building waits until they make its communicator, which is at
+    /// their first collective unless they pass `device_id`.
+    ///
+    /// Python ranks publish neither heartbeats nor calls. So a failure is a timeout or NCCL's own
+    /// error, and names no rank; and no group or link can be derived from this one.
+    pub fn join_pytorch(mut self, joins_pytorch: bool) -> Self {
+        self.group.joins_pytorch = joins_pytorch;
+        self
+    }
+
+    /// Opens the selected backend, and waits until all ranks have joined.
+    pub fn build(self) -> Result<ProcessGroup> {
+        self.build_unless(&|| Ok(()))
+    }
+
+    /// Like [`build`](Self::build), but it stops waiting when `interrupt` fails.
+    pub(crate) fn build_unless(self, interrupt: Interrupt<'_>) -> Result<ProcessGroup> {
+        start_logging()?;
+        let backend = self.open_backend()?;
+        self.group.form(backend, interrupt).map(ProcessGroup::new)
+    }
+
+    fn open_backend(&self) -> Result<AnyBackend> {
+        let device = &self.group.device;
+        if self.backend.is_some() || selected_backend().is_some() || device.is_host() {
+            return AnyBackend::open(self.backend.as_deref());
+        }
+        match device.id().kind() {
+            "cuda" => AnyBackend::open(Some("nccl".as_ref())),
+            kind => {
+                Err(invalid_config(format!("{kind} devices have no default backend; name one")))
+            }
+        }
+    }
+
+    /// Like [`build`](Self::build), on a backend that is already open. The group keeps its type.
+    pub fn build_with<B: CommBackend>(self, backend: B) -> Result<ProcessGroup<B>> {
+        // Wrapping an `AnyBackend` in another would add a virtual call to every launch.
+        let backend = match (&backend as &dyn Any).downcast_ref::<AnyBackend>() {
+            Some(erased) => erased.clone(),
+            None => AnyBackend::new(backend),
+        };
+        self.build_with_erased(backend).map(ProcessGroup::new)
+    }
+
+    fn build_with_erased(self, backend: AnyBackend) -> Result<GroupHandle> {
+        start_logging()?;
+        self.group.form(backend, &|| Ok(()))
+    }
+}

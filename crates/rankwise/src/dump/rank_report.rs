@@ -1,0 +1,93 @@
+//! A small dump, which a rank sends through the store for a diagnosis.
+
+use serde::{Deserialize, Serialize};
+
+use super::snapshot::dump_from;
+use crate::config::limits::MAX_RANKS;
+use crate::record::GroupDump;
+use crate::state::GroupState;
+
+/// One rank's report on one group: its unfinished operations, and the two before them.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RankReport {
+    /// Its list of members is empty.
+    dump: GroupDump,
+    /// Every rank writes a report, so a full list in each would fill the store of a large job.
+    members: Vec<RankRun>,
+}
+
+/// How much of the call log a report holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Detail {
+    /// Every unverified call, which a search for a mismatch needs.
+    Calls,
+    /// Only how many calls each channel has, which is enough to tell who waits for whom.
+    Counts,
+}
+
+/// Evenly spaced ranks.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct RankRun {
+    first: usize,
+    step: isize,
+    len: usize,
+}
+
+impl RankReport {
+    pub fn new(group: &GroupState, detail: Detail) -> Self {
+        let mut dump = dump_from(group, group.recorder.last_completed().saturating_sub(1));
+        if detail == Detail::Counts {
+            for channel in &mut dump.channels {
+                channel.latest.clear();
+                channel.calls.clear();
+            }
+        }
+        let members = compress(&std::mem::take(&mut dump.members));
+        Self { dump, members }
+    }
+
+    /// The report of a rank that is leaving the group, with or without having destroyed it.
+    pub(super) fn on_leaving(group: &GroupState) -> Self {
+        let mut report = Self::new(group, Detail::Calls);
+        report.dump.is_closed = true;
+        report
+    }
+
+    pub fn into_dump(self) -> GroupDump {
+        GroupDump { members: expand(&self.members), ..self.dump }
+    }
+}
+
+fn compress(mut ranks: &[usize]) -> Vec<RankRun> {
+    let mut runs = Vec::new();
+    while let [first, rest @ ..] = ranks {
+        let step = rest.first().map_or(0, |second| second.wrapping_sub(*first));
+        let steps = ranks.windows(2).take_while(|pair| pair[1].wrapping_sub(pair[0]) == step);
+        let len = 1 + steps.count();
+        runs.push(RankRun { first: *first, step: step as isize, len });
+        ranks = &ranks[len..];
+    }
+    runs
+}
+
+fn expand(runs: &[RankRun]) -> Vec<usize> {
+    let ranks_of = |&RankRun { first, step, len }: &RankRun| {
+        std::iter::successors(Some(first), move |rank| rank.checked_add_signed(step)).take(len)
+    };
+    // The limit keeps a damaged value from exhausting memory.
+    runs.iter().flat_map(ranks_of).take(MAX_RANKS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_come_back_as_they_were() {
+        for ranks in [&[][..], &[3], &[0, 1, 2, 7], &[9, 6, 3, 4, 5, 0]] {
+            assert_eq!(expand(&compress(ranks)), ranks);
+        }
+        let every_eighth = Vec::from_iter((1..16_000).step_by(8));
+        assert_eq!(compress(&every_eighth), [RankRun { first: 1, step: 8, len: 2000 }]);
+    }
+}

@@ -1,0 +1,128 @@
+//! Makes a [`GroupDump`] from a live group. It takes no lock that a stuck call could hold.
+
+use rankwise_backend::{Dump, ErrorKind};
+
+use crate::op::Summary;
+use crate::record::{
+    CallDump, Channel, ChannelDump, DUMP_VERSION, GroupDump, OperationDump, OperationState,
+    OwnFailure, Position, Record,
+};
+use crate::state::{ErrorOrigin, GroupState, Lifecycle};
+use crate::store::WireError;
+use crate::util::clock::{self, Calibration};
+
+/// A dump with every recorded operation, and with the backend's own dump.
+pub(crate) fn full_dump(group: &GroupState, backend_state: Option<Dump>) -> GroupDump {
+    GroupDump { backend_state, ..dump_from(group, 0) }
+}
+
+/// A dump with the operations from `first_sequence` on.
+pub(super) fn dump_from(group: &GroupState, first_sequence: u64) -> GroupDump {
+    let lifecycle = group.lifecycle();
+    let failure = lifecycle.failure();
+    let records = group.recorder.records_from(first_sequence);
+    let progress = Progress {
+        last_returned: group.recorder.last_returned(),
+        last_completed: group.recorder.last_completed(),
+        has_failed: failure.is_some(),
+    };
+    let calibration = group.recorder.calibrate();
+
+    let mut channels = Vec::new();
+    if !group.call_log.has_desync_check() {
+        channels.push(collectives_from_recorder(group, records.last()));
+    }
+    channels.extend(group.call_log.dump());
+
+    GroupDump {
+        version: DUMP_VERSION,
+        job: group.job.info.id,
+        root: group.job.info.name.clone(),
+        time_ns: clock::unix_ns(),
+        group: group.info.name.clone(),
+        rank: group.info.rank,
+        members: group.info.members.clone(),
+        device: group.info.device.to_string(),
+        backend: group.info.backend.clone(),
+        failure: failure.map(ToString::to_string),
+        operations: records
+            .iter()
+            .map(|record| operation(record, &progress, &calibration))
+            .collect(),
+        backend_state: None,
+        root_cause: lifecycle.root_cause().map(WireError::from),
+        is_closed: lifecycle.has_begun_destroy(),
+        left_after: lifecycle.left_after().map(WireError::from),
+        is_stalled: lifecycle.needs_diagnosis()
+            || failure.is_some_and(|failure| failure.kind() == ErrorKind::Timeout),
+        own_failure: own_failure(&lifecycle),
+        channels,
+    }
+}
+
+struct Progress {
+    last_returned: u64,
+    last_completed: u64,
+    has_failed: bool,
+}
+
+fn operation(record: &Record, progress: &Progress, calibration: &Calibration) -> OperationDump {
+    let state = if record.sequence <= progress.last_completed {
+        OperationState::Completed
+    } else if record.sequence > progress.last_returned {
+        OperationState::Running
+    } else if progress.has_failed {
+        OperationState::Failed
+    } else {
+        OperationState::Queued
+    };
+    let number = record.number_in_channel;
+    let transfer = match record.summary {
+        Summary::Transfer { direction, peer, .. } => {
+            Some(Position { channel: Channel::transfers(direction, peer), number })
+        }
+        _ => None,
+    };
+    OperationDump {
+        sequence: record.sequence,
+        collective: record.summary.is_collective().then_some(number),
+        call: record.summary.to_string(),
+        bytes: record.summary.bytes(),
+        file: record.location.file().into(),
+        line: record.location.line(),
+        label: record.label.as_deref().map(String::from),
+        state,
+        started_ns: calibration.unix_ns(record.started_ticks),
+        returned_ns: record.returned_ticks.map(|ticks| calibration.unix_ns(ticks)),
+        transfer,
+    }
+}
+
+fn own_failure(lifecycle: &Lifecycle) -> Option<OwnFailure> {
+    let first = lifecycle.first_error()?;
+    // An error that the monitor passed on is some other rank's, and would be counted twice.
+    if first.origin == ErrorOrigin::Monitor {
+        return None;
+    }
+    Some(OwnFailure {
+        error: WireError::from(&first.error),
+        is_cause: first.origin == ErrorOrigin::Cause,
+        unix_ns: first.unix_ns,
+    })
+}
+
+/// Without a desync check the call log has no collectives. A backend that compares them itself stops
+/// at the one that differs, so the last record is all that a diagnosis needs.
+fn collectives_from_recorder(group: &GroupState, last: Option<&Record>) -> ChannelDump {
+    let count = group.recorder.collective_count();
+    let mut dump =
+        ChannelDump { channel: Channel::Collectives, count, latest: Vec::new(), calls: Vec::new() };
+    if let Some(last) = last
+        && last.summary.is_collective()
+        && last.number_in_channel == count
+    {
+        dump.calls.push(CallDump::new(last.fingerprint, last.summary.to_string(), last.location));
+        dump.latest.push(0);
+    }
+    dump
+}

@@ -1,0 +1,63 @@
+//! Aborts and dumps the backend's communicator. Neither takes the launch lock, so both get past a call
+//! that is stuck.
+
+use std::sync::Arc;
+
+use rankwise_backend::{CommBackend, Dump};
+
+use super::Communicator;
+use crate::state::CommControl;
+use crate::util::{log, thread};
+
+impl CommControl for Communicator {
+    fn start_abort(&self) {
+        // The abort lets other groups' operations behind this group's go ahead, perhaps on garbage. So
+        // those groups must be able to see the failure first.
+        if let Some(queue) = &self.device_queue
+            && self.state.recorder.last_begun() > 0
+        {
+            queue.order().failed_group.get_or_init(|| Arc::clone(&self.state));
+        }
+        let Some(backend_comm) = self.backend_comm.get() else {
+            return self.state.abort_returned();
+        };
+
+        // A backend's abort may block, and the caller may be the monitor or the watchdog.
+        let backend = self.context.backend.clone();
+        let own_comm = Arc::clone(backend_comm);
+        let state = Arc::clone(&self.state);
+        let spawned = thread::spawn("abort", move || {
+            backend.abort(&own_comm);
+            drop(own_comm);
+            state.abort_returned();
+        });
+        if spawned.is_err() {
+            self.context.backend.abort(backend_comm);
+            self.state.abort_returned();
+        }
+    }
+
+    fn backend_dump(self: Arc<Self>) -> Option<Dump> {
+        let backend = self.context.backend.clone();
+        let backend_comm = Arc::clone(self.backend_comm.get()?);
+        drop(self);
+        backend.dump(&backend_comm).ok()
+    }
+
+    fn destroy_at_exit(&self) -> bool {
+        self.close_at_exit()
+    }
+}
+
+impl Communicator {
+    /// If the backend is aborting, waits a bounded time for that.
+    pub fn wait_for_abort(&self) {
+        if !self.state.wait_for_abort() {
+            let info = &self.state.info;
+            let backend = &self.context.backend_info.name;
+            let message =
+                format!("{backend} is stuck aborting group {:?}; going on without it", info.name);
+            log::warn(info.job_rank(), message);
+        }
+    }
+}

@@ -1,0 +1,353 @@
+//! Launches a group's operations, one at a time.
+//!
+//! An operation takes these steps:
+//!
+//! 1. [`Communicator::with_validated`] borrows its buffers and checks its arguments.
+//! 2. [`Communicator::lock`] waits for the operations that were issued before it.
+//! 3. `LaunchGuard::record` enters it in the call log and the flight recorder.
+//! 4. On a device, [`DeviceQueue::enqueue`](super::device_queue::DeviceQueue::enqueue) orders its
+//!    stream, and records an event after the next step.
+//! 5. `LaunchGuard::call_backend` hands it to the backend, through a [`Dispatcher`].
+//! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::RwLockReadGuard;
+use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Op, Result, Stream};
+
+use super::device_queue::{DeviceQueue, QueuedOp};
+use super::dispatch::Dispatcher;
+use super::{Communicator, LaunchOutcome, OperationEnd, catch_backend_panic, nan};
+use crate::memory::Device;
+use crate::op::{Call, Request, Summary, ValidatedOp, fingerprint};
+use crate::record::{LoggedCall, NewRecord};
+use crate::state::{CallError, CallResult};
+use crate::util::sync::MutexGuard;
+
+/// Proof that this thread holds a group's launch lock, and so may call its backend.
+pub(crate) struct LaunchGuard<'a> {
+    pub(super) comm: &'a Communicator,
+    backend_comm: &'a AnyComm,
+    _launch_lock: MutexGuard<'a, ()>,
+    _replay_lock: Option<RwLockReadGuard<'a, ()>>,
+}
+
+/// An operation that has been recorded, and is on its way to the backend.
+pub(super) struct RecordedOp<'a> {
+    call: &'a Call<'a>,
+    op: &'a Op<'a>,
+    pub sequence: u64,
+    fingerprint: u64,
+    is_collective: bool,
+    /// Whether to read the clock when the backend returns. That would cost a small call a tenth of its
+    /// time, so it is set for those only if they have had to wait.
+    needs_end_time: AtomicBool,
+}
+
+impl Communicator {
+    /// Validates and launches an operation that borrows its buffers.
+    pub fn run(&self, call: &Call<'_>, request: &mut dyn Request) -> CallResult<()> {
+        self.with_validated(call, request, |op| self.lock()?.run_borrowed(call, op))
+    }
+
+    /// Validates `request`, and calls `use_op` while its buffers are borrowed. Bad arguments give an
+    /// error with the call's name and line, and leave the group usable.
+    #[inline]
+    pub fn with_validated(
+        &self,
+        call: &Call<'_>,
+        request: &mut dyn Request,
+        mut use_op: impl FnMut(&ValidatedOp<'_>) -> CallResult<()>,
+    ) -> CallResult<()> {
+        let mut result = None;
+        let access = request.with_validated(&self.rank_info, &mut |op| result = Some(use_op(op)));
+        match result {
+            Some(Ok(())) => Ok(access?),
+            Some(Err(error)) => Err(error),
+            None => access.map_err(|error| call.add_context(request.method(), error).into()),
+        }
+    }
+
+    /// Waits until all operations that were issued before have been launched, and takes the launch
+    /// lock. Fails if the group is unusable.
+    #[inline]
+    pub fn lock(&self) -> CallResult<LaunchGuard<'_>> {
+        self.state.check()?;
+        self.host_queue.drain();
+        self.lock_from_host_queue()
+    }
+
+    /// Like [`lock`](Self::lock), for a task of the host queue, which is next in order already.
+    #[inline]
+    pub fn lock_from_host_queue(&self) -> CallResult<LaunchGuard<'_>> {
+        let replay_lock =
+            self.device_queue.as_ref().and_then(|queue| queue.order().block_replays());
+        self.take_launch_lock(replay_lock)
+    }
+
+    /// Like [`lock`](Self::lock), for a caller that launches nothing, and so need not block replays.
+    pub(super) fn lock_without_launching(&self) -> CallResult<LaunchGuard<'_>> {
+        self.state.check()?;
+        self.host_queue.drain();
+        self.take_launch_lock(None)
+    }
+
+    #[inline]
+    fn take_launch_lock<'a>(
+        &'a self,
+        replay_lock: Option<RwLockReadGuard<'a, ()>>,
+    ) -> CallResult<LaunchGuard<'a>> {
+        let launch_lock = self.launch_lock.lock();
+        self.check_usable()?;
+        let Some(backend_comm) = self.backend_comm.get() else {
+            return Err(Error::new(ErrorKind::Backend, "the group never connected").into());
+        };
+        Ok(LaunchGuard {
+            comm: self,
+            backend_comm,
+            _launch_lock: launch_lock,
+            _replay_lock: replay_lock,
+        })
+    }
+
+    /// Waits until all operations that were issued before are complete. Other threads may go on
+    /// launching meanwhile.
+    pub fn synchronize(&self) -> CallResult<()> {
+        let guard = self.lock_without_launching()?;
+        let latest_end = self.latest_end();
+        drop(guard);
+        self.wait_for_latest(latest_end)
+    }
+}
+
+impl<'a> LaunchGuard<'a> {
+    /// For the backend's `split` and `shrink`, which may not overlap with a launch either.
+    pub fn backend_comm(&self) -> &'a AnyComm {
+        self.backend_comm
+    }
+
+    /// Waits until the device has completed all that was launched.
+    pub fn synchronize(&self) -> CallResult<()> {
+        self.comm.wait_for_latest(self.comm.latest_end())
+    }
+
+    /// Gives the group a launch order of its own.
+    pub fn leave_shared_order(&self) {
+        if let Some(queue) = &self.comm.device_queue {
+            queue.leave_shared_order();
+        }
+    }
+
+    /// Validates and launches one operation of a call that has several.
+    pub fn run(&self, call: &Call<'_>, request: &mut dyn Request) -> CallResult<()> {
+        self.comm.with_validated(call, request, |op| self.run_borrowed(call, op))
+    }
+
+    /// Launches an operation whose buffers go back to their owner when this returns.
+    #[inline]
+    pub fn run_borrowed(&self, call: &Call<'_>, validated: &ValidatedOp<'_>) -> CallResult<()> {
+        let op = self.record(call, validated.op(), Summary::of(validated.op(), call.composite));
+        match &self.comm.device_queue {
+            None => self.run_on_host(&op),
+            Some(queue) if call.options.device.is_capturing() => {
+                self.capture(queue, &op, validated)
+            }
+            Some(queue) => self.enqueue_borrowed(queue, &op, validated),
+        }
+    }
+
+    /// Launches an operation that owns its buffers, after the work that is now in the `producers`. The
+    /// caller must keep the buffers until the end that this returns, even if the launch failed.
+    pub fn run_owned(
+        &self,
+        call: &Call<'_>,
+        validated: &ValidatedOp<'_>,
+        producers: &[Stream],
+    ) -> LaunchOutcome<CallError> {
+        let op = self.record(call, validated.op(), Summary::of(validated.op(), call.composite));
+        let Some(queue) = &self.comm.device_queue else {
+            return LaunchOutcome { result: self.run_on_host(&op), end: OperationEnd::NotQueued };
+        };
+        let producers = producers.iter().copied();
+        let outcome = queue.enqueue(&self.queued(&op), producers, || self.call_backend(&op));
+        LaunchOutcome { result: self.finish(&op, outcome.result), end: outcome.end }
+    }
+
+    #[inline]
+    fn run_on_host(&self, op: &RecordedOp<'_>) -> CallResult<()> {
+        let result = self.call_backend(op);
+        if result.is_ok() {
+            self.comm.state.recorder.mark_completed_on_host(op.sequence);
+        }
+        self.finish(op, result)
+    }
+
+    /// The owner may free a buffer as soon as the call returns, even with an error. A free is work in
+    /// the buffer's owner stream, so each of those has to wait for whatever was queued.
+    #[inline(never)]
+    fn enqueue_borrowed(
+        &self,
+        queue: &DeviceQueue,
+        op: &RecordedOp<'_>,
+        validated: &ValidatedOp<'_>,
+    ) -> CallResult<()> {
+        let device = &op.call.options.device;
+        let other_streams = || validated.owner_streams().filter(|&owner| owner != device.stream());
+        let outcome = queue.enqueue(&self.queued(op), other_streams(), || self.call_backend(op));
+        let mut result = outcome.result;
+        let mut owners_wait = true;
+        for owner in other_streams() {
+            match &outcome.end {
+                OperationEnd::NotQueued => {}
+                OperationEnd::At(end) => {
+                    if let Err(error) = end.event.stream_wait(owner) {
+                        owners_wait = false;
+                        result = result.and(Err(error));
+                    }
+                }
+                OperationEnd::Unknown => owners_wait = false,
+            }
+        }
+        let result = self.finish(op, result);
+        if !owners_wait {
+            wait_on_host(device);
+        }
+        result
+    }
+
+    #[cold]
+    fn capture(
+        &self,
+        queue: &DeviceQueue,
+        op: &RecordedOp<'_>,
+        validated: &ValidatedOp<'_>,
+    ) -> CallResult<()> {
+        let stream = op.call.options.device.stream();
+        let result = queue.capture(stream, validated.owner_streams(), || self.call_backend(op));
+        if result.is_ok() && queue.complete_with_previous(op.sequence) {
+            self.comm.state.recorder.mark_completed(op.sequence);
+        }
+        self.finish(op, result)
+    }
+
+    #[inline]
+    pub(super) fn record<'b>(
+        &self,
+        call: &'b Call<'b>,
+        op: &'b Op<'b>,
+        summary: Summary,
+    ) -> RecordedOp<'b> {
+        let state = &self.comm.state;
+        if state.call_log.take_high_water_alert() {
+            state.wait_for_room_in_call_log();
+        }
+        let packed = summary.pack();
+        let fingerprint = fingerprint::of_op(op, packed);
+        let number_in_channel = if let Op::Transfers(transfers) = op {
+            state.call_log.add_transfers(transfers, call.composite, call.location)
+        } else {
+            let logged = LoggedCall { fingerprint, summary: packed, location: call.location };
+            state.call_log.add_collective(op, logged);
+            state.recorder.count_collective()
+        };
+        let record = NewRecord { summary: packed, fingerprint, number_in_channel, call };
+        RecordedOp {
+            call,
+            op,
+            sequence: state.recorder.begin(record),
+            fingerprint,
+            is_collective: summary.is_collective(),
+            needs_end_time: AtomicBool::new(!summary.is_small()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn queued<'b>(&self, op: &RecordedOp<'b>) -> QueuedOp<'b> {
+        QueuedOp {
+            sequence: op.sequence,
+            device: &op.call.options.device,
+            timeout: op.call.options.timeout,
+            last_completed: self.comm.state.recorder.last_completed(),
+        }
+    }
+
+    #[inline]
+    fn call_backend(&self, op: &RecordedOp<'_>) -> Result<()> {
+        if self.comm.has_launch_checks { self.dispatch_with_checks(op) } else { self.dispatch(op) }
+    }
+
+    #[cold]
+    fn dispatch_with_checks(&self, op: &RecordedOp<'_>) -> Result<()> {
+        let settings = &self.comm.state.job.settings;
+        let device = &op.call.options.device;
+        if settings.check_nan && !device.is_capturing() {
+            // SAFETY: the inputs must be valid, aligned and written. They come from a `ValidatedOp`,
+            // and `enqueue` has ordered the stream after their producers.
+            unsafe { nan::check(op.op, self.comm.rank_info.rank, device) }?;
+        }
+        if !settings.strict {
+            return self.dispatch(op);
+        }
+        // A peer may match one transfer of a batch only after another has completed. So a batch is
+        // compared after its launch, and everything else before.
+        if matches!(op.op, Op::Transfers([_, _, ..])) {
+            self.dispatch(op)?;
+            self.wait_until_verified()
+        } else {
+            self.wait_until_verified()?;
+            self.dispatch(op)
+        }
+    }
+
+    fn wait_until_verified(&self) -> Result<()> {
+        if self.comm.state.wait_until_verified()? {
+            return Ok(());
+        }
+        let message = "strict mode needs the store, whose host has finished; keep rank 0 until the \
+                       end, or use a launcher";
+        Err(Error::new(ErrorKind::Store, message))
+    }
+
+    #[inline]
+    fn dispatch(&self, op: &RecordedOp<'_>) -> Result<()> {
+        let comm = self.comm;
+        // The backend checks its deadline only while it waits.
+        let needs_end_time = &op.needs_end_time;
+        let interrupt = || {
+            needs_end_time.store(true, Ordering::Relaxed);
+            comm.state.check_now()
+        };
+        let dispatcher = Dispatcher {
+            context: &comm.context,
+            backend_comm: self.backend_comm,
+            group: &comm.rank_info,
+            device: &op.call.options.device,
+            sequence: op.sequence,
+            fingerprint: op.fingerprint,
+            deadline: &Deadline::new(op.call.options.timeout).or_when(&interrupt),
+        };
+        // SAFETY: the operation comes from a `ValidatedOp`, so it keeps the rules of `Op`. This guard
+        // excludes other launches, and was given out only because the group was not destroyed. On a
+        // device the callers have ordered the stream, and keep the buffers until the operation's end.
+        catch_backend_panic(|| unsafe { dispatcher.run(op.op) })
+    }
+
+    #[inline]
+    pub(super) fn finish(&self, op: &RecordedOp<'_>, result: Result<()>) -> CallResult<()> {
+        let state = &self.comm.state;
+        state.recorder.mark_returned(op.sequence, op.needs_end_time.load(Ordering::Relaxed));
+        let Err(error) = result else { return Ok(()) };
+        if error.kind() == ErrorKind::Mismatch && op.is_collective {
+            state.wait_for_other_ranks_calls();
+        }
+        Err(self.comm.fail_operation(op.sequence, error))
+    }
+}
+
+/// The last resort when a buffer's owner stream cannot be made to wait for an operation. The group has
+/// failed by then, so its abort lets the stream drain.
+#[cold]
+fn wait_on_host(device: &Device) {
+    // If even this fails, the device has a fatal error and runs no more work.
+    let _ = device.drain_stream();
+}

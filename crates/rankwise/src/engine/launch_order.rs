@@ -1,0 +1,105 @@
+//! One order for the device operations of all groups that derive from one another.
+//!
+//! A collective's kernel occupies part of the GPU while it waits for its peers. If the kernels of two
+//! communicators overlap, and start in a different order on two ranks, they can deadlock. So each
+//! operation's stream first waits for the operation before it, whichever group that was in.
+
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rankwise_backend::Result;
+
+use crate::memory::{Device, Event};
+use crate::state::GroupState;
+
+#[derive(Default)]
+pub(crate) struct LaunchOrder {
+    /// It is locked for the whole of a launch.
+    pub(super) last: Mutex<LastLaunch>,
+    /// The first of the groups to fail. Operations behind its own may have had garbage for input.
+    pub(super) failed_group: OnceLock<Arc<GroupState>>,
+    /// Launches share this lock, and a graph's replay takes it exclusively. A replay cannot just hold
+    /// the other locks, since it runs the application's code, which may call the groups again.
+    replay_lock: RwLock<()>,
+    replaying_thread: Mutex<Option<ThreadId>>,
+}
+
+/// The latest operation in a launch order.
+#[derive(Clone, Default)]
+pub(super) struct LastLaunch {
+    stream: Option<StreamIdentity>,
+    pub end: Option<Arc<Event>>,
+}
+
+#[derive(Clone)]
+struct StreamIdentity {
+    /// Keeping the stream alive keeps the driver from giving its handle to another.
+    device: Device,
+    /// Set for CUDA's per-thread stream, whose handle is the same on all threads.
+    thread: Option<ThreadId>,
+}
+
+impl LastLaunch {
+    /// Makes the stream of `device` wait for this operation. Nothing is needed in its own stream.
+    #[inline]
+    pub fn order_before(&mut self, device: &Device) -> Result<()> {
+        let thread = device.has_per_thread_stream().then(|| thread::current().id());
+        if let Some(last) = &self.stream
+            && last.device.stream() == device.stream()
+            && last.thread == thread
+        {
+            return Ok(());
+        }
+        if let Some(end) = &self.end {
+            end.stream_wait(device.stream())?;
+        }
+        self.stream = Some(StreamIdentity { device: device.clone(), thread });
+        Ok(())
+    }
+}
+
+impl LaunchOrder {
+    /// A new order, whose first operation comes after the last one of this order.
+    pub(super) fn branch(&self) -> Self {
+        Self { last: Mutex::new(self.last.lock().clone()), ..Self::default() }
+    }
+
+    /// Waits for another thread's replay to end, and keeps new ones from starting. Returns `None` if
+    /// this thread is inside a replay itself.
+    #[inline]
+    pub(super) fn block_replays(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        if let Some(guard) = self.replay_lock.try_read_recursive() {
+            return Some(guard);
+        }
+        if self.is_replaying_on_this_thread() {
+            return None;
+        }
+        Some(self.replay_lock.read_recursive())
+    }
+
+    /// Runs `replay` while no other thread launches anything in this order.
+    pub(super) fn with_exclusive_use<R>(&self, replay: impl FnOnce() -> R) -> R {
+        // A graph that holds the operations of several groups is replayed through nested calls.
+        if self.is_replaying_on_this_thread() {
+            return replay();
+        }
+        let _exclusive = self.replay_lock.write();
+        *self.replaying_thread.lock() = Some(thread::current().id());
+        let _clear = ClearOnDrop(&self.replaying_thread);
+        replay()
+    }
+
+    fn is_replaying_on_this_thread(&self) -> bool {
+        *self.replaying_thread.lock() == Some(thread::current().id())
+    }
+}
+
+/// Clears the replaying thread even if the application's code panics.
+struct ClearOnDrop<'a>(&'a Mutex<Option<ThreadId>>);
+
+impl Drop for ClearOnDrop<'_> {
+    fn drop(&mut self) {
+        *self.0.lock() = None;
+    }
+}

@@ -1,0 +1,49 @@
+//! Treats the replay of a captured graph as one operation of a group.
+
+use rankwise_backend::{Error, ErrorKind, Op};
+
+use super::Communicator;
+use crate::op::{Call, Summary};
+use crate::state::CallResult;
+
+/// Queues the graph on the handle's stream, or says why it could not. It is the application's code.
+pub(crate) type QueueGraph<'a> = Box<dyn FnOnce() -> Result<(), String> + 'a>;
+
+impl Communicator {
+    pub fn replay(&self, call: &Call<'_>, queue_graph: QueueGraph<'_>) -> CallResult<()> {
+        let replay = || {
+            self.begin_replay(call)?;
+            queue_graph().map_err(|cause| {
+                self.fail_during("replay", Error::new(ErrorKind::Device, cause))
+            })?;
+            self.end_replay(call)
+        };
+        match &self.device_queue {
+            // An operation that another thread launched between the two halves would overlap the graph.
+            Some(queue) => queue.order().with_exclusive_use(replay),
+            None => replay(),
+        }
+    }
+
+    /// Makes the handle's stream wait for the previous operation.
+    fn begin_replay(&self, call: &Call<'_>) -> CallResult<()> {
+        let _guard = self.lock()?;
+        if let Some(queue) = &self.device_queue {
+            queue.order().last.lock().order_before(&call.options.device)?;
+        }
+        Ok(())
+    }
+
+    /// Records the replay, and an event after it.
+    fn end_replay(&self, call: &Call<'_>) -> CallResult<()> {
+        let guard = self.lock()?;
+        // To the other ranks a replay is a collective without buffers, as a barrier is.
+        let op = guard.record(call, &Op::Barrier, Summary::Replay);
+        let Some(queue) = &self.device_queue else {
+            self.state.recorder.mark_completed_on_host(op.sequence);
+            return guard.finish(&op, Ok(()));
+        };
+        let outcome = queue.enqueue(&guard.queued(&op), std::iter::empty(), || Ok(()));
+        guard.finish(&op, outcome.result)
+    }
+}

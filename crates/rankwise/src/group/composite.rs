@@ -1,0 +1,74 @@
+//! Calls that launch several operations, such as a length and then that many bytes.
+
+use rankwise_backend::{DType, Element, Result};
+
+use super::GroupHandle;
+use crate::engine::LaunchGuard;
+use crate::memory::DeviceBuffer;
+use crate::op::{Call, Collective, Composite, OutOfPlace, Request};
+use crate::state::{CallError, CallResult};
+
+/// A composite call under way. It holds the launch lock, so no other thread's operation gets between
+/// its steps.
+pub(super) struct CompositeCall<'a> {
+    pub guard: LaunchGuard<'a>,
+    call: Call<'a>,
+    size: usize,
+}
+
+impl GroupHandle {
+    /// Runs `steps`, unless `argument_check` has failed.
+    ///
+    /// A rank that stopped half way would leave its peers waiting, so any error in the steps fails the
+    /// group.
+    #[track_caller]
+    pub(super) fn run_composite<R>(
+        &self,
+        composite: Composite,
+        argument_check: Result<()>,
+        steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R>,
+    ) -> Result<R> {
+        let call = Call { composite: Some(composite), ..self.options.call() };
+        argument_check.map_err(|error| call.add_context(composite.name(), error))?;
+        let guard = self.comm.lock().map_err(CallError::explain)?;
+        let running = CompositeCall { guard, call, size: self.comm.rank_info.size };
+        let result = match steps(&running) {
+            Err(CallError::Final(error)) => {
+                Err(self.comm.fail(&call.add_context(composite.name(), error)))
+            }
+            result => result,
+        };
+        drop(running);
+        result.map_err(CallError::explain)
+    }
+}
+
+impl CompositeCall<'_> {
+    pub fn run(&self, request: &mut dyn Request) -> CallResult<()> {
+        self.guard.run(&self.call, request)
+    }
+
+    /// A copy of `values` on the group's device.
+    pub fn upload<T: Element>(&self, values: &[T]) -> Result<DeviceBuffer> {
+        DeviceBuffer::from_slice(&self.call.options.device, values)
+    }
+
+    /// Memory on the group's device for an operation to fill.
+    pub fn scratch(&self, dtype: DType, len: usize) -> Result<DeviceBuffer> {
+        DeviceBuffer::scratch(&self.call.options.device, dtype, len)
+    }
+
+    /// Waits for the steps so far, and copies `buffer` to the host.
+    pub fn download<T: Element>(&self, buffer: &DeviceBuffer) -> CallResult<Vec<T>> {
+        self.guard.synchronize()?;
+        Ok(buffer.to_vec()?)
+    }
+
+    /// Every rank's `own` words, in rank order.
+    pub fn all_gather_words(&self, own: &[u64]) -> CallResult<Vec<u64>> {
+        let mut all = self.scratch(DType::U64, own.len() * self.size)?;
+        let all_gather = Collective::AllGather { counts: None };
+        self.run(&mut OutOfPlace::new(all_gather, self.upload(own)?, &mut all))?;
+        self.download(&all)
+    }
+}

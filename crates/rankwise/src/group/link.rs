@@ -1,0 +1,141 @@
+//! A two-way connection between two ranks.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use rankwise_backend::{AnyBackend, CommBackend, Result};
+
+use super::link_connect::{RECEIVER, SENDER};
+use super::link_state::LinkState;
+use super::{GroupHandle, ProcessGroup};
+use crate::memory::{Buffer, BufferMut, DeviceBuffer};
+use crate::op::{CallOptions, Transfers};
+use crate::work::{Rejected, Work, restore_type};
+
+/// A connection to one other rank, from [`ProcessGroup::link`].
+///
+/// Each direction has a communicator of its own and keeps its own order, and a send never blocks. So
+/// two ranks that both send before they receive, or a ring of links, cannot deadlock.
+///
+/// Destroying the group waits for the sends that are still on their way.
+#[doc(alias = "isend", alias = "irecv", alias = "p2p")]
+pub struct Link<B: CommBackend = AnyBackend> {
+    handle: LinkHandle,
+    backend_type: PhantomData<fn() -> B>,
+}
+
+/// The part of a [`Link`] that has no type parameter.
+#[derive(Clone)]
+struct LinkHandle {
+    state: Arc<LinkState>,
+    options: CallOptions,
+}
+
+impl<B: CommBackend> ProcessGroup<B> {
+    /// A connection with `peer` that is independent of this group's order. Both call this, and no
+    /// other rank need. It has the stream and the timeout of this handle.
+    ///
+    /// It returns at once and connects in the background. Later calls return the same link.
+    #[track_caller]
+    pub fn link(&self, peer: usize) -> Result<Link<B>> {
+        Ok(Link { handle: LinkHandle::new(&self.handle, peer)?, backend_type: PhantomData })
+    }
+}
+
+impl LinkHandle {
+    #[track_caller]
+    fn new(group: &GroupHandle, peer: usize) -> Result<Self> {
+        let call = group.options.call();
+        let add_context = |error| call.add_context("link", error);
+        group.check_derivable().map_err(add_context)?;
+        group.comm.rank_info.check_other_rank(peer).map_err(add_context)?;
+        let state = group.owner.link(peer, || {
+            let monitor_guard = group.owner.closer.monitor_guard();
+            LinkState::connect(&group.comm, peer, group.options_for_child(), monitor_guard)
+        })?;
+        Ok(Self { state, options: group.options.clone() })
+    }
+
+    /// `copy` is the copy of the application's buffer, or the reason why it could not be made.
+    #[track_caller]
+    fn send_copy(&self, copy: Result<DeviceBuffer>) -> Result<()> {
+        let call = self.options.call();
+        let copy = copy.map_err(|error| call.add_context("send", error))?;
+        // Dropping the work does not stop the send.
+        drop(self.state.outgoing.start(&call, Box::new(Transfers::send(copy, RECEIVER)))?);
+        Ok(())
+    }
+}
+
+impl<B: CommBackend> Link<B> {
+    /// The other end's rank in the group that made the link.
+    pub fn peer(&self) -> usize {
+        self.handle.state.peer
+    }
+
+    /// Copies `buffer`, and sends the copy in the background; a later call reports any failure.
+    ///
+    /// Copies pile up if the peer falls behind. [`start`](Self::start) sends without one.
+    #[track_caller]
+    pub fn send(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
+        let device = &self.handle.options.device;
+        self.handle.send_copy(buffer.with_raw(|memory| DeviceBuffer::copy_of(device, memory)))
+    }
+
+    /// Fills `buffer` from the peer's next send.
+    ///
+    /// On a device the receive is only queued. But it may block the host while one of this rank's
+    /// links is connecting, or is launching the transfers that were issued meanwhile. A receive from
+    /// [`start`](Self::start) never does.
+    #[track_caller]
+    pub fn recv(&self, buffer: &mut (impl BufferMut + ?Sized)) -> Result<()> {
+        let LinkHandle { state, options } = &self.handle;
+        state.incoming.run(&options.call(), &mut Transfers::recv(buffer, SENDER))
+    }
+
+    /// Sends and receives that take their buffers and run in the background.
+    pub fn start(&self) -> LinkStart<'_, B> {
+        LinkStart(self)
+    }
+
+    /// Blocks until all sends and receives so far are complete, and reports any failure.
+    pub fn synchronize(&self) -> Result<()> {
+        self.handle.state.synchronize(&self.handle.options.device)
+    }
+}
+
+/// Starts a transfer on a [`Link`].
+#[derive(Debug)]
+#[must_use]
+pub struct LinkStart<'a, B: CommBackend = AnyBackend>(&'a Link<B>);
+
+impl<B: CommBackend> LinkStart<'_, B> {
+    /// Sends `buffer`, without a copy.
+    #[track_caller]
+    pub fn send<T: Buffer + Send + 'static>(self, buffer: T) -> Result<Work<T>, Rejected<T>> {
+        let LinkHandle { state, options } = &self.0.handle;
+        let request = Box::new(Transfers::send(buffer, RECEIVER));
+        restore_type(state.outgoing.start(&options.call(), request))
+    }
+
+    /// Fills `buffer` from the peer's next send.
+    #[track_caller]
+    pub fn recv<T: BufferMut + Send + 'static>(self, buffer: T) -> Result<Work<T>, Rejected<T>> {
+        let LinkHandle { state, options } = &self.0.handle;
+        let request = Box::new(Transfers::recv(buffer, SENDER));
+        restore_type(state.incoming.start(&options.call(), request))
+    }
+}
+
+impl<B: CommBackend> Clone for Link<B> {
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), backend_type: PhantomData }
+    }
+}
+
+impl<B: CommBackend> fmt::Debug for Link<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link").field("peer", &self.peer()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,139 @@
+//! What all handles of one link own together: a communicator of two ranks for each direction.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use rankwise_backend::{Error, Result};
+
+use super::closer::Closer;
+use super::link_connect::{ConnectTask, FirstUse, RECEIVER, SENDER};
+use crate::engine::{CommConfig, OwnedComm};
+use crate::memory::Device;
+use crate::monitor::MonitorGuard;
+use crate::op::{Call, CallOptions, Request};
+use crate::state::{CallError, ErrorOrigin, Lifecycle};
+use crate::store::rendezvous_round_key;
+use crate::work::{self, OwnedRequest, Submitted};
+
+pub(super) struct LinkState {
+    /// The other end's rank in the group that made the link.
+    pub peer: usize,
+    pub outgoing: LinkDirection,
+    pub incoming: LinkDirection,
+    // It is declared last, so that its closing thread drops the last references to the communicators.
+    closer: Closer,
+}
+
+impl LinkState {
+    /// Returns at once. Both directions connect in the background.
+    pub fn connect(
+        parent: &OwnedComm,
+        peer: usize,
+        options: CallOptions,
+        monitor_guard: Option<Arc<MonitorGuard>>,
+    ) -> Result<Self> {
+        let rank = parent.rank_info.rank;
+        let outgoing = LinkDirection::new(parent, rank, peer)?;
+        let incoming = LinkDirection::new(parent, peer, rank)?;
+        parent.state.linked_peers.lock().insert(peer);
+
+        // Destroying a direction may wait for the peer to destroy it too, so both ends use one order.
+        let in_order = if rank < peer { [&outgoing, &incoming] } else { [&incoming, &outgoing] };
+        let mut comms = Vec::new();
+        for direction in in_order {
+            let task = ConnectTask {
+                comm: Arc::clone(&direction.comm),
+                parent: Arc::clone(&parent.state),
+                peer,
+                first_use: Arc::clone(&direction.first_use),
+                options: CallOptions {
+                    device: direction.comm.comm_stream.clone(),
+                    ..options.clone()
+                },
+            };
+            direction.comm.host_queue.push(Box::new(move || task.run()));
+            comms.push(Arc::clone(&direction.comm));
+        }
+        Ok(Self { peer, outgoing, incoming, closer: Closer::new(comms, options, monitor_guard) })
+    }
+
+    fn directions(&self) -> [&LinkDirection; 2] {
+        [&self.outgoing, &self.incoming]
+    }
+
+    /// Waits for all transfers so far. `device` has the stream of the caller's handle.
+    pub fn synchronize(&self, device: &Device) -> Result<()> {
+        for direction in self.directions() {
+            if direction.is_used() {
+                direction.comm.synchronize_and_release(device)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn destroy(&self, call: &Call<'_>) -> Result<()> {
+        self.closer.destroy(call)
+    }
+
+    pub fn fail(&self, root_cause: &Error) {
+        for direction in self.directions() {
+            direction.comm.state.set_error(root_cause, ErrorOrigin::Cause);
+        }
+    }
+}
+
+/// One direction of a link. It is on standby until its first transfer; see [`Lifecycle`].
+pub(super) struct LinkDirection {
+    comm: Arc<OwnedComm>,
+    first_use: Arc<OnceLock<FirstUse>>,
+}
+
+impl LinkDirection {
+    /// `from` and `to` are ranks of the parent group.
+    fn new(parent: &OwnedComm, from: usize, to: usize) -> Result<Self> {
+        let info = &parent.state.info;
+        let name = format!("{}/link {from} to {to}", info.name);
+        parent.state.delete_with_group(rendezvous_round_key(&name));
+        let config = CommConfig {
+            name,
+            rank: if info.rank == from { SENDER } else { RECEIVER },
+            members: vec![info.members[from], info.members[to]],
+            ancestry: info.ancestry_of_link(),
+            // An order of its own keeps a send that nobody receives yet from holding up anything else.
+            launch_order: Arc::default(),
+            lifecycle: Lifecycle::on_standby(),
+        };
+        let comm = OwnedComm::new(&parent.context, config)?;
+        comm.host_queue.start_thread()?;
+        Ok(Self { comm, first_use: Arc::default() })
+    }
+
+    fn is_used(&self) -> bool {
+        self.first_use.get().is_some()
+    }
+
+    /// Runs a transfer that borrows its buffer.
+    pub fn run(&self, call: &Call<'_>, request: &mut dyn Request) -> Result<()> {
+        self.note_use(call, request);
+        self.comm.run(call, request).map_err(CallError::explain)?;
+        if call.options.device.is_capturing() {
+            return Ok(());
+        }
+        self.comm.wait_for_deferred_launches().map_err(CallError::explain)
+    }
+
+    /// Starts a transfer that owns its buffer.
+    pub fn start(&self, call: &Call<'_>, mut request: Box<dyn OwnedRequest>) -> Submitted {
+        self.note_use(call, &mut *request);
+        work::submit(&self.comm, call, request)
+    }
+
+    fn note_use(&self, call: &Call<'_>, request: &mut dyn Request) {
+        // A call with bad arguments changes nothing, so it must not end the standby either.
+        if !self.is_used() && self.comm.with_validated(call, request, |_| Ok(())).is_ok() {
+            self.comm.state.leave_standby();
+            let timeout = call.options.timeout;
+            self.first_use.get_or_init(|| FirstUse { issued: Instant::now(), timeout });
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What all handles of one group own together.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rankwise_backend::{Error, Result};
+
+use super::closer::{Closer, panic_error};
+use super::link_state::LinkState;
+use crate::engine::OwnedComm;
+use crate::monitor::MonitorGuard;
+use crate::op::{Call, CallOptions};
+use crate::state::{CallError, ErrorOrigin, GroupState};
+use crate::util::sync::Mutex;
+
+/// Only the application's handles hold this, and no background thread does. So its drop is the moment
+/// at which the application has let go of the group.
+pub(super) struct GroupOwner {
+    state: Arc<GroupState>,
+    /// By peer. Links close in that order, since closing one may wait for the peer to do the same.
+    links: Mutex<BTreeMap<usize, Arc<LinkState>>>,
+    /// How many attempts this rank has made to shrink the group.
+    pub shrink_attempts: AtomicU64,
+    /// Whether the other ranks have shrunk the group without this one.
+    pub is_excluded: AtomicBool,
+    pub closer: Closer,
+}
+
+impl GroupOwner {
+    pub fn new(
+        comm: Arc<OwnedComm>,
+        options: CallOptions,
+        monitor_guard: Option<Arc<MonitorGuard>>,
+    ) -> Self {
+        Self {
+            state: Arc::clone(&comm.state),
+            links: Mutex::default(),
+            shrink_attempts: AtomicU64::new(0),
+            is_excluded: AtomicBool::new(false),
+            closer: Closer::new(vec![comm], options, monitor_guard),
+        }
+    }
+
+    /// The link with `peer`. The first call for a peer makes it with `connect`.
+    pub fn link(
+        &self,
+        peer: usize,
+        connect: impl FnOnce() -> Result<LinkState>,
+    ) -> Result<Arc<LinkState>> {
+        let mut links = self.links.lock();
+        // This is checked under the lock, so a concurrent `fail` either is seen here or finds the link.
+        if let Err(error) = self.state.check() {
+            drop(links);
+            return Err(CallError::explain(error));
+        }
+        if let Some(link) = links.get(&peer) {
+            return Ok(Arc::clone(link));
+        }
+        let link = Arc::new(connect()?);
+        links.insert(peer, Arc::clone(&link));
+        Ok(link)
+    }
+
+    fn links(&self) -> Vec<Arc<LinkState>> {
+        self.links.lock().values().cloned().collect()
+    }
+
+    /// Destroys the links and then the group, even if one fails. The group's own error goes first.
+    pub fn destroy(&self, call: &Call<'_>) -> Result<()> {
+        let link_results: Vec<_> = self.links().iter().map(|link| link.destroy(call)).collect();
+        self.closer.destroy(call)?;
+        link_results.into_iter().collect()
+    }
+
+    /// Fails the group and its links. It waits neither for the backend nor for the other ranks.
+    pub fn fail(&self, root_cause: &Error) {
+        self.state.set_error(root_cause, ErrorOrigin::Cause);
+        for link in self.links() {
+            link.fail(root_cause);
+        }
+    }
+}
+
+impl Drop for GroupOwner {
+    fn drop(&mut self) {
+        if self.closer.is_dropped_by_panic() {
+            self.fail(&panic_error(&self.state));
+        }
+        let links = std::mem::take(self.links.get_mut());
+        self.closer.drop_first(Box::new(links));
+    }
+}

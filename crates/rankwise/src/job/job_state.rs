@@ -1,0 +1,174 @@
+//! What one rank knows about its job. The monitor thread writes most of it, and groups read it.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_store::Store;
+
+use super::PyTorchStore;
+use crate::config::timeouts::LEAVE_TIMEOUT;
+use crate::config::{PollRate, Settings};
+use crate::store::JobKeys;
+use crate::util::clock;
+use crate::util::wait_flag::WaitFlag;
+
+/// The facts that are fixed when a rank joins.
+#[derive(Debug)]
+pub(crate) struct JobInfo {
+    pub store: Arc<dyn Store>,
+    pub store_identity: StoreIdentity,
+    /// The first group's name, which is unique in the store.
+    pub name: String,
+    /// A random number, which tells this job's dumps from those of an earlier run.
+    pub id: u64,
+    pub rank: usize,
+    pub size: usize,
+    /// Whether the store lives in rank 0's process, and so ends with it.
+    pub rank_zero_hosts_store: bool,
+    /// Set if the other ranks are PyTorch's. `store` is then private to this rank, and no monitor runs.
+    pub pytorch: Option<PyTorchStore>,
+}
+
+/// Tells whether two jobs of this process were built from the same store.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum StoreIdentity {
+    /// The store that the launcher's environment variables name.
+    FromEnvironment,
+    /// A store that the application passed in, by its address in memory.
+    Given(usize),
+}
+
+#[derive(Debug)]
+struct MonitorStop {
+    /// Set if the monitor stopped because the store failed.
+    store_failure: Option<Error>,
+}
+
+#[derive(Debug)]
+struct RecentFailure {
+    root_cause: Error,
+    unix_ns: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct JobState {
+    pub info: JobInfo,
+    pub settings: Settings,
+    /// The ranks that have died or frozen, each with a sentence on what happened to it.
+    lost_ranks: Mutex<BTreeMap<usize, String>>,
+    /// The latest failure of any of this rank's groups.
+    recent_failure: Mutex<Option<RecentFailure>>,
+    /// Cuts the monitor's pause short.
+    pub monitor_wakeup: WaitFlag,
+    monitor_stop: OnceLock<MonitorStop>,
+    is_leaving: AtomicBool,
+    has_left: WaitFlag,
+}
+
+impl JobState {
+    pub fn new(info: JobInfo, settings: Settings) -> Self {
+        Self {
+            info,
+            settings,
+            lost_ranks: Mutex::default(),
+            recent_failure: Mutex::default(),
+            monitor_wakeup: WaitFlag::default(),
+            monitor_stop: OnceLock::new(),
+            is_leaving: AtomicBool::new(false),
+            has_left: WaitFlag::default(),
+        }
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.info.store
+    }
+
+    pub fn keys(&self) -> JobKeys<'_> {
+        JobKeys(&self.info.name)
+    }
+
+    pub fn poll_rate(&self) -> PollRate {
+        self.settings.poll_rate
+    }
+
+    /// Whether both are the same rank of one launch, as when a program calls `from_env` twice.
+    pub fn is_same_rank_as(&self, other: &Self) -> bool {
+        self.info.store_identity == other.info.store_identity
+            && self.info.rank == other.info.rank
+            && self.info.size == other.info.size
+    }
+
+    pub fn mark_lost(&self, rank: usize, how: String) {
+        self.lost_ranks.lock().entry(rank).or_insert(how);
+    }
+
+    pub fn is_lost(&self, rank: usize) -> bool {
+        self.lost_ranks.lock().contains_key(&rank)
+    }
+
+    pub fn lost_count(&self) -> usize {
+        self.lost_ranks.lock().len()
+    }
+
+    /// Fails if any of `members` is lost, with an error that names all who are.
+    pub fn check_none_lost(&self, members: &[usize]) -> Result<()> {
+        let mut ranks = Vec::new();
+        let mut sentences = Vec::new();
+        for (&rank, how) in &*self.lost_ranks.lock() {
+            if members.contains(&rank) {
+                ranks.push(rank);
+                sentences.push(format!("rank {rank} is lost: {how}"));
+            }
+        }
+        if ranks.is_empty() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::PeerLost, sentences.join("; ")).with_ranks(ranks))
+    }
+
+    pub fn note_failure(&self, root_cause: Error) {
+        *self.recent_failure.lock() = Some(RecentFailure { root_cause, unix_ns: clock::unix_ns() });
+    }
+
+    /// The latest failure of any of this rank's groups, unless it came before `unix_ns`.
+    pub fn failure_since(&self, unix_ns: u64) -> Option<Error> {
+        let recent = self.recent_failure.lock();
+        let recent = recent.as_ref().filter(|recent| recent.unix_ns >= unix_ns)?;
+        Some(recent.root_cause.clone())
+    }
+
+    /// Notes that the monitor does no more rounds. Only the first call counts.
+    pub fn mark_monitor_stopped(&self, store_failure: Option<Error>) {
+        let _ = self.monitor_stop.set(MonitorStop { store_failure });
+    }
+
+    /// If so, no failure is diagnosed any longer, and each rank reports the error that it met itself.
+    pub fn has_monitor_stopped(&self) -> bool {
+        self.monitor_stop.get().is_some()
+    }
+
+    pub fn store_failure(&self) -> Option<&Error> {
+        self.monitor_stop.get()?.store_failure.as_ref()
+    }
+
+    /// Asks the monitor to tell the other ranks that this one has finished, and then to stop.
+    pub fn start_leaving(&self) {
+        self.is_leaving.store(true, Ordering::Release);
+        self.monitor_wakeup.set();
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Ordering::Acquire)
+    }
+
+    pub fn mark_left(&self) {
+        self.has_left.set();
+    }
+
+    pub fn wait_until_left(&self) {
+        self.has_left.wait(self.poll_rate().scale(LEAVE_TIMEOUT));
+    }
+}

@@ -1,0 +1,199 @@
+//! Where a group's buffers live.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+#[cfg(feature = "cuda")]
+use cudarc::driver::CudaStream;
+use rankwise_backend::{CommBackend, DeviceId, DeviceRuntime, RawBuffer, Result, Stream};
+#[cfg(feature = "cuda")]
+use rankwise_cuda::Cuda;
+
+/// The host, or an accelerator together with one of its streams. Cloning is cheap.
+#[derive(Clone)]
+pub struct Device(Option<Arc<Accelerator>>);
+
+struct Accelerator {
+    runtime: Arc<dyn DeviceRuntime>,
+    id: DeviceId,
+    stream: Stream,
+    /// Keeps `stream` alive.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    stream_owner: Box<dyn Any + Send + Sync>,
+}
+
+/// A stream that rankwise created.
+struct OwnedStream {
+    runtime: Arc<dyn DeviceRuntime>,
+    stream: Stream,
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream came from this runtime's `create_stream`, and the last `Device` that
+        // could use it is being dropped.
+        unsafe { self.runtime.destroy_stream(self.stream) }
+    }
+}
+
+impl Device {
+    /// The host's memory.
+    pub const fn host() -> Self {
+        Self(None)
+    }
+
+    /// The device that `backend` works on: the host, or its device number `ordinal` with the default
+    /// stream. For programs that run on any backend.
+    pub fn for_backend(backend: &impl CommBackend, ordinal: usize) -> Result<Self> {
+        Ok(backend.device(ordinal)?.map_or(Self::host(), Self::new))
+    }
+
+    /// A vendor's device, with its default stream.
+    pub fn new(runtime: Arc<dyn DeviceRuntime>) -> Self {
+        // SAFETY: the stream must outlive its owner, and a runtime's default stream is never destroyed.
+        unsafe { Self::with_owned_stream(runtime, Stream::DEFAULT, ()) }
+    }
+
+    /// A vendor's device, with a stream that `owner` keeps alive.
+    ///
+    /// # Safety
+    /// `stream` belongs to `runtime`, and is valid until `owner` is dropped.
+    pub unsafe fn with_owned_stream(
+        runtime: Arc<dyn DeviceRuntime>,
+        stream: Stream,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        let id = runtime.id();
+        Self(Some(Arc::new(Accelerator { runtime, id, stream, stream_owner: Box::new(owner) })))
+    }
+
+    /// The same device with a new stream of its own. The host is returned as it is.
+    pub fn with_new_stream(&self) -> Result<Self> {
+        let Some(runtime) = self.runtime() else { return Ok(Self::host()) };
+        #[cfg(feature = "cuda")]
+        if self.as_cuda_stream().is_some() {
+            return Self::cuda_stream(&Cuda::new_stream(self.id().ordinal())?);
+        }
+        let stream = runtime.create_stream()?;
+        let owner = OwnedStream { runtime: Arc::clone(runtime), stream };
+        // SAFETY: this runtime made the stream, and `owner` destroys it only when it is dropped.
+        Ok(unsafe { Self::with_owned_stream(Arc::clone(runtime), stream, owner) })
+    }
+
+    /// Which memory this is.
+    #[inline]
+    pub fn id(&self) -> DeviceId {
+        self.0.as_ref().map_or(DeviceId::HOST, |device| device.id)
+    }
+
+    /// Whether this is the host.
+    #[inline]
+    pub fn is_host(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// The raw stream; null on the host.
+    #[inline]
+    pub fn stream(&self) -> Stream {
+        self.0.as_ref().map_or(Stream::DEFAULT, |device| device.stream)
+    }
+
+    /// The accelerator's runtime, or `None` on the host.
+    #[inline]
+    pub(crate) fn runtime(&self) -> Option<&Arc<dyn DeviceRuntime>> {
+        self.0.as_ref().map(|device| &device.runtime)
+    }
+
+    /// Whether work in the stream is now recorded into a graph instead of being run.
+    #[inline]
+    pub(crate) fn is_capturing(&self) -> bool {
+        // SAFETY: the runtime needs a live stream, and `stream_owner` keeps it alive.
+        self.runtime().is_some_and(|runtime| unsafe { runtime.is_capturing(self.stream()) })
+    }
+
+    /// Whether the stream's handle means a different stream on each thread.
+    #[inline]
+    pub(crate) fn has_per_thread_stream(&self) -> bool {
+        self.runtime().is_some_and(|runtime| runtime.is_per_thread(self.stream()))
+    }
+
+    /// Makes this the thread's current device.
+    pub(crate) fn bind(&self) -> Result<()> {
+        match self.runtime() {
+            Some(runtime) => runtime.bind(),
+            None => Ok(()),
+        }
+    }
+
+    /// Blocks until the stream is empty, without using an event.
+    pub(crate) fn drain_stream(&self) -> Result<()> {
+        let Some(runtime) = self.runtime() else { return Ok(()) };
+        // A download is the only other call with which a runtime waits for a stream.
+        // SAFETY: the stream is alive, and the one byte is allocated, read and freed in its order.
+        unsafe {
+            let byte = runtime.allocate(1, self.stream())?;
+            runtime.download(&mut [0], byte, self.stream())?;
+            runtime.free(byte, self.stream())
+        }
+    }
+
+    /// Copies `from` to `to`, in the order of the stream.
+    ///
+    /// # Safety
+    /// Both are in this device's memory, equally long, and equal or disjoint. They stay valid until
+    /// the stream has made the copy.
+    pub(crate) unsafe fn copy(&self, to: RawBuffer, from: RawBuffer) -> Result<()> {
+        if to.is_empty() || to.ptr() == from.ptr() {
+            return Ok(());
+        }
+        let Some(runtime) = self.runtime() else {
+            // SAFETY: the slices must be valid host memory and must not alias. The caller promises
+            // that they are valid and equal or disjoint, and the equal case has returned above.
+            unsafe { to.as_bytes_mut().copy_from_slice(from.as_bytes()) };
+            return Ok(());
+        };
+        // SAFETY: the runtime needs disjoint memory that stays valid. The caller promises that it is
+        // valid and equal or disjoint, and the equal case has returned above.
+        unsafe { runtime.copy(to.ptr(), from.ptr(), to.byte_len(), self.stream()) }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl Device {
+    /// GPU number `ordinal`, with its default stream.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        let cuda = Cuda::open(ordinal)?;
+        let stream = cuda.context().default_stream();
+        Self::cuda_with_stream(cuda, stream)
+    }
+
+    /// The GPU of `stream`, with that stream.
+    pub fn cuda_stream(stream: &Arc<CudaStream>) -> Result<Self> {
+        Self::cuda_with_stream(Cuda::open(stream.context().ordinal())?, Arc::clone(stream))
+    }
+
+    /// The stream of a device from [`cuda`](Self::cuda) or [`cuda_stream`](Self::cuda_stream), or
+    /// of one that derives from it as a continuation's does, for allocating and launching kernels.
+    pub fn as_cuda_stream(&self) -> Option<&Arc<CudaStream>> {
+        self.0.as_ref()?.stream_owner.downcast_ref()
+    }
+
+    fn cuda_with_stream(cuda: Cuda, stream: Arc<CudaStream>) -> Result<Self> {
+        if cuda.context().cu_ctx() != stream.context().cu_ctx() {
+            return Err(crate::util::error::invalid_argument(
+                "the stream is not in its GPU's primary context; use CudaContext::new",
+            ));
+        }
+        let raw = Stream(stream.cu_stream().cast());
+        // SAFETY: the stream is in the runtime's context, as just checked, and cudarc keeps it alive
+        // for as long as the `Arc` that is passed as its owner.
+        Ok(unsafe { Self::with_owned_stream(Arc::new(cuda), raw, stream) })
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.id())
+    }
+}

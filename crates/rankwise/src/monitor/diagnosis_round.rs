@@ -1,0 +1,232 @@
+//! Explains a failure, or a long wait, so that all ranks get one explanation.
+//!
+//! 1. A rank whose group has failed or is slow appends a `DiagnosisRequest` to the event log. The
+//!    first rank to do so is the round's *coordinator*.
+//! 2. Every rank of the job reads the request, and writes a report on each of its groups. If the
+//!    request has an error, the members fail the group too, which aborts their backends.
+//! 3. The coordinator reads the reports, runs the diagnosis, and appends a `RootCause` or a `Warning`.
+//!
+//! A rank that is known to be lost needs no round; see `Monitor::apply_known_failures`.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use rankwise_backend::{ErrorKind, Result};
+
+use super::event_log::{DiagnosisRequest, JobEvent};
+use super::heartbeat::{Heartbeat, LatestHeartbeat};
+use crate::config::timeouts::{COORDINATOR_TIMEOUT, RANK_REPORT_TIMEOUT, WARN_AFTER};
+use crate::diagnosis::{Evidence, find_root_cause, find_stall};
+use crate::dump::{Detail, ExitRecord, RankReport};
+use crate::job::JobState;
+use crate::record::GroupDump;
+use crate::state::{ErrorOrigin, GroupRegistry, GroupState};
+use crate::store::{self, WireError};
+
+const TEXT_FOR_SILENT_RANK: &str = "no answer; perhaps frozen or cut off";
+
+/// The rounds that this rank has seen start, and not yet seen end.
+pub(super) struct DiagnosisRounds<'a> {
+    job: &'a JobState,
+    /// By group name.
+    open: HashMap<String, Round>,
+    /// When each group last had a round for being slow.
+    last_slow_round: HashMap<String, Instant>,
+}
+
+impl<'a> DiagnosisRounds<'a> {
+    pub fn new(job: &'a JobState) -> Self {
+        Self { job, open: HashMap::new(), last_slow_round: HashMap::new() }
+    }
+
+    /// Step 1: the request that this rank should append for `group`, if any.
+    pub fn request_for(&mut self, group: &GroupState) -> Option<DiagnosisRequest> {
+        let name = &group.info.name;
+        let lifecycle = group.lifecycle();
+        let is_needed = if lifecycle.needs_diagnosis() {
+            !self.open.get(name).is_some_and(Round::is_for_failure)
+        } else {
+            self.needs_warning(group)
+        };
+        is_needed.then(|| DiagnosisRequest {
+            group: name.clone(),
+            coordinator: self.job.info.rank,
+            symptom: lifecycle.failure().map(WireError::from),
+        })
+    }
+
+    fn needs_warning(&mut self, group: &GroupState) -> bool {
+        // All waiting ranks find the group slow at about the same time, and one warning serves them all.
+        self.last_slow_round.retain(|_, started| started.elapsed() < WARN_AFTER / 2);
+        if self.last_slow_round.contains_key(&group.info.name) || group.has_ended() {
+            group.is_slow.store(false, Ordering::Relaxed);
+            return false;
+        }
+        group.is_slow.load(Ordering::Relaxed)
+    }
+
+    /// Step 2: answers the request that is entry `number` of the event log.
+    pub fn answer(&mut self, number: u64, request: DiagnosisRequest) -> Result<()> {
+        let name = request.group.clone();
+        if request.symptom.is_none() {
+            self.last_slow_round.insert(name.clone(), Instant::now());
+        }
+        let groups = GroupRegistry::all_groups_of_rank(self.job);
+        let diagnosed = groups.iter().find(|group| group.info.name == name);
+        let members = diagnosed.map(|group| group.info.members.clone()).unwrap_or_default();
+        self.open.insert(name.clone(), Round::new(number, request, members));
+        if let Some(group) = diagnosed {
+            self.fail_if_under_diagnosis(group);
+        }
+
+        let mut reports = Vec::new();
+        for group in &groups {
+            let detail = if group.info.name == name { Detail::Calls } else { Detail::Counts };
+            reports.push(RankReport::new(group, detail));
+        }
+        store::write(
+            self.job.store(),
+            &self.job.keys().reports(number, self.job.info.rank),
+            &reports,
+        )
+    }
+
+    /// Fails `group` if another rank has asked about its failure. If that coordinator is overdue, this
+    /// also stops waiting for it.
+    pub fn fail_if_under_diagnosis(&self, group: &Arc<GroupState>) {
+        let Some(round) = self.open.get(&group.info.name) else { return };
+        let Some(symptom) = &round.request.symptom else { return };
+        let symptom = symptom.to_error();
+        group.set_error(&symptom, ErrorOrigin::Monitor);
+        if round.started.elapsed() >= self.job.poll_rate().scale_with_reads(COORDINATOR_TIMEOUT) {
+            match group.lifecycle().first_error() {
+                Some(own) if own.origin == ErrorOrigin::Cause => group.set_root_cause(&own.error),
+                _ => group.set_root_cause(&symptom),
+            }
+        }
+    }
+
+    /// Step 3: the result of a round that this rank coordinates, if one has enough reports.
+    pub fn coordinate(&mut self, heartbeat: &mut Heartbeat<'_>) -> Result<Option<JobEvent>> {
+        for round in self.open.values_mut() {
+            if round.request.coordinator == self.job.info.rank
+                && round.read_reports(self.job, heartbeat)?
+            {
+                return Ok(Some(round.result()));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn close(&mut self, group: &str) {
+        self.open.remove(group);
+    }
+
+    /// A round for a failure may have replaced the one for slowness, and a warning must not end that.
+    pub fn close_unless_for_failure(&mut self, group: &str) {
+        if !self.open.get(group).is_some_and(Round::is_for_failure) {
+            self.close(group);
+        }
+    }
+}
+
+struct Round {
+    /// The request's number in the event log.
+    number: u64,
+    request: DiagnosisRequest,
+    started: Instant,
+    /// The diagnosed group's members. It is empty on a rank that is not one of them.
+    members: Vec<usize>,
+    /// Only the coordinator fills this and `dumps`.
+    heard_from: BTreeSet<usize>,
+    dumps: Vec<GroupDump>,
+}
+
+impl Round {
+    fn new(number: u64, request: DiagnosisRequest, members: Vec<usize>) -> Self {
+        let started = Instant::now();
+        Self { number, request, started, members, heard_from: BTreeSet::new(), dumps: Vec::new() }
+    }
+
+    fn is_for_failure(&self) -> bool {
+        self.request.symptom.is_some()
+    }
+
+    fn evidence(&self) -> Evidence<'_> {
+        let mut evidence = Evidence::new(&self.request.group, &self.dumps, TEXT_FOR_SILENT_RANK);
+        evidence.heard_from.extend(&self.heard_from);
+        evidence
+    }
+
+    /// Reads the reports that have arrived since the last call, and returns whether there are enough.
+    fn read_reports(&mut self, job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result<bool> {
+        // The clock is read first, so that a coordinator that was held up still looks once more.
+        let is_overdue = self.started.elapsed() >= job.poll_rate().scale(RANK_REPORT_TIMEOUT);
+        // The first pass reads the members' reports, which show whose else are needed.
+        let is_first_pass = self.dumps.is_empty();
+        let primary_kind = self.evidence().primary_error().map(|error| error.kind());
+        let ranks = if is_first_pass || primary_kind == Some(ErrorKind::Mismatch) {
+            self.members.clone()
+        } else {
+            // A member may itself be waiting, in another group, for any rank of the job.
+            (0..job.info.size).collect()
+        };
+
+        let mut has_all = true;
+        for rank in ranks {
+            if job.is_lost(rank) || self.heard_from.contains(&rank) {
+                continue;
+            }
+            heartbeat.keep_alive()?;
+            match self.read_dumps_of(job, rank)? {
+                Some(dumps) => {
+                    self.heard_from.insert(rank);
+                    self.dumps.extend(dumps);
+                }
+                None => has_all = false,
+            }
+        }
+        let knows_cause = self.is_for_failure() && self.evidence().has_known_cause();
+        Ok(is_overdue || knows_cause || (has_all && !is_first_pass))
+    }
+
+    /// Returns `None` if `rank` is still in the job and has not answered yet.
+    fn read_dumps_of(&self, job: &JobState, rank: usize) -> Result<Option<Vec<GroupDump>>> {
+        let key = job.keys().reports(self.number, rank);
+        let reports: Vec<RankReport> = match store::read(job.store(), &key)? {
+            Some(reports) => reports,
+            None if LatestHeartbeat::read(job, rank)?.has_left() => Vec::new(),
+            None => return Ok(None),
+        };
+        let mut dumps: Vec<_> = reports.into_iter().map(RankReport::into_dump).collect();
+
+        // A member that has left the diagnosed group wrote its last report on it when it left.
+        let group = &self.request.group;
+        if dumps.iter().all(|dump| dump.group != *group)
+            && let Some(group_rank) = self.members.iter().position(|&member| member == rank)
+            && let Some(record) = ExitRecord::read(job.store(), group, group_rank)?
+        {
+            dumps.push(record.report.into_dump());
+        }
+        Ok(Some(dumps))
+    }
+
+    fn result(&self) -> JobEvent {
+        let mut evidence = self.evidence();
+        if let Some(symptom) = &self.request.symptom {
+            let root_cause = find_root_cause(&evidence, symptom.to_error());
+            let error = WireError::from(&root_cause.error);
+            return JobEvent::RootCause { groups: root_cause.groups, error };
+        }
+        evidence.waiting_rank = Some(self.request.coordinator);
+        let details = match find_stall(&evidence) {
+            Some(stall) => stall.details,
+            None => "; every rank has made the call".to_owned(),
+        };
+        let group = self.request.group.clone();
+        let text = format!("group {group:?} has been waiting for {WARN_AFTER:?}{details}");
+        JobEvent::Warning { group, text }
+    }
+}

@@ -1,0 +1,70 @@
+//! Each rank keeps raising a number in the store, and replaces it with a mark when it leaves the job.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rankwise_backend::Result;
+
+use super::silence::Silence;
+use crate::config::timeouts::{HEARTBEATS_PER_TIMEOUT, MAX_HEARTBEAT_PERIOD};
+use crate::job::JobState;
+
+const LEFT_MARK: &[u8] = b"left";
+
+/// What the store holds for one rank.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct LatestHeartbeat(Option<Vec<u8>>);
+
+impl LatestHeartbeat {
+    pub fn read(job: &JobState, rank: usize) -> Result<Self> {
+        job.store().get(&job.keys().heartbeat(rank)).map(Self)
+    }
+
+    /// Whether the rank has left the job in good order.
+    pub fn has_left(&self) -> bool {
+        self.0.as_deref() == Some(LEFT_MARK)
+    }
+}
+
+/// This rank's heartbeat.
+pub(super) struct Heartbeat<'a> {
+    job: &'a JobState,
+    count: u64,
+    last_sent: Option<Instant>,
+    has_left: bool,
+    /// For how long the store has not answered the monitor. The watchdog thread checks it.
+    store_silence: Arc<Mutex<Silence>>,
+}
+
+impl<'a> Heartbeat<'a> {
+    pub fn new(job: &'a JobState, store_silence: Arc<Mutex<Silence>>) -> Self {
+        Self { job, count: 0, last_sent: None, has_left: false, store_silence }
+    }
+
+    /// Shows the other ranks that this one is alive, and the watchdog that the store answers.
+    ///
+    /// Every round calls this, and so does each pass of a loop whose length grows with the job. It
+    /// writes to the store only when a heartbeat is due.
+    pub fn keep_alive(&mut self) -> Result<()> {
+        self.store_silence.lock().reset();
+        let timeout = self.job.settings.heartbeat_timeout;
+        let period = MAX_HEARTBEAT_PERIOD.min(timeout / HEARTBEATS_PER_TIMEOUT);
+        if self.has_left || self.last_sent.is_some_and(|last_sent| last_sent.elapsed() < period) {
+            return Ok(());
+        }
+        self.last_sent = Some(Instant::now());
+        self.count += 1;
+        self.write(self.count.to_string().as_bytes())
+    }
+
+    /// Tells the other ranks to expect no more heartbeats.
+    pub fn mark_left(&mut self) -> Result<()> {
+        self.has_left = true;
+        self.write(LEFT_MARK)
+    }
+
+    fn write(&self, value: &[u8]) -> Result<()> {
+        self.job.store().set(&self.job.keys().heartbeat(self.job.info.rank), value)
+    }
+}

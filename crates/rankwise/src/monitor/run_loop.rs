@@ -1,0 +1,221 @@
+//! The monitor's thread.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rankwise_backend::{Error, Result};
+use rankwise_store::__private::blame;
+
+use super::departure;
+use super::desync::DesyncCheck;
+use super::diagnosis_round::DiagnosisRounds;
+use super::event_log::{EventLog, JobEvent, LogEntry};
+use super::heartbeat::Heartbeat;
+use super::liveness::Liveness;
+use super::silence::Silence;
+use super::stop::stop;
+use crate::config::timeouts::MIN_MONITOR_PAUSE;
+use crate::job::JobState;
+use crate::state::{GroupId, GroupRegistry, GroupState};
+use crate::util::log;
+
+/// The store counts as failed after this many failed rounds in a row. A single one may be this
+/// process's own trouble, such as a lack of file descriptors.
+const MAX_FAILED_ROUNDS: u32 = 3;
+
+/// Beyond this many ranks the shortest pause grows with the job, so that all ranks together cannot
+/// swamp the store after an event.
+const MAX_RANKS_AT_MIN_PAUSE: f64 = 8.0;
+
+pub(super) fn run(registry: &GroupRegistry, store_silence: Arc<Mutex<Silence>>) {
+    let result = Monitor::new(registry, store_silence).run();
+    stop(registry, result.err());
+}
+
+struct Monitor<'a> {
+    registry: &'a GroupRegistry,
+    job: &'a JobState,
+    log: EventLog<'a>,
+    heartbeat: Heartbeat<'a>,
+    liveness: Liveness<'a>,
+    diagnosis_rounds: DiagnosisRounds<'a>,
+    desync_checks: HashMap<GroupId, DesyncCheck>,
+    /// By group name. They are kept, since one can arrive before this rank has made its end of a link.
+    root_causes: HashMap<String, Error>,
+    /// If so, the store may end at any time, and that is no failure.
+    has_store_host_left: bool,
+}
+
+impl<'a> Monitor<'a> {
+    fn new(registry: &'a GroupRegistry, store_silence: Arc<Mutex<Silence>>) -> Self {
+        let job = &*registry.job;
+        Self {
+            registry,
+            job,
+            log: EventLog::new(job),
+            heartbeat: Heartbeat::new(job, store_silence),
+            liveness: Liveness::new(job),
+            diagnosis_rounds: DiagnosisRounds::new(job),
+            desync_checks: HashMap::new(),
+            root_causes: HashMap::new(),
+            has_store_host_left: false,
+        }
+    }
+
+    /// Does rounds until the rank has left the job. An error is a failure of the store.
+    fn run(mut self) -> Result<()> {
+        // The pause is short after anything has happened, and grows while nothing does.
+        let longest_pause = self.job.poll_rate().period();
+        let shortest_pause = self.shortest_pause().min(longest_pause);
+        let mut pause = shortest_pause;
+        let mut failed_rounds = 0;
+        loop {
+            let is_leaving = self.job.is_leaving();
+            match self.round(is_leaving) {
+                Ok(_) if self.job.has_monitor_stopped() => return Ok(()),
+                Ok(_) if is_leaving && self.registry.groups().is_empty() => {
+                    // The store's host may have gone already, which does a leaving rank no harm.
+                    let _ = departure::leave_job(self.job, &mut self.log, &mut self.heartbeat);
+                    return Ok(());
+                }
+                Ok(had_events) => {
+                    failed_rounds = 0;
+                    if had_events {
+                        pause = shortest_pause;
+                    }
+                }
+                Err(_) if self.has_store_host_left || is_leaving => return Ok(()),
+                Err(error) => {
+                    failed_rounds += 1;
+                    if failed_rounds == MAX_FAILED_ROUNDS {
+                        return Err(error);
+                    }
+                    pause = longest_pause;
+                }
+            }
+            let was_woken = self.job.monitor_wakeup.wait_and_clear(pause);
+            pause = if was_woken { shortest_pause } else { longest_pause.min(pause * 3 / 2) };
+        }
+    }
+
+    fn shortest_pause(&self) -> Duration {
+        MIN_MONITOR_PAUSE.mul_f64((self.job.info.size as f64 / MAX_RANKS_AT_MIN_PAUSE).max(1.0))
+    }
+
+    /// Returns whether it read or appended an event, after which more is likely to happen soon.
+    fn round(&mut self, is_leaving: bool) -> Result<bool> {
+        self.heartbeat.keep_alive()?;
+        let mut has_read_event = false;
+        while let Some(entry) = self.log.read_next()? {
+            self.handle(entry)?;
+            has_read_event = true;
+        }
+
+        let groups = self.registry.groups();
+        // A rank that has finished stops watching. When a whole job ends, each rank would otherwise
+        // search around the ring past all those that have left before it.
+        if !groups.iter().all(|group| group.lifecycle().can_be_forgotten()) {
+            self.liveness.check_neighbours()?;
+        }
+
+        // A round appends at most one event. If another rank's event takes its place in the log, the
+        // next round reads that one, and then decides afresh.
+        let mut event = self.liveness.unannounced_loss().cloned().map(JobEvent::RankLost);
+        for group in &groups {
+            self.apply_known_failures(group);
+            if event.is_none() {
+                event = self.diagnosis_rounds.request_for(group).map(JobEvent::DiagnosisRequest);
+            }
+            self.check_calls_and_leave_if_done(group, is_leaving)?;
+        }
+        if event.is_none() {
+            event = self.diagnosis_rounds.coordinate(&mut self.heartbeat)?;
+        }
+        let Some(event) = event else { return Ok(has_read_event) };
+        if let JobEvent::RootCause { error, .. } = &event {
+            // The launcher is told first, since ranks may exit as soon as they have read the event.
+            blame(self.job.store(), error.to_error().ranks())?;
+        }
+        self.log.try_append(&event)?;
+        Ok(true)
+    }
+
+    fn handle(&mut self, LogEntry { number, event }: LogEntry) -> Result<()> {
+        match event {
+            JobEvent::RankLost(lost) => self.job.mark_lost(lost.rank, lost.how),
+            JobEvent::StoreHostLeft => self.has_store_host_left = true,
+            JobEvent::DiagnosisRequest(request) => self.diagnosis_rounds.answer(number, request)?,
+            JobEvent::Warning { group, text } => {
+                self.diagnosis_rounds.close_unless_for_failure(&group);
+                if self.registry.groups().iter().any(|own| own.info.name == group) {
+                    log::warn(self.job.info.rank, text);
+                }
+            }
+            JobEvent::RootCause { groups, error } => {
+                for group in groups {
+                    self.diagnosis_rounds.close(&group);
+                    self.root_causes.entry(group).or_insert_with(|| error.to_error());
+                }
+            }
+        }
+        // Each event is applied before the next is read. So the first event that explains a group's
+        // failure becomes its root cause, and that is the same event on every rank.
+        for group in self.registry.groups() {
+            self.apply_known_failures(&group);
+        }
+        Ok(())
+    }
+
+    /// Fails `group` if the event log has given a reason to.
+    fn apply_known_failures(&mut self, group: &Arc<GroupState>) {
+        let lifecycle = group.lifecycle();
+        if lifecycle.has_ended() && !lifecycle.needs_diagnosis() {
+            return;
+        }
+        let info = &group.info;
+        let own_cause = self.root_causes.get(&info.name);
+        let parents_cause =
+            info.ancestry.fails_with.as_ref().and_then(|name| self.root_causes.get(name));
+        if let Some(root_cause) = own_cause.or(parents_cause) {
+            group.set_root_cause(root_cause);
+        } else if let Err(loss) = self.job.check_none_lost(&info.members) {
+            // A lost member explains any failure of the group, so no diagnosis round is needed.
+            self.diagnosis_rounds.close(&info.name);
+            let root_cause = with_waiting_call(loss, group);
+            group.set_root_cause(&root_cause);
+            // The group's links look for it here.
+            self.root_causes.insert(info.name.clone(), root_cause);
+        } else {
+            self.diagnosis_rounds.fail_if_under_diagnosis(group);
+        }
+    }
+
+    fn check_calls_and_leave_if_done(
+        &mut self,
+        group: &Arc<GroupState>,
+        is_leaving: bool,
+    ) -> Result<()> {
+        if group.call_log.has_desync_check() {
+            let check = self.desync_checks.entry(group.info.id);
+            check.or_insert_with(|| DesyncCheck::new(&group.info)).run(group)?;
+        }
+        let lifecycle = group.lifecycle();
+        if lifecycle.can_be_forgotten() || (is_leaving && !lifecycle.has_unreported_failure()) {
+            departure::leave_group(group, &mut self.heartbeat)?;
+            self.desync_checks.remove(&group.info.id);
+            self.registry.remove(group);
+        }
+        Ok(())
+    }
+}
+
+/// Puts the group's name, and this rank's oldest unfinished call in it, before the message of `error`.
+fn with_waiting_call(error: Error, group: &GroupState) -> Error {
+    let name = &group.info.name;
+    match group.recorder.get(group.recorder.last_completed() + 1) {
+        Some(call) => error.context(format_args!("{call} in group {name:?}")),
+        None => error.context(format_args!("group {name:?}")),
+    }
+}

@@ -1,0 +1,47 @@
+//! One call by the application: its options and its source line.
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_backend::Error;
+
+use super::Composite;
+use crate::memory::Device;
+
+/// What a handle applies to every call that is made through it.
+#[derive(Clone, Debug)]
+pub(crate) struct CallOptions {
+    /// The group's device, with the stream that calls are ordered on.
+    pub device: Device,
+    pub timeout: Option<Duration>,
+    pub label: Option<Arc<str>>,
+    /// Replaces the caller's source line, for libraries that call on a user's behalf.
+    pub location: Option<&'static Location<'static>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub options: &'a CallOptions,
+    pub location: &'static Location<'static>,
+    /// Set if the call consists of several operations.
+    pub composite: Option<Composite>,
+}
+
+impl CallOptions {
+    /// A call from the nearest source line outside the chain of `#[track_caller]` functions.
+    #[inline]
+    #[track_caller]
+    pub fn call(&self) -> Call<'_> {
+        let location = self.location.unwrap_or(Location::caller());
+        Call { options: self, location, composite: None }
+    }
+}
+
+impl Call<'_> {
+    /// Puts the method's name and the call's source line before the message of `error`.
+    #[cold]
+    pub fn add_context(&self, method: &str, error: Error) -> Error {
+        error.context(format_args!("{method} at {}:{}", self.location.file(), self.location.line()))
+    }
+}

@@ -1,0 +1,32 @@
+//! A fingerprint is a hash of everything in a call that all ranks must agree on.
+//!
+//! It leaves out what may differ: source lines, addresses, and counts that only one rank knows.
+
+use rankwise_backend::{Op, OpKind, Parts, RawBuffer};
+
+use super::PackedSummary;
+use crate::util::hash::mix;
+
+/// The `collective` of a transfer that the application asked for itself.
+pub(crate) const NO_COLLECTIVE: u64 = 0;
+
+#[inline]
+pub(crate) fn of_op(op: &Op<'_>, summary: PackedSummary) -> u64 {
+    let hash = mix(0, summary.fields);
+    if let Op::AllGather { parts: Parts::Uneven(counts), .. }
+    | Op::ReduceScatter { parts: Parts::Uneven(counts), .. } = op
+    {
+        return counts.iter().fold(hash, |hash, &count| mix(hash, count as u64));
+    }
+    match op.kind() {
+        // Each of their counts is known to two ranks only, which compare it as they would a transfer.
+        OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven => hash,
+        _ => mix(hash, summary.count),
+    }
+}
+
+/// `collective` is the fingerprint of the composed collective that the transfer is a step of.
+#[inline]
+pub(crate) fn of_transfer(buffer: RawBuffer, collective: u64) -> u64 {
+    mix(mix(collective, buffer.dtype() as u64), buffer.len() as u64)
+}

@@ -1,0 +1,15 @@
+//! What a rank records about its calls, and the form that takes in a dump.
+//!
+//! The [`FlightRecorder`] keeps the latest operations, for people and for timeouts. The [`CallLog`]
+//! keeps fingerprints until the desync check has compared them with the other ranks'.
+
+mod call_log;
+mod channel;
+mod group_dump;
+mod recorder;
+
+pub(crate) use self::call_log::{CallLog, Comparison, Head, LoggedCall};
+pub(crate) use self::channel::{CallDump, Channel, ChannelDump, Position};
+pub(crate) use self::group_dump::{DUMP_VERSION, OwnFailure};
+pub use self::group_dump::{GroupDump, OperationDump, OperationState};
+pub(crate) use self::recorder::{FlightRecorder, NewRecord, Record};

@@ -1,0 +1,211 @@
+//! The rendezvous protocol.
+//!
+//! 1. Each member claims its rank, and compares its set-up with that of the first to arrive.
+//! 2. Each adds one to a counter. The member that brings it to the group's size proposes success.
+//! 3. The others wait for the result. One that finds a reason to give up proposes that error.
+//!
+//! The first proposal stands, so all members agree on whether the group formed.
+//!
+//! A name can be used again. Each rendezvous under it is a *round*, with keys of its own: round 0 of
+//! `world` makes the group `world`, and round 1 makes `world#1`.
+
+use rankwise_backend::{BackendInfo, Deadline, Error, ErrorKind, Result};
+use rankwise_store::Store;
+
+use super::records::{RankRecord, Setup};
+use crate::config::{Settings, time_to_read_all};
+use crate::store::{self, GroupKeys, WireError, rendezvous_round_key};
+use crate::util::error::as_seen_by_peers;
+use crate::util::hash;
+use crate::util::process::Process;
+
+/// The id of the group, or the reason why it did not form.
+type Outcome = Result<u64, WireError>;
+
+pub(crate) struct JoinConfig<'a> {
+    pub store: &'a dyn Store,
+    pub backend: &'a BackendInfo,
+    pub settings: &'a Settings,
+    pub name: &'a str,
+    /// This rank in the new group.
+    pub rank: usize,
+    /// Each member's rank in the job.
+    pub members: &'a [usize],
+    pub deadline: &'a Deadline<'a>,
+    /// Given a rank of the new group, returns the reason why it will never arrive, if one is known.
+    pub why_absent: &'a dyn Fn(usize) -> Result<Option<Error>>,
+}
+
+/// A group whose members have all arrived.
+pub(crate) struct Joined {
+    /// The name with its round, which is unique in the store.
+    pub name: String,
+    /// A random number that all members share.
+    pub id: u64,
+}
+
+/// Waits until all members have arrived.
+pub(crate) fn join(config: &JoinConfig<'_>) -> Result<Joined> {
+    join_open_round(config)
+        .map_err(|error| error.context(format_args!("cannot form group {:?}", config.name)))
+}
+
+fn join_open_round(config: &JoinConfig<'_>) -> Result<Joined> {
+    let mut round = Round::current(config)?;
+    // A failed round stays open, so that late ranks learn why it failed, until a member tries again.
+    while round.is_over_for_this_process()? {
+        round.close()?;
+        round = Round::current(config)?;
+    }
+    let id = round.run()?;
+    Ok(Joined { name: round.name, id })
+}
+
+struct Round<'a> {
+    config: &'a JoinConfig<'a>,
+    process: Process,
+    /// The round counter's value, as it is stored.
+    counter: Vec<u8>,
+    number: u64,
+    name: String,
+}
+
+impl<'a> Round<'a> {
+    fn current(config: &'a JoinConfig<'a>) -> Result<Self> {
+        let counter = config.store.compare_set(&rendezvous_round_key(config.name), b"", b"0")?;
+        let number = String::from_utf8_lossy(&counter).parse().unwrap_or(0);
+        let name = match number {
+            0 => config.name.to_owned(),
+            _ => format!("{}#{number}", config.name),
+        };
+        Ok(Self { config, process: Process::current(), counter, number, name })
+    }
+
+    /// Makes the next rendezvous under this name use a new round. Several members may call it.
+    fn close(&self) -> Result<()> {
+        let key = rendezvous_round_key(self.config.name);
+        let next = self.number.wrapping_add(1).to_string();
+        self.config.store.compare_set(&key, &self.counter, next.as_bytes())?;
+        Ok(())
+    }
+
+    fn keys(&self) -> GroupKeys<'_> {
+        GroupKeys(&self.name)
+    }
+
+    fn job_rank(&self) -> usize {
+        self.config.members[self.config.rank]
+    }
+
+    fn record_of(&self, rank: usize) -> Result<Option<RankRecord>> {
+        RankRecord::read(self.config.store, &self.name, rank)
+    }
+
+    fn is_over_for_this_process(&self) -> Result<bool> {
+        if self.config.store.get(&self.keys().rendezvous_result())?.is_none() {
+            return Ok(false);
+        }
+        Ok(self.record_of(self.config.rank)?.is_some_and(|record| record.process == self.process))
+    }
+
+    fn run(&self) -> Result<u64> {
+        if let Some(conflict) = self.check_in()? {
+            // This rank reports its own conflict, even if another error reached the store first.
+            let _ = self.propose(Err(&conflict))?;
+            self.count_arrival()?;
+            return Err(conflict);
+        }
+        let is_last = self.count_arrival()?;
+        let outcome = if is_last { self.propose(Ok(hash::nonce()))? } else { self.wait()? };
+        outcome.map_err(|error| error.to_error())
+    }
+
+    fn propose(&self, outcome: Result<u64, &Error>) -> Result<Outcome> {
+        let outcome = outcome.map_err(WireError::from);
+        store::propose(self.config.store, &self.keys().rendezvous_result(), &outcome)
+    }
+
+    /// Claims this rank and compares its set-up. Returns the conflict with another rank, if any.
+    fn check_in(&self) -> Result<Option<Error>> {
+        let JoinConfig { store, backend, settings, rank, members, .. } = *self.config;
+        let record = RankRecord::new(self.process.clone(), store.is_served_by_this_process());
+        let holder = store::propose(store, &self.keys().rank_record(rank), &record)?;
+        if holder != record {
+            let message = format!(
+                "{} and {} both claim one rank; give each its own, and each job a new store",
+                holder.process, self.process
+            );
+            let error = Error::new(ErrorKind::InvalidConfig, message);
+            return Ok(Some(error.with_ranks([self.job_rank()])));
+        }
+        let setup = Setup::new(self.job_rank(), members.len(), backend, settings.heartbeat_timeout);
+        let first = store::propose(store, &self.keys().setup(), &setup)?;
+        Ok(setup.conflict_with(&first))
+    }
+
+    /// Returns whether this rank is the last to arrive.
+    fn count_arrival(&self) -> Result<bool> {
+        let arrived = self.config.store.add(&self.keys().arrived_count(), 1)?;
+        let is_last = arrived == self.config.members.len() as i64;
+        if is_last {
+            self.close()?;
+        }
+        Ok(is_last)
+    }
+
+    fn wait(&self) -> Result<Outcome> {
+        let JoinConfig { store, settings, members, deadline, .. } = *self.config;
+        let result_key = self.keys().rendezvous_result();
+        let mut watched_rank = self.config.rank;
+        loop {
+            match deadline.check() {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::Timeout => return self.time_out(&error),
+                Err(error) => return self.propose(Err(&as_seen_by_peers(error, self.job_rank()))),
+            }
+            if let Some(outcome) = store::wait(store, &result_key, settings.poll_rate.period())? {
+                return Ok(outcome);
+            }
+            // Each waiting rank checks one other in each pass, starting from its own neighbour.
+            // Between them they soon find a dead rank, at a constant cost for each.
+            watched_rank = (watched_rank + 1) % members.len();
+            if let Some(loss) = self.check_for_loss(watched_rank)? {
+                return self.propose(Err(&loss));
+            }
+        }
+    }
+
+    fn check_for_loss(&self, rank: usize) -> Result<Option<Error>> {
+        // This is read before the record. Otherwise a rank that joined and finished between the two
+        // reads would seem never to have come.
+        let why_absent = (self.config.why_absent)(rank)?;
+        let Some(record) = self.record_of(rank)? else { return Ok(why_absent) };
+        if !record.process.has_ended(&self.process) {
+            return Ok(None);
+        }
+        let message = format!("{} ended while it waited for the others", record.process);
+        Ok(Some(Error::new(ErrorKind::PeerLost, message).with_ranks([self.config.members[rank]])))
+    }
+
+    /// Names the ranks that never arrived.
+    fn time_out(&self, timeout: &Error) -> Result<Outcome> {
+        let JoinConfig { store, members, .. } = *self.config;
+        // Only the first rank to time out reads every record. If all did, they would swamp the store.
+        let is_first = store.add(&self.keys().timed_out_count(), 1)? == 1;
+        if !is_first {
+            let key = self.keys().rendezvous_result();
+            if let Some(outcome) = store::wait(store, &key, time_to_read_all(members.len()))? {
+                return Ok(outcome);
+            }
+        }
+        let mut absent = Vec::new();
+        for (rank, &job_rank) in members.iter().enumerate() {
+            if self.record_of(rank)?.is_none() {
+                absent.push(job_rank);
+            }
+        }
+        self.close()?;
+        let message = format!("{} waiting for ranks that never joined", timeout.message());
+        self.propose(Err(&Error::new(ErrorKind::Timeout, message).with_ranks(absent)))
+    }
+}

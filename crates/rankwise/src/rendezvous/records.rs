@@ -1,0 +1,96 @@
+//! What each rank writes to the store when it arrives, and what must match between ranks.
+
+use std::time::Duration;
+
+use rankwise_backend::{BackendInfo, Error, ErrorKind, Result};
+use rankwise_store::Store;
+use serde::{Deserialize, Serialize};
+
+use crate::store::{self, GroupKeys};
+use crate::util::hash;
+use crate::util::process::Process;
+
+/// The process that has claimed a rank.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) struct RankRecord {
+    pub process: Process,
+    pub hosts_store: bool,
+    /// Tells apart two threads of one process that claim the same rank.
+    nonce: u64,
+}
+
+impl RankRecord {
+    pub(super) fn new(process: Process, hosts_store: bool) -> Self {
+        Self { process, hosts_store, nonce: hash::nonce() }
+    }
+
+    /// Returns `None` if `rank` has not arrived at the rendezvous of `group`.
+    pub fn read(store: &dyn Store, group: &str, rank: usize) -> Result<Option<Self>> {
+        store::read(store, &GroupKeys(group).rank_record(rank))
+    }
+}
+
+/// How one rank is configured.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Setup {
+    job_rank: usize,
+    /// The group's size, and the backend's name and version.
+    summary: String,
+    /// The operations that the backend implements itself. Ranks must compose the others alike.
+    ops: Vec<String>,
+    heartbeat_timeout: Duration,
+    /// The library's path is shown in an error, but may differ between machines.
+    library: Option<String>,
+}
+
+impl Setup {
+    pub fn new(
+        job_rank: usize,
+        size: usize,
+        backend: &BackendInfo,
+        heartbeat_timeout: Duration,
+    ) -> Self {
+        let mut backend = backend.clone();
+        let library = backend.library.take().map(|path| path.display().to_string());
+        Self {
+            job_rank,
+            summary: format!("{size} ranks on {backend}"),
+            ops: backend.ops().map(|op| op.to_string()).collect(),
+            heartbeat_timeout,
+            library,
+        }
+    }
+
+    /// The reason why this rank cannot be in a group with `first`, if there is one.
+    pub fn conflict_with(&self, first: &Self) -> Option<Error> {
+        let both_ranks = [first.job_rank, self.job_rank];
+        if first.heartbeat_timeout != self.heartbeat_timeout {
+            let message = format!(
+                "rank {} has a heartbeat timeout of {:?}, but rank {} has {:?}; give all the same",
+                first.job_rank, first.heartbeat_timeout, self.job_rank, self.heartbeat_timeout
+            );
+            return Some(Error::new(ErrorKind::InvalidConfig, message).with_ranks(both_ranks));
+        }
+        if first.summary == self.summary && first.ops == self.ops {
+            return None;
+        }
+        let only_ops_differ = first.summary == self.summary;
+        let message = format!(
+            "the ranks are set up differently: {}, but {}",
+            first.describe(only_ops_differ),
+            self.describe(only_ops_differ)
+        );
+        Some(Error::new(ErrorKind::Mismatch, message).with_ranks(both_ranks))
+    }
+
+    fn describe(&self, with_ops: bool) -> String {
+        let mut text = format!("rank {} has {}", self.job_rank, self.summary);
+        if let Some(library) = &self.library {
+            text += &format!(" from {library}");
+        }
+        if with_ops {
+            text += &format!(" with {:?}", self.ops);
+        }
+        text
+    }
+}

@@ -1,0 +1,132 @@
+//! The error of a call on its way up to the application.
+//!
+//! When a group fails, the application must get the root cause, which takes a diagnosis round to
+//! find. The engine never waits for that. It returns a [`CallError`], and the caller chooses: a
+//! blocking call uses [`explain`](CallError::explain), a future polls with a deadline, and a
+//! background thread takes [`best_known`](CallError::best_known).
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use rankwise_backend::{Error, ErrorKind, Result};
+
+use super::{ErrorOrigin, GroupState};
+
+pub(crate) type CallResult<T> = Result<T, CallError>;
+
+#[derive(Clone)]
+pub(crate) enum CallError {
+    /// The error needs no diagnosis, as with bad arguments or a group that was destroyed.
+    Final(Error),
+    /// The group has failed.
+    Group(GroupFailure),
+}
+
+impl From<Error> for CallError {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl CallError {
+    /// The error for the application. It blocks for a few seconds at most.
+    #[cold]
+    pub fn explain(self) -> Error {
+        self.explain_by(None).unwrap_or_else(|| self.best_known())
+    }
+
+    /// Like [`explain`](Self::explain), but returns `None` if it would have to wait past `deadline`.
+    pub fn explain_by(&self, deadline: Option<Instant>) -> Option<Error> {
+        match self {
+            Self::Final(error) => Some(error.clone()),
+            Self::Group(failure) => {
+                let root_cause = failure.wait_for_root_cause(deadline)?;
+                failure.group.has_returned_failure.store(true, Ordering::Relaxed);
+                Some(root_cause)
+            }
+        }
+    }
+
+    /// The root cause if it is known by now, and otherwise this rank's first error.
+    pub fn best_known(&self) -> Error {
+        match self {
+            Self::Final(error) => error.clone(),
+            Self::Group(failure) => failure.inherited_from.as_ref().unwrap_or(&failure.group).end(),
+        }
+    }
+}
+
+/// A group that has failed, or is about to inherit another group's failure.
+#[derive(Clone)]
+pub(crate) struct GroupFailure {
+    group: Arc<GroupState>,
+    /// A failed group that shares a launch order with `group`, and has not been diagnosed yet.
+    inherited_from: Option<Arc<GroupState>>,
+}
+
+impl GroupFailure {
+    /// Returns `None` if `deadline` comes first.
+    pub fn wait_for_root_cause(&self, deadline: Option<Instant>) -> Option<Error> {
+        if let Some(source) = &self.inherited_from {
+            let root_cause = source.wait_for_root_cause(deadline)?;
+            self.group.set_error(&root_cause, ErrorOrigin::Cause);
+            if self.group.lifecycle().is_destroyed() {
+                return Some(root_cause);
+            }
+        }
+        self.group.wait_for_root_cause(deadline)
+    }
+}
+
+impl GroupState {
+    /// Fails if the group was destroyed or has failed. It does not block.
+    #[inline]
+    pub fn check(self: &Arc<Self>) -> CallResult<()> {
+        if self.has_ended() { Err(self.end_as_call_error()) } else { Ok(()) }
+    }
+
+    /// Like [`check`](Self::check), for a backend's `Deadline`, which needs a plain error at once.
+    #[inline]
+    pub fn check_now(&self) -> Result<()> {
+        if self.has_ended() { Err(self.end()) } else { Ok(()) }
+    }
+
+    /// Fails the group, and returns its failure. That is an earlier one if there was any.
+    #[cold]
+    pub fn fail(self: &Arc<Self>, error: &Error, origin: ErrorOrigin) -> CallError {
+        self.set_error(error, origin);
+        self.end_as_call_error()
+    }
+
+    /// Fails this group because `source` has failed, and their operations are queued in one order.
+    #[cold]
+    pub fn inherit_failure(self: &Arc<Self>, source: &Arc<Self>) -> CallError {
+        // This group fails only when the source's root cause is known. If it failed with a symptom,
+        // its peers would start a second diagnosis. The watchdog's periodic check gets here again.
+        match source.lifecycle().root_cause() {
+            Some(root_cause) => self.fail(root_cause, ErrorOrigin::Cause),
+            None => CallError::Group(GroupFailure {
+                group: Arc::clone(self),
+                inherited_from: Some(Arc::clone(source)),
+            }),
+        }
+    }
+
+    #[cold]
+    fn end_as_call_error(self: &Arc<Self>) -> CallError {
+        if self.lifecycle().is_destroyed() {
+            return CallError::Final(self.end());
+        }
+        CallError::Group(GroupFailure { group: Arc::clone(self), inherited_from: None })
+    }
+
+    /// Why a group that has ended can no longer be used.
+    #[cold]
+    fn end(&self) -> Error {
+        self.failure().unwrap_or_else(|| {
+            let message = format!("group {:?} was destroyed; make a new one", self.info.name);
+            Error::new(ErrorKind::Destroyed, message)
+        })
+    }
+}

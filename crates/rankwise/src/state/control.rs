@@ -1,0 +1,18 @@
+//! How the layers above the engine reach a group's backend.
+
+use std::sync::Arc;
+
+use rankwise_backend::Dump;
+
+/// The engine implements this for its communicator. A `GroupState` holds it only weakly.
+pub(crate) trait CommControl: Send + Sync {
+    /// Starts the backend's abort on another thread, and calls `GroupState::abort_returned` after it.
+    fn start_abort(&self);
+
+    /// The backend's own dump. It takes the `Arc` so that it can let go of it before it calls the
+    /// backend, which may never return.
+    fn backend_dump(self: Arc<Self>) -> Option<Dump>;
+
+    /// Destroys the group because the process is exiting. Returns false if work is still under way.
+    fn destroy_at_exit(&self) -> bool;
+}

@@ -1,0 +1,278 @@
+//! One group's life on one rank, as a state machine. It does no I/O and takes no lock.
+
+#[cfg(test)]
+mod tests;
+
+use rankwise_backend::Error;
+
+/// The states of a group, and every transition between them.
+///
+/// ```text
+///             connected          begin_destroy              finish_destroy
+/// Connecting ──────────▶ Active ──────────────▶ Destroying ───────────────▶ Destroyed
+///     │                    │                        │
+///     └────────────────────┼────────────────────────┘
+///                          │ set_error
+///                          ▼      set_root_cause              finish_report
+///                        Failed ────────────────▶ Diagnosed ───────────────▶ Reported
+/// ```
+///
+/// | State | Means |
+/// |---|---|
+/// | `Connecting` | The backend is making its communicator. |
+/// | `Active` | Operations can be launched. |
+/// | `Destroying` | This rank has made its last call, and waits for the desync check and the backend. |
+/// | `Destroyed` | The group has ended well. This is final. |
+/// | `Failed` | An error has stopped all launches. It may be a mere effect of another rank's fault, so the application does not get it yet. |
+/// | `Diagnosed` | The root cause is known, and dumps are being written. |
+/// | `Reported` | The application gets the root cause from every call. This is final. |
+///
+/// A transition from any other state than the diagram shows does nothing. So the first error and the
+/// first root cause stand, and threads may race to report them.
+///
+/// Three things run beside those states:
+///
+/// - **The backend's abort** starts exactly once, as soon as the group has both failed and connected.
+///   Those two can happen in either order. `abort_returned` ends it.
+/// - **Standby.** A link's direction is on standby until `leave_standby`, at its first transfer. No
+///   caller depends on it before that, so `set_error` takes it straight to `Reported`, and neither the
+///   other ranks nor the log hear of the error. `cancel_if_on_standby` takes it from `Connecting` or
+///   `Active` straight to `Destroyed`, and aborts the backend as a failure does.
+/// - **Release.** After `release`, the application has no more use for the group. The monitor forgets
+///   it as soon as no failure is left to report.
+#[derive(Clone, Debug)]
+pub(crate) struct Lifecycle {
+    phase: Phase,
+    backend: BackendState,
+    is_on_standby: bool,
+    is_released: bool,
+    /// Set by `begin_destroy`, and kept if the group fails afterwards.
+    departure: Option<Departure>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Phase {
+    Connecting,
+    Active,
+    Destroying,
+    Destroyed,
+    Failed(FirstError),
+    Diagnosed { first: FirstError, root_cause: Error },
+    Reported { first: FirstError, root_cause: Error },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum BackendState {
+    NotConnected,
+    Connected,
+    Aborting,
+    Aborted,
+}
+
+#[derive(Clone, Debug)]
+struct Departure {
+    /// The failure of another group that probably made this rank leave this one.
+    after: Option<Error>,
+}
+
+/// The error that failed a group on this rank.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct FirstError {
+    pub error: Error,
+    pub origin: ErrorOrigin,
+    pub unix_ns: u64,
+}
+
+/// How this rank came by an error. Diagnosis weighs errors by this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ErrorOrigin {
+    /// This rank knows that it is the root cause, as with a call of `abort`.
+    Cause,
+    /// This rank saw something go wrong, which may be an effect of another rank's fault.
+    Symptom,
+    /// The monitor passed it on from another rank, or from the store.
+    Monitor,
+}
+
+/// What the caller of a transition must do next, once it has let go of the lock.
+#[derive(Debug, Default, PartialEq)]
+#[must_use]
+pub(super) struct Effects {
+    /// Wake the monitor, so that it starts a diagnosis round.
+    pub start_diagnosis: bool,
+    /// Abort the backend, and then call `abort_returned`.
+    pub start_abort: bool,
+    /// Log this root cause and write the dumps, and then call `finish_report`.
+    pub report: Option<Error>,
+}
+
+// Transitions.
+impl Lifecycle {
+    pub fn new() -> Self {
+        Self {
+            phase: Phase::Connecting,
+            backend: BackendState::NotConnected,
+            is_on_standby: false,
+            is_released: false,
+            departure: None,
+        }
+    }
+
+    pub fn on_standby() -> Self {
+        Self { is_on_standby: true, ..Self::new() }
+    }
+
+    pub(super) fn connected(&mut self) -> Effects {
+        if self.backend != BackendState::NotConnected {
+            return Effects::default();
+        }
+        self.backend = BackendState::Connected;
+        if self.phase == Phase::Connecting {
+            self.phase = Phase::Active;
+            return Effects::default();
+        }
+        Effects { start_abort: self.take_abort(), ..Effects::default() }
+    }
+
+    pub(super) fn begin_destroy(&mut self, after: Option<Error>) {
+        if self.phase == Phase::Active {
+            self.phase = Phase::Destroying;
+            self.departure = Some(Departure { after });
+        }
+    }
+
+    pub(super) fn finish_destroy(&mut self) {
+        if self.phase == Phase::Destroying {
+            self.phase = Phase::Destroyed;
+        }
+    }
+
+    pub(super) fn set_error(&mut self, first: FirstError) -> Effects {
+        if self.has_ended() {
+            return Effects::default();
+        }
+        self.phase = if self.is_on_standby {
+            Phase::Reported { root_cause: first.error.clone(), first }
+        } else {
+            Phase::Failed(first)
+        };
+        Effects {
+            start_diagnosis: !self.is_on_standby,
+            start_abort: self.take_abort(),
+            report: None,
+        }
+    }
+
+    pub(super) fn set_root_cause(&mut self, root_cause: &Error) -> Effects {
+        let Phase::Failed(first) = &self.phase else { return Effects::default() };
+        self.phase = Phase::Diagnosed { first: first.clone(), root_cause: root_cause.clone() };
+        Effects { report: Some(root_cause.clone()), ..Effects::default() }
+    }
+
+    pub(super) fn finish_report(&mut self) {
+        if let Phase::Diagnosed { first, root_cause } = &self.phase {
+            self.phase = Phase::Reported { first: first.clone(), root_cause: root_cause.clone() };
+        }
+    }
+
+    pub(super) fn abort_returned(&mut self) {
+        if self.backend == BackendState::Aborting {
+            self.backend = BackendState::Aborted;
+        }
+    }
+
+    pub(super) fn leave_standby(&mut self) {
+        self.is_on_standby = false;
+    }
+
+    pub(super) fn cancel_if_on_standby(&mut self) -> Effects {
+        if !self.is_on_standby || !matches!(self.phase, Phase::Connecting | Phase::Active) {
+            return Effects::default();
+        }
+        self.phase = Phase::Destroyed;
+        Effects { start_abort: self.take_abort(), ..Effects::default() }
+    }
+
+    pub(super) fn release(&mut self) {
+        self.is_released = true;
+    }
+
+    /// Returns true to the one caller that has to abort the backend.
+    fn take_abort(&mut self) -> bool {
+        let must_abort = self.backend == BackendState::Connected;
+        if must_abort {
+            self.backend = BackendState::Aborting;
+        }
+        must_abort
+    }
+}
+
+// Queries.
+impl Lifecycle {
+    /// Whether the group was destroyed or has failed.
+    pub fn has_ended(&self) -> bool {
+        !matches!(self.phase, Phase::Connecting | Phase::Active | Phase::Destroying)
+    }
+
+    pub fn is_destroyed(&self) -> bool {
+        self.phase == Phase::Destroyed
+    }
+
+    pub fn first_error(&self) -> Option<&FirstError> {
+        match &self.phase {
+            Phase::Failed(first)
+            | Phase::Diagnosed { first, .. }
+            | Phase::Reported { first, .. } => Some(first),
+            _ => None,
+        }
+    }
+
+    pub fn root_cause(&self) -> Option<&Error> {
+        match &self.phase {
+            Phase::Diagnosed { root_cause, .. } | Phase::Reported { root_cause, .. } => {
+                Some(root_cause)
+            }
+            _ => None,
+        }
+    }
+
+    /// The best explanation of the failure so far: the root cause, or else the first error.
+    pub fn failure(&self) -> Option<&Error> {
+        self.root_cause().or(self.first_error().map(|first| &first.error))
+    }
+
+    pub fn needs_diagnosis(&self) -> bool {
+        matches!(self.phase, Phase::Failed(_))
+    }
+
+    /// Whether a failure has yet to be diagnosed, or its dumps to be written.
+    pub fn has_unreported_failure(&self) -> bool {
+        matches!(self.phase, Phase::Failed(_) | Phase::Diagnosed { .. })
+    }
+
+    pub fn is_aborting(&self) -> bool {
+        self.backend == BackendState::Aborting
+    }
+
+    pub fn is_on_standby(&self) -> bool {
+        self.is_on_standby
+    }
+
+    pub fn has_begun_destroy(&self) -> bool {
+        self.departure.is_some()
+    }
+
+    /// The failure of another group that probably made this rank destroy this one.
+    pub fn left_after(&self) -> Option<&Error> {
+        self.departure.as_ref()?.after.as_ref()
+    }
+
+    pub fn has_made_last_call(&self) -> bool {
+        self.has_begun_destroy() || self.is_released
+    }
+
+    /// Whether the monitor has nothing more to do for this group.
+    pub fn can_be_forgotten(&self) -> bool {
+        self.is_released && !self.has_unreported_failure()
+    }
+}

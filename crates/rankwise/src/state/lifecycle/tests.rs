@@ -1,0 +1,185 @@
+use rankwise_backend::ErrorKind;
+
+use super::*;
+
+fn error(text: &str) -> Error {
+    Error::new(ErrorKind::Backend, text)
+}
+
+fn first(text: &str) -> FirstError {
+    FirstError { error: error(text), origin: ErrorOrigin::Symptom, unix_ns: 0 }
+}
+
+/// Applies the transition with this name.
+fn apply(lifecycle: &mut Lifecycle, transition: &str) -> Effects {
+    match transition {
+        "connected" => return lifecycle.connected(),
+        "set_error" => return lifecycle.set_error(first("symptom")),
+        "set_root_cause" => return lifecycle.set_root_cause(&error("cause")),
+        "cancel_if_on_standby" => return lifecycle.cancel_if_on_standby(),
+        "begin_destroy" => lifecycle.begin_destroy(None),
+        "finish_destroy" => lifecycle.finish_destroy(),
+        "finish_report" => lifecycle.finish_report(),
+        "abort_returned" => lifecycle.abort_returned(),
+        "leave_standby" => lifecycle.leave_standby(),
+        "release" => lifecycle.release(),
+        _ => unreachable!("{transition}"),
+    }
+    Effects::default()
+}
+
+fn after(transitions: &[&str]) -> Lifecycle {
+    let mut lifecycle = Lifecycle::new();
+    for transition in transitions {
+        let _ = apply(&mut lifecycle, transition);
+    }
+    lifecycle
+}
+
+fn phase_name(lifecycle: &Lifecycle) -> String {
+    format!("{:?}", lifecycle.phase).chars().take_while(char::is_ascii_alphabetic).collect()
+}
+
+const TRANSITIONS: [&str; 10] = [
+    "connected",
+    "begin_destroy",
+    "finish_destroy",
+    "set_error",
+    "set_root_cause",
+    "finish_report",
+    "abort_returned",
+    "leave_standby",
+    "cancel_if_on_standby",
+    "release",
+];
+
+#[test]
+fn each_transition_from_each_state_leads_where_the_diagram_says() {
+    let paths_to_each_state: [&[&str]; 7] = [
+        &[],
+        &["connected"],
+        &["connected", "begin_destroy"],
+        &["connected", "begin_destroy", "finish_destroy"],
+        &["connected", "set_error"],
+        &["connected", "set_error", "set_root_cause"],
+        &["connected", "set_error", "set_root_cause", "finish_report"],
+    ];
+    let mut arrows = Vec::new();
+    for path in paths_to_each_state {
+        for transition in TRANSITIONS {
+            let mut lifecycle = after(path);
+            let from = phase_name(&lifecycle);
+            let _ = apply(&mut lifecycle, transition);
+            let to = phase_name(&lifecycle);
+            if from != to {
+                arrows.push(format!("{from} {transition} {to}"));
+            }
+        }
+    }
+    let diagram = [
+        "Connecting connected Active",
+        "Connecting set_error Failed",
+        "Active begin_destroy Destroying",
+        "Active set_error Failed",
+        "Destroying finish_destroy Destroyed",
+        "Destroying set_error Failed",
+        "Failed set_root_cause Diagnosed",
+        "Diagnosed finish_report Reported",
+    ];
+    assert_eq!(arrows, diagram);
+}
+
+#[test]
+fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_reported_once() {
+    const LENGTH: u32 = 5;
+    let count = TRANSITIONS.len();
+    for start in [Lifecycle::new(), Lifecycle::on_standby()] {
+        for number in 0..count.pow(LENGTH) {
+            let path: Vec<_> =
+                (0..LENGTH).map(|step| TRANSITIONS[number / count.pow(step) % count]).collect();
+            let mut lifecycle = start.clone();
+            let effects: Vec<_> = path.iter().map(|step| apply(&mut lifecycle, step)).collect();
+
+            let aborts = effects.iter().filter(|effects| effects.start_abort).count();
+            let was_cancelled = lifecycle.is_destroyed() && !lifecycle.has_begun_destroy();
+            let has_ended_early = lifecycle.failure().is_some() || was_cancelled;
+            let must_abort = has_ended_early && path.contains(&"connected");
+            assert_eq!(aborts, usize::from(must_abort), "{path:?}");
+
+            let reports = effects.iter().filter(|effects| effects.report.is_some()).count();
+            let was_diagnosed = lifecycle.root_cause() == Some(&error("cause"));
+            assert_eq!(reports, usize::from(was_diagnosed), "{path:?}");
+        }
+    }
+}
+
+#[test]
+fn the_first_error_and_the_first_root_cause_stand() {
+    let mut lifecycle = after(&["connected"]);
+    let effects = lifecycle.set_error(first("first"));
+    assert_eq!(effects, Effects { start_diagnosis: true, start_abort: true, report: None });
+    assert_eq!(lifecycle.set_error(first("second")), Effects::default());
+    assert_eq!(lifecycle.failure(), Some(&error("first")));
+
+    assert_eq!(lifecycle.set_root_cause(&error("cause")).report, Some(error("cause")));
+    assert_eq!(lifecycle.set_root_cause(&error("another cause")), Effects::default());
+    assert_eq!(lifecycle.failure(), Some(&error("cause")));
+    assert_eq!(lifecycle.first_error(), Some(&first("first")));
+}
+
+#[test]
+fn an_error_while_connecting_aborts_the_backend_when_it_has_connected() {
+    let mut lifecycle = Lifecycle::new();
+    assert!(!lifecycle.set_error(first("early")).start_abort);
+    assert!(lifecycle.connected().start_abort);
+    assert!(lifecycle.is_aborting() && lifecycle.needs_diagnosis());
+    lifecycle.abort_returned();
+    assert!(!lifecycle.is_aborting());
+}
+
+#[test]
+fn an_error_on_standby_is_neither_diagnosed_nor_logged() {
+    let mut lifecycle = Lifecycle::on_standby();
+    assert_eq!(lifecycle.set_error(first("unused")), Effects::default());
+    assert_eq!(phase_name(&lifecycle), "Reported");
+    assert_eq!(lifecycle.root_cause(), Some(&error("unused")));
+}
+
+#[test]
+fn an_error_after_standby_is_diagnosed() {
+    let mut lifecycle = Lifecycle::on_standby();
+    lifecycle.leave_standby();
+    assert!(lifecycle.set_error(first("used")).start_diagnosis);
+    assert_eq!(phase_name(&lifecycle), "Failed");
+}
+
+#[test]
+fn cancelling_on_standby_is_a_clean_end_that_aborts_the_backend() {
+    let mut lifecycle = Lifecycle::on_standby();
+    assert_eq!(lifecycle.cancel_if_on_standby(), Effects::default());
+    assert!(lifecycle.is_destroyed() && lifecycle.failure().is_none());
+    assert!(lifecycle.connected().start_abort);
+
+    let mut lifecycle = Lifecycle::on_standby();
+    let _ = lifecycle.connected();
+    assert!(lifecycle.cancel_if_on_standby().start_abort && lifecycle.is_destroyed());
+}
+
+#[test]
+fn a_failure_during_destroy_keeps_the_reason_for_leaving() {
+    let mut lifecycle = after(&["connected"]);
+    lifecycle.begin_destroy(Some(error("another group failed")));
+    let _ = lifecycle.set_error(first("late"));
+    lifecycle.finish_destroy();
+    assert!(!lifecycle.is_destroyed() && lifecycle.has_made_last_call());
+    assert_eq!(lifecycle.left_after(), Some(&error("another group failed")));
+}
+
+#[test]
+fn a_released_group_is_forgotten_only_when_its_failure_is_reported() {
+    assert!(!after(&["connected"]).can_be_forgotten());
+    assert!(after(&["connected", "release"]).can_be_forgotten());
+    assert!(!after(&["connected", "set_error", "release"]).can_be_forgotten());
+    assert!(!after(&["connected", "set_error", "release", "set_root_cause"]).can_be_forgotten());
+    assert!(after(&["set_error", "release", "set_root_cause", "finish_report"]).can_be_forgotten());
+}

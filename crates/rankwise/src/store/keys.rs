@@ -1,0 +1,142 @@
+//! The name of every key. Each is `rankwise/GROUP/...`, where GROUP is a group's unique name.
+//!
+//! The last rank to leave a group deletes its keys; see `monitor/departure.rs`.
+
+use std::fmt::Display;
+
+fn key(group: &str, suffix: impl Display) -> String {
+    format!("rankwise/{group}/{suffix}")
+}
+
+/// Counts the rendezvous that have used `name`, so that each gets a unique name. It must outlive the
+/// groups of that name, so it is deleted with their parent.
+pub(crate) fn rendezvous_round_key(name: &str) -> String {
+    key(name, "round")
+}
+
+/// The keys of the group with this name. Ranks are ranks of that group.
+#[derive(Clone, Copy)]
+pub(crate) struct GroupKeys<'a>(pub &'a str);
+
+impl GroupKeys<'_> {
+    /// The `RankRecord` of the process that has claimed `rank`.
+    pub fn rank_record(self, rank: usize) -> String {
+        key(self.0, format_args!("rank/{rank}"))
+    }
+
+    /// The backend and settings of the first rank to arrive, with which the others compare theirs.
+    pub fn setup(self) -> String {
+        key(self.0, "setup")
+    }
+
+    /// Counts the ranks that have arrived at the rendezvous.
+    pub fn arrived_count(self) -> String {
+        key(self.0, "arrived")
+    }
+
+    /// Counts the ranks that have timed out at the rendezvous.
+    pub fn timed_out_count(self) -> String {
+        key(self.0, "timed-out")
+    }
+
+    /// Whether the rendezvous succeeded. It is written once.
+    pub fn rendezvous_result(self) -> String {
+        key(self.0, "result")
+    }
+
+    /// The reason why the communicator will never connect. It is written once.
+    pub fn connect_error(self) -> String {
+        key(self.0, "connect-error")
+    }
+
+    /// A key that the backend uses while it connects, such as the one for NCCL's unique id.
+    pub fn backend(self, name: &str) -> String {
+        key(self.0, format_args!("backend/{name}"))
+    }
+
+    /// The `PublishedHeads` of `rank`, for the desync check.
+    pub fn published_heads(self, rank: usize) -> String {
+        key(self.0, format_args!("heads/{rank}"))
+    }
+
+    /// The `ExitRecord` of `rank`, once it has left the group.
+    pub fn exit_record(self, rank: usize) -> String {
+        key(self.0, format_args!("exit/{rank}"))
+    }
+
+    /// Counts the ranks that have left the group.
+    pub fn left_count(self) -> String {
+        key(self.0, "left")
+    }
+
+    /// All the keys above, apart from the backend's and [`left_count`](Self::left_count).
+    pub fn all(self, size: usize) -> Vec<String> {
+        let mut keys = vec![
+            self.setup(),
+            self.arrived_count(),
+            self.timed_out_count(),
+            self.rendezvous_result(),
+            self.connect_error(),
+        ];
+        for rank in 0..size {
+            keys.extend([
+                self.rank_record(rank),
+                self.published_heads(rank),
+                self.exit_record(rank),
+            ]);
+        }
+        keys
+    }
+}
+
+/// The keys of the job whose first group has this name. Ranks are ranks of the job.
+#[derive(Clone, Copy)]
+pub(crate) struct JobKeys<'a>(pub &'a str);
+
+impl JobKeys<'_> {
+    /// A number that `rank` keeps raising, or a mark that it has left the job.
+    pub fn heartbeat(self, rank: usize) -> String {
+        key(self.0, format_args!("heartbeat/{rank}"))
+    }
+
+    /// Entry `number` of the job's event log. It is written once.
+    pub fn event(self, number: u64) -> String {
+        key(self.0, format_args!("event/{number}"))
+    }
+
+    /// The `RankReport`s with which `rank` answers the diagnosis request in entry `number`.
+    pub fn reports(self, number: u64, rank: usize) -> String {
+        key(self.0, format_args!("event/{number}/{rank}"))
+    }
+}
+
+/// The keys of the attempt to shrink into the group with this name. Ranks are those of the old group.
+#[derive(Clone, Copy)]
+pub(crate) struct ShrinkKeys<'a>(pub &'a str);
+
+impl ShrinkKeys<'_> {
+    /// The `CheckIn` of `rank`, once it has called `shrink`.
+    pub fn check_in(self, rank: usize) -> String {
+        key(self.0, format_args!("check-in/{rank}"))
+    }
+
+    /// The members of the new group. It is written once.
+    pub fn survivors(self) -> String {
+        key(self.0, "survivors")
+    }
+
+    /// Counts the survivors that have connected.
+    pub fn connected_count(self) -> String {
+        key(self.0, "connected")
+    }
+
+    /// Whether all survivors connected. It is written once.
+    pub fn result(self) -> String {
+        key(self.0, "shrink-result")
+    }
+
+    /// The keys that `rank` may write.
+    pub fn written_by(self, rank: usize) -> [String; 4] {
+        [self.check_in(rank), self.survivors(), self.connected_count(), self.result()]
+    }
+}

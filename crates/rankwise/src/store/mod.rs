@@ -1,0 +1,10 @@
+//! What rankwise keeps in the rendezvous store: the names of the keys, and how values are encoded.
+//!
+//! All ranks of a job run one release, so neither is a stable format. [`WireError`] is the exception,
+//! since dumps hold it too.
+
+mod keys;
+mod values;
+
+pub(crate) use self::keys::{GroupKeys, JobKeys, ShrinkKeys, rendezvous_round_key};
+pub(crate) use self::values::{WireError, propose, read, wait, write};

@@ -87,7 +87,7 @@ impl Drop for GroupOwner {
         if self.closer.is_dropped_by_panic() {
             self.fail(&panic_error(&self.state));
         }
-        let links = std::mem::take(self.links.get_mut());
+        let links = std::mem::take(&mut *self.links.lock());
         self.closer.drop_first(Box::new(links));
     }
 }

@@ -238,9 +238,9 @@ impl GroupState {
 
     fn wait_for_report(&self, callers_deadline: Option<Instant>, due: Instant) -> ReportWait {
         let until = callers_deadline.map_or(due, |deadline| deadline.min(due));
-        let mut lifecycle = self.lifecycle.lock();
-        let is_pending = |lifecycle: &mut Lifecycle| lifecycle.has_unreported_failure();
-        self.lifecycle_changed.wait_while_until(&mut lifecycle, is_pending, until);
+        let is_reported = |lifecycle: &Lifecycle| !lifecycle.has_unreported_failure();
+        let lifecycle =
+            self.lifecycle_changed.wait_until(self.lifecycle.lock(), until, is_reported);
         if !lifecycle.has_unreported_failure() {
             ReportWait::Reported(lifecycle.root_cause().cloned())
         } else if Instant::now() < due {
@@ -252,9 +252,10 @@ impl GroupState {
 
     /// If the backend is aborting, waits a bounded time for that. Returns false if it gave up.
     pub fn wait_for_abort(&self) -> bool {
-        let mut lifecycle = self.lifecycle.lock();
-        let is_aborting = |lifecycle: &mut Lifecycle| lifecycle.is_aborting();
-        self.lifecycle_changed.wait_while_for(&mut lifecycle, is_aborting, ABORT_TIMEOUT);
+        let deadline = Instant::now() + ABORT_TIMEOUT;
+        let is_over = |lifecycle: &Lifecycle| !lifecycle.is_aborting();
+        let mut lifecycle =
+            self.lifecycle_changed.wait_until(self.lifecycle.lock(), deadline, is_over);
         let has_returned = !lifecycle.is_aborting();
         // A stuck abort is written off, so that later callers do not wait for it again.
         lifecycle.abort_returned();

@@ -4,10 +4,11 @@ pub(crate) mod clock;
 pub(crate) mod error;
 pub(crate) mod hash;
 pub(crate) mod log;
+#[cfg(test)]
+mod model_threads;
 pub(crate) mod poller;
 pub(crate) mod process;
 pub(crate) mod process_local;
-#[cfg_attr(test, path = "sync_model.rs")]
 pub(crate) mod sync;
 pub(crate) mod thread;
 pub(crate) mod wait_flag;

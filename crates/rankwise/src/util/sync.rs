@@ -1,11 +1,70 @@
 //! The locks, flags and threads that order a group's launches, failure and teardown.
 //!
-//! Unit tests replace this file with `sync_model.rs`, so that the model checker decides how threads
-//! interleave. Use these types for a lock that is waited on, or held while another of them is used.
-//! A lock that only guards a few fields can come from `parking_lot` directly.
+//! In unit tests they are shuttle's, so that the model checker decides how threads interleave. No wait
+//! times out there, so code that needs a timeout to recover from a lost wake-up shows as a deadlock.
+//!
+//! Use these types for a lock that an idle thread waits on, or that is held while another of them is
+//! used. They wrap the standard library's because `parking_lot` keeps waiting threads in a global table,
+//! which a forked child would inherit without the threads. Other locks can come from `parking_lot`.
 
-pub(crate) use std::sync::atomic::AtomicBool;
-pub(crate) use std::thread::sleep;
+#[cfg(not(test))]
+use std::sync as primitives;
+use std::sync::PoisonError;
+use std::time::{Duration, Instant};
 
-pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
-pub(crate) use rankwise_util::thread::{Task, spawn};
+#[cfg(test)]
+use shuttle::sync as primitives;
+
+#[cfg(not(test))]
+pub(crate) use {
+    rankwise_util::thread::{Task, spawn},
+    std::thread::sleep,
+};
+
+#[cfg(test)]
+pub(crate) use super::model_threads::{Task, sleep, spawn};
+
+pub(crate) type AtomicBool = primitives::atomic::AtomicBool;
+pub(crate) type MutexGuard<'a, T> = primitives::MutexGuard<'a, T>;
+
+/// A panic does not poison it, since a group must still be able to close while a panic unwinds.
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(primitives::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(primitives::Mutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Condvar(primitives::Condvar);
+
+impl Condvar {
+    pub fn notify_all(&self) {
+        self.0.notify_all();
+    }
+
+    /// Waits until `is_done` holds or `deadline` has come.
+    pub fn wait_until<'a, T>(
+        &self,
+        mut guard: MutexGuard<'a, T>,
+        deadline: Instant,
+        is_done: impl Fn(&T) -> bool,
+    ) -> MutexGuard<'a, T> {
+        while !is_done(&guard) {
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            if time_left == Duration::ZERO {
+                break;
+            }
+            (guard, _) =
+                self.0.wait_timeout(guard, time_left).unwrap_or_else(PoisonError::into_inner);
+        }
+        guard
+    }
+}

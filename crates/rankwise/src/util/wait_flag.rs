@@ -1,8 +1,8 @@
 //! A flag that threads can wait for.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::sync::{Condvar, Mutex};
+use super::sync::{Condvar, Mutex, MutexGuard};
 
 #[derive(Debug, Default)]
 pub(crate) struct WaitFlag {
@@ -18,13 +18,15 @@ impl WaitFlag {
 
     /// Waits up to `timeout` for the flag, and leaves it set.
     pub fn wait(&self, timeout: Duration) {
-        self.changed.wait_while_for(&mut self.is_set.lock(), |is_set| !*is_set, timeout);
+        drop(self.lock_when_set(timeout));
     }
 
     /// Waits up to `timeout` for the flag, and clears it. Returns whether it was set.
     pub fn wait_and_clear(&self, timeout: Duration) -> bool {
-        let mut is_set = self.is_set.lock();
-        self.changed.wait_while_for(&mut is_set, |is_set| !*is_set, timeout);
-        std::mem::take(&mut *is_set)
+        std::mem::take(&mut *self.lock_when_set(timeout))
+    }
+
+    fn lock_when_set(&self, timeout: Duration) -> MutexGuard<'_, bool> {
+        self.changed.wait_until(self.is_set.lock(), Instant::now() + timeout, |is_set| *is_set)
     }
 }

@@ -146,6 +146,17 @@ fn a_huge_batch_is_refused_before_it_overflows_the_stack() {
 }
 
 #[test]
+fn a_batch_of_many_empty_batches_does_not_overflow_the_stack() {
+    threads(Shm::default(), 1, |group| {
+        let mut sends: Vec<Vec<SendTo<[u32; 1]>>> = vec![Vec::new(); 1_000_000];
+        sends.push(vec![SendTo([7], 0)]);
+        let mut received = [0_u32];
+        group.batch((sends, RecvFrom(&mut received, 0))).unwrap();
+        assert_eq!(received, [7]);
+    });
+}
+
+#[test]
 fn wrong_builder_options_are_refused() {
     let builder = || ProcessGroup::builder(Device::host());
     assert_error(builder().backend("gloo").build(), Unavailable, "choose from nccl, shm");

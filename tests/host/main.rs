@@ -6,6 +6,7 @@ mod failures;
 mod futures;
 mod plugin_calls;
 mod plugin_loading;
+mod polling;
 mod rendezvous;
 mod shm;
 mod work;

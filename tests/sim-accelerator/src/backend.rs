@@ -1,4 +1,4 @@
-//! The least that a device backend can be: reductions and transfers, done by `shm` on the stream.
+//! A minimal device backend. It has only reductions and transfers, which `shm` runs on the stream.
 
 use std::ffi::OsStr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,7 +20,7 @@ const KIND: &str = "sim";
 #[derive(Clone, Copy, Debug)]
 pub struct Sim;
 
-/// Set for good by the library name `abort-blocks`.
+/// Opening the backend with the library name `abort-blocks` sets this for the rest of the process.
 static ABORT_BLOCKS: AtomicBool = AtomicBool::new(false);
 
 /// Its communicator.
@@ -33,7 +33,7 @@ struct State {
     device: SimDevice,
     running: Mutex<()>,
     failure: OnceLock<Error>,
-    is_released: AtomicBool,
+    is_aborted: AtomicBool,
 }
 
 /// An operation that outlives its launch.
@@ -46,19 +46,27 @@ enum Kernel {
 unsafe impl Send for Kernel {}
 
 impl State {
+    fn check(&self) -> Result<()> {
+        match self.failure.get() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
     /// # Safety
     /// The kernel's buffers are valid until this returns.
     unsafe fn run(&self, kernel: &Kernel, sequence: u64, fingerprint: u64) -> Result<()> {
         let overlap = || Error::new(ErrorKind::Backend, "two operations of one group overlapped");
         let _running = self.running.try_lock().ok_or_else(overlap)?;
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        self.check()?;
         let op = match kernel {
             Kernel::Reduction(op) => *op,
             Kernel::Transfers(transfers) => Op::Transfers(transfers),
         };
         let deadline = Deadline::new(None);
         let launch = Launch::new(&op, sequence, fingerprint, &deadline, Stream::DEFAULT);
-        // SAFETY: the caller's contract; the lock keeps launches apart.
+        // SAFETY: the buffers must be valid host memory, and launches must not overlap. The caller
+        // promises the first, since this device's memory is host memory, and `running` ensures the second.
         unsafe { Shm::default().launch(&self.shm, &launch) }
     }
 }
@@ -83,13 +91,12 @@ impl CommBackend for Sim {
 
     fn create(&self, init: &Init<'_>) -> Result<SimComm> {
         let device = SimDevice(init.device.ok_or_else(|| Error::unsupported("the host"))?.id());
-        let (running, failure, is_released) = Default::default();
         Ok(SimComm(Arc::new(State {
             shm: Shm::default().create(init)?,
             device,
-            running,
-            failure,
-            is_released,
+            running: Mutex::default(),
+            failure: OnceLock::new(),
+            is_aborted: AtomicBool::new(false),
         })))
     }
 
@@ -101,12 +108,12 @@ impl CommBackend for Sim {
         while ABORT_BLOCKS.load(Ordering::Relaxed) {
             std::thread::park();
         }
-        comm.0.is_released.store(true, Ordering::Release);
+        comm.0.is_aborted.store(true, Ordering::Release);
         Shm::default().abort(&comm.0.shm);
     }
 
     fn health(&self, comm: &SimComm) -> Result<()> {
-        comm.0.failure.get().cloned().map_or(Ok(()), Err)
+        comm.0.check()
     }
 
     unsafe fn launch(&self, comm: &SimComm, launch: &Launch<'_>) -> Result<()> {
@@ -120,13 +127,14 @@ impl CommBackend for Sim {
             Op::Transfers(transfers) => Kernel::Transfers(transfers.to_vec()),
             _ => return Err(Error::unsupported(launch.op.kind())),
         };
-        let (state, Launch { sequence, fingerprint, stream, .. }) = (Arc::clone(&comm.0), *launch);
+        let state = Arc::clone(&comm.0);
+        let Launch { sequence, fingerprint, stream, .. } = *launch;
         comm.0.device.enqueue(stream, move || {
             // SAFETY: the caller keeps the buffers valid until the stream has got past this.
             if let Err(error) = unsafe { state.run(&kernel, sequence, fingerprint) } {
                 state.failure.get_or_init(|| error);
                 // Like a real device, it is stuck until the abort, and then goes on as if all were well.
-                while !state.is_released.load(Ordering::Acquire) {
+                while !state.is_aborted.load(Ordering::Acquire) {
                     std::thread::sleep(Duration::from_millis(1));
                 }
             }

@@ -1,0 +1,38 @@
+//! The replay of a graph is one step in its group's order.
+
+use std::convert::Infallible;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rankwise::{DeviceBuffer, ReduceOp};
+use rankwise_sim_accelerator::Sim;
+use rankwise_tests::within_deadline;
+
+use crate::hooked::Hooked;
+
+#[test]
+fn another_threads_operation_waits_until_the_graph_is_queued() {
+    within_deadline(|| {
+        let (log, queued) = mpsc::channel();
+        let launch_log = log.clone();
+        let backend = Hooked::new(Sim).after_launch(move |_| {
+            launch_log.send("all_reduce").unwrap();
+            Ok(())
+        });
+        let group = backend.into_group();
+        let other = group.with_stream(&group.device().with_new_stream().unwrap()).unwrap();
+        let mut buffer = DeviceBuffer::from_slice(other.device(), &[1_u32]).unwrap();
+
+        std::thread::scope(|scope| {
+            let replay = group.replay(|| {
+                scope.spawn(move || other.all_reduce(&mut buffer, ReduceOp::Sum).unwrap());
+                std::thread::sleep(Duration::from_millis(200));
+                log.send("graph").unwrap();
+                Ok::<(), Infallible>(())
+            });
+            assert_eq!(replay, Ok(()));
+        });
+        assert_eq!(Vec::from_iter(queued.try_iter()), ["graph", "all_reduce"]);
+        group.destroy().unwrap();
+    });
+}

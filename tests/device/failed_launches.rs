@@ -35,14 +35,19 @@ fn injected() -> Error {
     Error::new(ErrorKind::Device, "an injected failure")
 }
 
+fn queue_slow_kernel(stream: Stream, log: &Sender<Happened>) -> Result<()> {
+    let log = log.clone();
+    SimDevice(DeviceId::new("sim", 0)).enqueue(stream, move || {
+        std::thread::sleep(KERNEL_TIME);
+        // The test may be over by now.
+        let _ = log.send(Happened::KernelEnded);
+    })
+}
+
 fn failing_group(failure: Failure, log: &Sender<Happened>) -> ProcessGroup<Hooked<Sim>> {
     let log = log.clone();
     let backend = Hooked::new(Sim).after_launch(move |stream| {
-        let log = log.clone();
-        SimDevice(DeviceId::new("sim", 0)).enqueue(stream, move || {
-            std::thread::sleep(KERNEL_TIME);
-            log.send(Happened::KernelEnded).unwrap();
-        })?;
+        queue_slow_kernel(stream, &log)?;
         match failure {
             Failure::OfTheLaunch => return Err(injected()),
             Failure::OfTheEvent => SimDevice::before_next_record(|| Err(injected())),
@@ -129,6 +134,40 @@ fn an_owned_buffer_outlives_the_work_of_a_launch_that_failed() {
 #[test]
 fn an_owned_buffer_outlives_work_whose_event_could_not_be_recorded() {
     assert_kernel_ends_first(Failure::OfTheEvent, started);
+}
+
+/// Queues a slow kernel in the stream of `device`, and makes the next record of an event fail.
+fn queue_kernel_without_event(device: &Device, log: &Sender<Happened>) -> Result<()> {
+    queue_slow_kernel(device.stream(), log)?;
+    SimDevice::before_next_record(|| Err(injected()));
+    Ok(())
+}
+
+#[test]
+fn a_buffer_outlives_a_read_on_another_stream_whose_event_could_not_be_recorded() {
+    let (log, happened) = mpsc::channel();
+    let device = Device::for_backend(&Sim, 0).unwrap().with_new_stream().unwrap();
+    let buffer = LoggingBuffer::new(&device, &log);
+    let result = device.reading(&buffer, |_| queue_kernel_without_event(&device, &log));
+    assert_error(result, ErrorKind::Device, "an injected failure");
+    drop(buffer);
+    assert_eq!(happened.recv(), Ok(Happened::KernelEnded));
+}
+
+#[test]
+fn a_device_buffer_is_not_freed_after_a_use_whose_event_could_not_be_recorded() {
+    let (log, _happened) = mpsc::channel();
+    let owner = Device::for_backend(&Sim, 0).unwrap();
+    let device = owner.with_new_stream().unwrap();
+    let buffer = DeviceBuffer::from_slice(&owner, &[1_u32; 4]).unwrap();
+    let mut address = 0;
+    let result = buffer.use_on(&device, |raw| {
+        address = raw.ptr().addr();
+        queue_kernel_without_event(&device, &log)
+    });
+    assert_error(result, ErrorKind::Device, "an injected failure");
+    drop(buffer);
+    assert!(SimDevice::is_allocated(address));
 }
 
 #[test]

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use rankwise::{DeviceBuffer, ReduceOp};
+use rankwise::{DeviceBuffer, ErrorKind, ReduceOp};
 use rankwise_sim_accelerator::Sim;
-use rankwise_tests::within_deadline;
+use rankwise_tests::{assert_error, within_deadline};
 
 use crate::hooked::Hooked;
 
@@ -34,5 +34,36 @@ fn another_threads_operation_waits_until_the_graph_is_queued() {
         });
         assert_eq!(Vec::from_iter(queued.try_iter()), ["graph", "all_reduce"]);
         group.destroy().unwrap();
+    });
+}
+
+#[test]
+fn another_threads_destroy_waits_until_the_graph_is_queued() {
+    within_deadline(|| {
+        let group = Hooked::new(Sim).into_group();
+        std::thread::scope(|scope| {
+            let replay = group.replay(|| {
+                scope.spawn(|| group.destroy().unwrap());
+                std::thread::sleep(Duration::from_millis(200));
+                Ok::<(), Infallible>(())
+            });
+            assert_eq!(replay, Ok(()));
+        });
+    });
+}
+
+#[test]
+fn an_abort_releases_a_call_that_waits_for_a_replay() {
+    within_deadline(|| {
+        let group = Hooked::new(Sim).into_group();
+        let replay = group.replay(|| {
+            std::thread::scope(|scope| {
+                scope.spawn(|| assert_error(group.barrier(), ErrorKind::Aborted, "on purpose"));
+                std::thread::sleep(Duration::from_millis(200));
+                group.abort("on purpose");
+            });
+            Ok::<(), Infallible>(())
+        });
+        assert_error(replay, ErrorKind::Aborted, "on purpose");
     });
 }

@@ -8,7 +8,7 @@ use rankwise::{
     Result, Work,
 };
 use rankwise_sim_accelerator::{Sim, SimDevice};
-use rankwise_tests::{Ranks, assert_error, wait_until, within_deadline};
+use rankwise_tests::{Ranks, assert_error, block_on, wait_until, within_deadline};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::hooked::Hooked;
@@ -53,6 +53,22 @@ fn a_timeout_fires_while_a_continuation_is_blocked_in_the_driver() {
             Ok(())
         });
         assert_error(work.wait(), ErrorKind::Timeout, "all_reduce");
+    });
+}
+
+#[test]
+fn a_future_fails_when_its_continuation_is_stuck_in_a_failed_group() {
+    within_deadline(|| {
+        let group = Hooked::new(Sim).into_group();
+        let is_released = Flag::default();
+        let for_kernel = Arc::clone(&is_released);
+        let work = start_sum(&group).then(|_, device| {
+            SimDevice(device.id()).enqueue(device.stream(), move || *for_kernel.wait())
+        });
+        group.synchronize().unwrap();
+        group.abort("on purpose");
+        assert_error(block_on(work), ErrorKind::Aborted, "on purpose");
+        is_released.set(()).unwrap();
     });
 }
 

@@ -35,6 +35,7 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
             let status = unsafe {
                 comm.api().$function(send, recv, counted.len(), dtype, $($extra,)* comm.handle(), stream)
             };
+            // This checks the status, and first waits if that is `ncclInProgress`.
             comm.settle(stringify!($function), status)
         }};
     }
@@ -89,6 +90,7 @@ unsafe fn enqueue_transfers(
     // SAFETY: this closes the group that this thread opened above.
     let end_status = unsafe { comm.api().ncclGroupEnd() };
     added?;
+    // Before NCCL 2.24 this can report success while still in progress, so it is polled in any case.
     comm.confirm("ncclGroupEnd", end_status)
 }
 

@@ -170,13 +170,13 @@ impl Exchange<'_> {
             let header = self.header(peer, before);
             header.fingerprint.store(self.fingerprint, Relaxed);
             // This store publishes the fingerprint, the lane's payload and the broadcast slot.
-            header.sequence.store(after, Release);
+            header.handoff_count.store(after, Release);
             self.peers.wake(peer);
         }
         self.lanes.swaps.store(after, Relaxed);
         local_work();
 
-        let has_arrived = |peer| self.header(peer, after).sequence.load(Acquire) == after;
+        let has_arrived = |peer| self.header(peer, after).handoff_count.load(Acquire) == after;
         let missing = || self.peers.iter().filter(|&peer| !has_arrived(peer));
         // The loop goes on after a mismatch, since the vote on who is at fault needs every rank's call.
         let mut all_agree = true;

@@ -39,7 +39,7 @@ pub struct Control {
 #[repr(C)]
 pub struct Header {
     /// Counts from 1. A release store here passes the slot to the rank that waits for that number.
-    pub sequence: AtomicU64,
+    pub handoff_count: AtomicU64,
     /// Identifies the call that filled the slot. The reader compares it with that of its own call.
     pub fingerprint: AtomicU64,
 }

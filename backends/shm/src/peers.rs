@@ -2,6 +2,8 @@
 //!
 //! A waiting rank first spins, then yields its core, and at last sleeps on a futex. It checks for a
 //! failure, a peer that has left and its deadline only in the last phase, to keep short waits cheap.
+//!
+//! A killed rank sets no flag. Its peers wait until the group's monitor finds it and fails the group.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::time::Instant;
@@ -150,13 +152,13 @@ impl Peers {
     ) -> Result<()> {
         let left = &self.segment.control().left;
         // `left` is read first, since a peer may have delivered its data just before it left.
-        let is_lost = |&peer: &usize| left[peer].load(Acquire) != 0 && is_awaited(peer);
-        let lost: Vec<_> = self.iter().filter(is_lost).collect();
+        let has_left = |&peer: &usize| left[peer].load(Acquire) != 0 && is_awaited(peer);
+        let departed: Vec<_> = self.iter().filter(has_left).collect();
         // A rank that fails reports why before it leaves, and that report is the better explanation.
         self.health()?;
-        if !lost.is_empty() {
+        if !departed.is_empty() {
             let message = "a rank left the group without making the matching call";
-            return Err(Error::new(ErrorKind::PeerLost, message).with_ranks(lost));
+            return Err(Error::new(ErrorKind::PeerLost, message).with_ranks(departed));
         }
         deadline.check().map_err(|error| match error.kind() {
             ErrorKind::Timeout => error.with_ranks(self.iter().filter(|&peer| is_awaited(peer))),

@@ -167,10 +167,13 @@ impl<'a> ActiveTransfer<'a> {
                 chunks - self.receiver_state.chunks_consumed.load(Acquire) < PIPE_DEPTH as u64
             }
             // The matching receive must have been posted.
-            (Direction::Send, None) => self.posted_receive().sequence.load(Acquire) == self.number,
+            (Direction::Send, None) => {
+                self.posted_receive().handoff_count.load(Acquire) == self.number
+            }
             // Posting needs nothing. After that, the next chunk must have arrived.
             (Direction::Recv, _) => {
-                !self.is_posted.get() || self.slot_header().sequence.load(Acquire) == chunks + 1
+                !self.is_posted.get()
+                    || self.slot_header().handoff_count.load(Acquire) == chunks + 1
             }
         }
     }
@@ -226,9 +229,9 @@ impl<'a> ActiveTransfer<'a> {
     }
 
     /// Passes `header`, with this transfer's fingerprint, to the peer.
-    fn post(&self, header: &Header, sequence: u64) {
+    fn post(&self, header: &Header, handoff_count: u64) {
         header.fingerprint.store(self.transfer.fingerprint, Relaxed);
-        header.sequence.store(sequence, Release);
+        header.handoff_count.store(handoff_count, Release);
         self.peers.wake(self.transfer.peer);
     }
 

@@ -129,7 +129,8 @@ impl RunningJob<'_> {
             Ok(status) => status.to_string(),
             Err(cause) => cause.to_string(),
         };
-        // The other ranks learn of the exit from this key. If it cannot be set, they only find out later.
+        // Ranks that are still waiting for this one to join read this key, and without it time out. Once
+        // the group has formed, their monitors find an exit by themselves.
         let _ = self.store.set(&exit_key(rank), status.as_bytes());
 
         if self.is_stopping {

@@ -98,6 +98,11 @@ impl SimDevice {
         BEFORE_NEXT_RECORD.set(Some(Box::new(hook)));
     }
 
+    /// Whether an allocation starts at `address`, and its free has not been queued.
+    pub fn is_allocated(address: usize) -> bool {
+        ALLOCATIONS.lock().contains_key(&address)
+    }
+
     fn key(self, stream: Stream) -> StreamKey {
         StreamKey { ordinal: self.0.ordinal(), stream }
     }

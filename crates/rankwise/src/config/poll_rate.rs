@@ -17,7 +17,7 @@ pub(crate) struct PollRate {
 impl PollRate {
     pub fn new(ranks: usize, heartbeat_timeout: Duration) -> Self {
         let wanted = ranks as f64 / MAX_RANKS_AT_FULL_RATE;
-        // A monitor sends at most one heartbeat in each round, which limits how slow rounds may get.
+        // A monitor sends at most one heartbeat in each tick, which limits how slow ticks may get.
         let longest_period = heartbeat_timeout / HEARTBEATS_PER_TIMEOUT;
         let allowed = longest_period.div_duration_f64(STORE_POLL_PERIOD);
         Self { ranks, slowdown: wanted.min(allowed).max(1.0) }

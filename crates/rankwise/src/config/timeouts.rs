@@ -47,7 +47,7 @@ assert_ascending!(MIN_WAKER_PAUSE, MAX_WAKER_PAUSE);
 
 // The store and heartbeats
 
-/// The pause between an idle monitor's rounds, and between a waiting rank's looks at the store.
+/// The pause between an idle monitor's ticks, and between a waiting rank's looks at the store.
 /// Scaled.
 pub(crate) const STORE_POLL_PERIOD: Duration = Duration::from_millis(100);
 
@@ -58,7 +58,7 @@ pub(crate) const MIN_MONITOR_PAUSE: Duration = Duration::from_micros(200);
 pub(crate) const STORE_READ_ALLOWANCE: Duration = Duration::from_millis(2);
 
 /// How often a monitor checks its neighbours. It is just under the idle pause, so that every idle
-/// round checks them and a burst of quick rounds does not.
+/// tick checks them and a burst of quick ticks does not.
 pub(crate) const LIVENESS_PERIOD: Duration = Duration::from_millis(90);
 
 /// The default of `RANKWISE_HEARTBEAT_TIMEOUT`.
@@ -97,7 +97,7 @@ pub(crate) const CALL_LOG_FULL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a thread that waits for the check looks whether the group or the monitor has ended.
 pub(crate) const DESYNC_POLL_PERIOD: Duration = Duration::from_millis(10);
 
-// An idle monitor must get a round in, to publish a late rank's call.
+// An idle monitor must get a tick in, to publish a late rank's call.
 assert_ascending!(STORE_POLL_PERIOD, MISMATCH_GRACE, CALL_LOG_FULL_TIMEOUT);
 
 // Diagnosing a failure
@@ -123,7 +123,8 @@ assert_ascending!(BACKEND_DUMP_TIMEOUT, DUMP_WRITE_TIMEOUT);
 
 // Teardown
 
-/// How long a caller waits for the backend's `abort`. NCCL's takes up to a second.
+/// How long a caller waits for the backend's `abort`. That should return at once, so this is for a
+/// backend that breaks the rule.
 pub(crate) const ABORT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// How long `destroy` waits for the backend's. NCCL's does not return while a graph has captured it.

@@ -1,11 +1,9 @@
 //! A communicator's data, and how it fails.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-use rankwise_backend::{AnyComm, CommBackend, Error, ErrorKind, Result};
-use rankwise_util::panic_message;
+use rankwise_backend::{AnyComm, CommBackend, Error, ErrorKind};
 
 use super::device_queue::DeviceQueue;
 use super::host_queue::HostQueue;
@@ -18,6 +16,10 @@ use crate::util::sync::Mutex;
 /// One rank's end of a group, or of one direction of a link: the backend's communicator, with the
 /// queues and streams that feed it.
 pub(crate) struct Communicator {
+    /// Empty until the backend has connected. A thread that may get stuck in the backend takes a clone
+    /// of this `Arc`, so that it keeps nothing else alive. It is declared first, so that it is freed
+    /// while the backend and the streams still exist.
+    pub(super) backend_comm: OnceLock<Arc<AnyComm>>,
     pub context: Arc<SharedContext>,
     pub state: Arc<GroupState>,
     pub rank_info: RankInfo,
@@ -28,9 +30,6 @@ pub(crate) struct Communicator {
     pub host_queue: HostQueue,
     /// `None` on the host.
     pub(super) device_queue: Option<DeviceQueue>,
-    /// Empty until the backend has connected. A thread that may get stuck in the backend takes a clone
-    /// of this `Arc`, so that it keeps nothing else alive.
-    pub(super) backend_comm: OnceLock<Arc<AnyComm>>,
     /// Held for the whole of a launch, a split or a destroy, which a backend may not get at once.
     pub(super) launch_lock: Mutex<()>,
     /// Whether strict mode or the check for NaNs is on.
@@ -49,7 +48,7 @@ impl Communicator {
     /// Fails if the group has ended, or another group in its launch order has failed.
     #[inline]
     pub(super) fn check_usable(&self) -> CallResult<()> {
-        self.state.check()?;
+        self.state.check_not_ended()?;
         if let Some(queue) = &self.device_queue
             && let Some(failed_group) = queue.order().failed_group.get()
         {
@@ -100,15 +99,4 @@ impl Communicator {
             None => self.fail_during("an operation", error),
         }
     }
-}
-
-/// Turns a panic of the backend into an error, as the plugin ABI does for a plugin.
-#[inline]
-pub(crate) fn catch_backend_panic<T, E: From<Error>>(
-    call_backend: impl FnOnce() -> Result<T, E>,
-) -> Result<T, E> {
-    catch_unwind(AssertUnwindSafe(call_backend)).unwrap_or_else(|panic| {
-        let message = format!("the backend panicked: {}", panic_message(&*panic));
-        Err(Error::new(ErrorKind::Backend, message).into())
-    })
 }

@@ -15,12 +15,12 @@ use crate::state::CallResult;
 impl Communicator {
     /// Whether the operation is known to have succeeded. Fails if the group has ended before that.
     pub fn has_succeeded(&self, sequence: u64) -> CallResult<bool> {
-        // The end is read first, since a destroy completes all operations before it ends the group.
-        let end = self.state.check();
+        // This is read first, since a destroy completes all operations before it ends the group.
+        let status = self.state.check_not_ended();
         if self.state.recorder.last_completed() >= sequence {
             return Ok(true);
         }
-        end.map(|()| false)
+        status.map(|()| false)
     }
 
     /// Blocks until `end` is complete, and returns true. Returns false if `deadline` comes first.
@@ -34,10 +34,6 @@ impl Communicator {
                 std::thread::yield_now();
                 continue;
             }
-            // A continuation may be queued behind a later operation, which has failed and is stuck.
-            if end.sequence.is_none() && self.state.failure().is_some() {
-                self.state.check()?;
-            }
             std::thread::sleep(DEVICE_POLL_PERIOD);
         }
         Ok(true)
@@ -45,9 +41,7 @@ impl Communicator {
 
     /// Whether `end` is complete. It does not block.
     pub fn poll(&self, end: &CompletionEvent) -> CallResult<bool> {
-        let Some(sequence) = end.sequence else {
-            return end.event.query().map_err(|error| self.fail_during("an operation", error));
-        };
+        let Some(sequence) = end.sequence else { return self.poll_continuation(end) };
         if self.has_succeeded(sequence)? {
             return Ok(true);
         }
@@ -64,6 +58,17 @@ impl Communicator {
         Ok(true)
     }
 
+    fn poll_continuation(&self, end: &CompletionEvent) -> CallResult<bool> {
+        if end.event.query().map_err(|error| self.fail_during("an operation", error))? {
+            return Ok(true);
+        }
+        // It may be queued behind a later operation, which has failed and is stuck.
+        if self.state.has_ended() && self.state.failure().is_some() {
+            self.state.check_not_ended()?;
+        }
+        Ok(false)
+    }
+
     /// The end of the latest operation, if a device may still be working on it.
     pub(super) fn latest_end(&self) -> Option<CompletionEvent> {
         self.device_queue.as_ref()?.latest_end()
@@ -73,7 +78,7 @@ impl Communicator {
     pub(super) fn wait_for_latest(&self, latest_end: Option<CompletionEvent>) -> CallResult<()> {
         match latest_end {
             Some(end) => self.wait_for(&end, None).map(drop),
-            None => self.state.check(),
+            None => self.state.check_not_ended(),
         }
     }
 

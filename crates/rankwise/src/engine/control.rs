@@ -22,7 +22,8 @@ impl CommControl for Communicator {
             return self.state.abort_returned();
         };
 
-        // A backend's abort may block, and the caller may be the monitor or the watchdog.
+        // A backend's `abort` should return at once, and `nccl`'s only starts `ncclCommAbort`. But the
+        // caller may be the monitor or the watchdog, which a backend that breaks the rule must not stall.
         let backend = self.context.backend.clone();
         let own_comm = Arc::clone(backend_comm);
         let state = Arc::clone(&self.state);
@@ -44,8 +45,8 @@ impl CommControl for Communicator {
         backend.dump(&backend_comm).ok()
     }
 
-    fn destroy_at_exit(&self) -> bool {
-        self.close_at_exit()
+    fn close_at_exit(&self) -> bool {
+        Communicator::close_at_exit(self)
     }
 }
 

@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use rankwise_backend::{CommBackend, ErrorKind, Result};
 
-use super::{Communicator, catch_backend_panic};
+use super::Communicator;
 use crate::config::timeouts::{
     DESTROY_TIMEOUT, EXIT_DESTROY_TIMEOUT, EXIT_IDLE_TIMEOUT, TEARDOWN_POLL_PERIOD,
 };
 use crate::op::{Call, CallOptions, Summary};
 use crate::record::NewRecord;
 use crate::state::{CallError, CallResult};
+use crate::util::panic::catch_backend_panic;
 use crate::util::{log, thread};
 
 /// Whether closing a group includes the backend's `destroy`.
@@ -70,7 +71,7 @@ impl Communicator {
     }
 
     fn close(&self, call: &Call<'_>, backend: BackendDestroy) -> CallResult<()> {
-        let guard = self.lock_without_launching()?;
+        let guard = self.lock()?;
         guard.synchronize()?;
         self.check_health()?;
 
@@ -119,7 +120,7 @@ impl Communicator {
         if let Some(result) = thread::run_with_timeout("destroy", DESTROY_TIMEOUT, destroy)? {
             return result.map(|()| true);
         }
-        self.state.check_now()?;
+        self.state.check_not_ended_now()?;
         let message = format!(
             "group {:?} is complete, but {} has not destroyed it within {DESTROY_TIMEOUT:?}, as \
              happens while a graph that captured it exists; going on without it",

@@ -9,6 +9,7 @@ use rankwise_backend::{DeviceRuntime, Error, Result, Stream};
 
 use super::LaunchOrder;
 use crate::memory::{Device, Event};
+use crate::util::panic::catch_backend_panic;
 
 /// How many events of continuations are kept for reuse.
 const MAX_CALLBACK_EVENTS: usize = 256;
@@ -141,7 +142,7 @@ impl DeviceQueue {
         };
 
         let result = launch();
-        if let Err(error) = event.record(stream) {
+        if let Err(error) = catch_backend_panic(|| event.record(stream)) {
             return LaunchOutcome { result: result.and(Err(error)), end: OperationEnd::Unknown };
         }
         if result.is_ok() {

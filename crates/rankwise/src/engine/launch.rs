@@ -11,17 +11,19 @@
 //! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLockReadGuard;
 use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Op, Result, Stream};
 
 use super::device_queue::{DeviceQueue, QueuedOp};
 use super::dispatch::Dispatcher;
-use super::{Communicator, LaunchOutcome, OperationEnd, catch_backend_panic, nan};
-use crate::memory::Device;
+use super::{Communicator, LaunchOutcome, OperationEnd, nan};
+use crate::config::timeouts::WATCHDOG_PERIOD;
 use crate::op::{Call, Request, Summary, ValidatedOp, fingerprint};
 use crate::record::{LoggedCall, NewRecord};
 use crate::state::{CallError, CallResult};
+use crate::util::panic::catch_backend_panic;
 use crate::util::sync::MutexGuard;
 
 /// Proof that this thread holds a group's launch lock, and so may call its backend.
@@ -39,8 +41,8 @@ pub(super) struct RecordedOp<'a> {
     pub sequence: u64,
     fingerprint: u64,
     is_collective: bool,
-    /// Whether to read the clock when the backend returns. That would cost a small call a tenth of its
-    /// time, so it is set for those only if they have had to wait.
+    /// Whether to record when the backend returns. Reading the clock would cost a small call a tenth of
+    /// its time, so a small call does that only if it has had to wait.
     needs_end_time: AtomicBool,
 }
 
@@ -60,11 +62,14 @@ impl Communicator {
         mut use_op: impl FnMut(&ValidatedOp<'_>) -> CallResult<()>,
     ) -> CallResult<()> {
         let mut result = None;
-        let access = request.with_validated(&self.rank_info, &mut |op| result = Some(use_op(op)));
+        let borrow_result =
+            request.with_validated(&self.rank_info, &mut |op| result = Some(use_op(op)));
         match result {
-            Some(Ok(())) => Ok(access?),
+            // Giving a buffer back can fail even after the launch.
+            Some(Ok(())) => Ok(borrow_result?),
             Some(Err(error)) => Err(error),
-            None => access.map_err(|error| call.add_context(request.method(), error).into()),
+            // The request was refused before `use_op` was called.
+            None => borrow_result.map_err(|error| call.add_context(request.method(), error).into()),
         }
     }
 
@@ -72,7 +77,7 @@ impl Communicator {
     /// lock. Fails if the group is unusable.
     #[inline]
     pub fn lock(&self) -> CallResult<LaunchGuard<'_>> {
-        self.state.check()?;
+        self.state.check_not_ended()?;
         self.host_queue.drain();
         self.lock_from_host_queue()
     }
@@ -80,16 +85,43 @@ impl Communicator {
     /// Like [`lock`](Self::lock), for a task of the host queue, which is next in order already.
     #[inline]
     pub fn lock_from_host_queue(&self) -> CallResult<LaunchGuard<'_>> {
-        let replay_lock =
-            self.device_queue.as_ref().and_then(|queue| queue.order().block_replays());
-        self.take_launch_lock(replay_lock)
+        self.take_launch_lock(self.block_replays()?)
     }
 
-    /// Like [`lock`](Self::lock), for a caller that launches nothing, and so need not block replays.
-    pub(super) fn lock_without_launching(&self) -> CallResult<LaunchGuard<'_>> {
-        self.state.check()?;
-        self.host_queue.drain();
-        self.take_launch_lock(None)
+    /// Waits for another thread's replay to end, and keeps new ones from starting. No guard is needed
+    /// on the host, or inside a replay of this thread.
+    #[inline]
+    fn block_replays(&self) -> CallResult<Option<RwLockReadGuard<'_, ()>>> {
+        let Some(queue) = &self.device_queue else { return Ok(None) };
+        let lock = &queue.order().replay_lock;
+        if let Some(guard) = lock.try_read_recursive() {
+            return Ok(Some(guard));
+        }
+        if queue.order().is_replaying_on_this_thread() {
+            return Ok(None);
+        }
+        self.wait_for_replay_lock(|pause| lock.try_read_recursive_for(pause)).map(Some)
+    }
+
+    /// A replay runs the application's code, which the watchdog does not time. So this wait looks for
+    /// an abort and enforces the job's timeout itself.
+    #[cold]
+    pub(super) fn wait_for_replay_lock<G>(
+        &self,
+        try_lock: impl Fn(Duration) -> Option<G>,
+    ) -> CallResult<G> {
+        let timeout = self.state.job.settings.timeout;
+        let start = Instant::now();
+        loop {
+            self.check_usable()?;
+            if let Some(guard) = try_lock(WATCHDOG_PERIOD) {
+                return Ok(guard);
+            }
+            if start.elapsed() >= timeout {
+                let activity = "a wait for another thread's launch or replay";
+                return Err(self.fail_during(activity, Error::timed_out(timeout)));
+            }
+        }
     }
 
     #[inline]
@@ -113,7 +145,10 @@ impl Communicator {
     /// Waits until all operations that were issued before are complete. Other threads may go on
     /// launching meanwhile.
     pub fn synchronize(&self) -> CallResult<()> {
-        let guard = self.lock_without_launching()?;
+        self.state.check_not_ended()?;
+        self.host_queue.drain();
+        // Nothing is launched here, so another thread's replay need not be waited for.
+        let guard = self.take_launch_lock(None)?;
         let latest_end = self.latest_end();
         drop(guard);
         self.wait_for_latest(latest_end)
@@ -200,7 +235,7 @@ impl<'a> LaunchGuard<'a> {
             match &outcome.end {
                 OperationEnd::NotQueued => {}
                 OperationEnd::At(end) => {
-                    if let Err(error) = end.event.stream_wait(owner) {
+                    if let Err(error) = catch_backend_panic(|| end.event.stream_wait(owner)) {
                         owners_wait = false;
                         result = result.and(Err(error));
                     }
@@ -209,8 +244,10 @@ impl<'a> LaunchGuard<'a> {
             }
         }
         let result = self.finish(op, result);
-        if !owners_wait {
-            wait_on_host(device);
+        // The group has failed by now, so its abort lets the stream drain.
+        if !owners_wait && let Some(buffer) = validated.any_buffer() {
+            // SAFETY: a `ValidatedOp`'s buffers are on the group's device, and are still borrowed.
+            unsafe { device.drain_stream(buffer) };
         }
         result
     }
@@ -311,11 +348,12 @@ impl<'a> LaunchGuard<'a> {
     #[inline]
     fn dispatch(&self, op: &RecordedOp<'_>) -> Result<()> {
         let comm = self.comm;
-        // The backend checks its deadline only while it waits.
+        // A backend polls this while it waits, and gives up once the group has failed. So being polled
+        // also shows that the call has had to wait.
         let needs_end_time = &op.needs_end_time;
         let interrupt = || {
             needs_end_time.store(true, Ordering::Relaxed);
-            comm.state.check_now()
+            comm.state.check_not_ended_now()
         };
         let dispatcher = Dispatcher {
             context: &comm.context,
@@ -342,12 +380,4 @@ impl<'a> LaunchGuard<'a> {
         }
         Err(self.comm.fail_operation(op.sequence, error))
     }
-}
-
-/// The last resort when a buffer's owner stream cannot be made to wait for an operation. The group has
-/// failed by then, so its abort lets the stream drain.
-#[cold]
-fn wait_on_host(device: &Device) {
-    // If even this fails, the device has a fatal error and runs no more work.
-    let _ = device.drain_stream();
 }

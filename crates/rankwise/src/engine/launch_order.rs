@@ -6,8 +6,9 @@
 
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rankwise_backend::Result;
 
 use crate::memory::{Device, Event};
@@ -21,7 +22,7 @@ pub(crate) struct LaunchOrder {
     pub(super) failed_group: OnceLock<Arc<GroupState>>,
     /// Launches share this lock, and a graph's replay takes it exclusively. A replay cannot just hold
     /// the other locks, since it runs the application's code, which may call the groups again.
-    replay_lock: RwLock<()>,
+    pub(super) replay_lock: RwLock<()>,
     replaying_thread: Mutex<Option<ThreadId>>,
 }
 
@@ -65,41 +66,26 @@ impl LaunchOrder {
         Self { last: Mutex::new(self.last.lock().clone()), ..Self::default() }
     }
 
-    /// Waits for another thread's replay to end, and keeps new ones from starting. Returns `None` if
-    /// this thread is inside a replay itself.
-    #[inline]
-    pub(super) fn block_replays(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        if let Some(guard) = self.replay_lock.try_read_recursive() {
-            return Some(guard);
-        }
-        if self.is_replaying_on_this_thread() {
-            return None;
-        }
-        Some(self.replay_lock.read_recursive())
-    }
-
-    /// Runs `replay` while no other thread launches anything in this order.
-    pub(super) fn with_exclusive_use<R>(&self, replay: impl FnOnce() -> R) -> R {
-        // A graph that holds the operations of several groups is replayed through nested calls.
-        if self.is_replaying_on_this_thread() {
-            return replay();
-        }
-        let _exclusive = self.replay_lock.write();
-        *self.replaying_thread.lock() = Some(thread::current().id());
-        let _clear = ClearOnDrop(&self.replaying_thread);
-        replay()
-    }
-
-    fn is_replaying_on_this_thread(&self) -> bool {
+    pub(super) fn is_replaying_on_this_thread(&self) -> bool {
         *self.replaying_thread.lock() == Some(thread::current().id())
+    }
+
+    /// Waits up to `timeout` for all launches and replays to end, and then keeps other threads from
+    /// starting any.
+    pub(super) fn try_begin_replay(&self, timeout: Duration) -> Option<ReplayGuard<'_>> {
+        let exclusive = self.replay_lock.try_write_for(timeout)?;
+        *self.replaying_thread.lock() = Some(thread::current().id());
+        Some(ReplayGuard { order: self, _exclusive: exclusive })
     }
 }
 
-/// Clears the replaying thread even if the application's code panics.
-struct ClearOnDrop<'a>(&'a Mutex<Option<ThreadId>>);
+pub(super) struct ReplayGuard<'a> {
+    order: &'a LaunchOrder,
+    _exclusive: RwLockWriteGuard<'a, ()>,
+}
 
-impl Drop for ClearOnDrop<'_> {
+impl Drop for ReplayGuard<'_> {
     fn drop(&mut self) {
-        *self.0.lock() = None;
+        *self.order.replaying_thread.lock() = None;
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! [`Communicator`] holds the data. Its methods are in one file for each step of its life:
 //! `connect.rs`, `launch.rs`, `replay.rs`, `completion.rs` and `destroy.rs`. [`OwnedComm`] makes and
-//! frees it. Nothing here waits for a failure's diagnosis; see [`CallError`](crate::state::CallError).
+//! frees it. A communicator never waits for a failure's diagnosis, and leaves that to whoever gets its
+//! [`CallError`](crate::state::CallError).
 
 mod communicator;
 mod completion;
@@ -22,7 +23,7 @@ mod replay;
 mod stash;
 mod watchdog;
 
-pub(crate) use self::communicator::{Communicator, catch_backend_panic};
+pub(crate) use self::communicator::Communicator;
 pub(crate) use self::connect::Interrupt;
 pub(crate) use self::context::{DeferredLaunches, SharedContext};
 pub(crate) use self::device_queue::{CompletionEvent, LaunchOutcome, OperationEnd};

@@ -123,15 +123,18 @@ struct FreeOnDrop(Option<Arc<Communicator>>);
 
 impl Drop for FreeOnDrop {
     fn drop(&mut self) {
-        let Some(mut comm) = self.0.take() else { return };
-        let free = move || {
-            while let Err(still_shared) = Arc::try_unwrap(comm) {
-                comm = still_shared;
-                sync::sleep(TEARDOWN_POLL_PERIOD);
-            }
-        };
+        let Some(comm) = self.0.take() else { return };
         // A backend that does not return in time is left behind on that thread.
-        let _ = thread::run_with_timeout("free", FREE_TIMEOUT, free);
+        if let Err(not_started) = thread::finish_on_thread("free", FREE_TIMEOUT, comm, free) {
+            free(not_started.value);
+        }
+    }
+}
+
+fn free(mut comm: Arc<Communicator>) {
+    while let Err(still_shared) = Arc::try_unwrap(comm) {
+        comm = still_shared;
+        sync::sleep(TEARDOWN_POLL_PERIOD);
     }
 }
 

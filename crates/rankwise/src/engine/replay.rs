@@ -11,18 +11,19 @@ pub(crate) type QueueGraph<'a> = Box<dyn FnOnce() -> Result<(), String> + 'a>;
 
 impl Communicator {
     pub fn replay(&self, call: &Call<'_>, queue_graph: QueueGraph<'_>) -> CallResult<()> {
-        let replay = || {
-            self.begin_replay(call)?;
-            queue_graph().map_err(|cause| {
-                self.fail_during("replay", Error::new(ErrorKind::Device, cause))
-            })?;
-            self.end_replay(call)
-        };
-        match &self.device_queue {
-            // An operation that another thread launched between the two halves would overlap the graph.
-            Some(queue) => queue.order().with_exclusive_use(replay),
-            None => replay(),
+        // An operation that another thread launched between the two halves would overlap the graph.
+        let mut _exclusive = None;
+        // A graph that holds the operations of several groups is replayed through nested calls.
+        if let Some(queue) = &self.device_queue
+            && !queue.order().is_replaying_on_this_thread()
+        {
+            _exclusive =
+                Some(self.wait_for_replay_lock(|pause| queue.order().try_begin_replay(pause))?);
         }
+        self.begin_replay(call)?;
+        queue_graph()
+            .map_err(|cause| self.fail_during("replay", Error::new(ErrorKind::Device, cause)))?;
+        self.end_replay(call)
     }
 
     /// Makes the handle's stream wait for the previous operation.

@@ -96,10 +96,13 @@ impl Drop for Closer {
             }
         }
         let timeout = states[0].job.poll_rate().scale(DROP_TIMEOUT);
-        if let Err(error) = thread::run_with_timeout("close", timeout, move || closing.run()) {
+        if let Err(not_started) = thread::finish_on_thread("close", timeout, closing, Closing::run)
+        {
+            // A destroy on this thread could block for long, so the communicators are aborted instead.
             for state in &states {
-                state.set_error(&error, ErrorOrigin::Cause);
+                state.set_error(&not_started.error, ErrorOrigin::Cause);
             }
+            not_started.value.run();
         }
     }
 }
@@ -118,7 +121,8 @@ impl Closing {
         for comm in &self.comms {
             comm.destroy_and_ignore_failure(&self.options.call());
         }
-        drop(self.comms);
+        // The rank leaves its job first, so that its peers do not wait while a slow backend is freed.
         drop(self.monitor_guard);
+        drop(self.comms);
     }
 }

@@ -92,7 +92,7 @@ impl GroupHandle {
 
     /// The backend's `split` is collective, so a rank with no colour has to call it too.
     fn split_without_child(&self, parent: &AnyComm) -> CallResult<()> {
-        let interrupt = || self.comm.state.check_now();
+        let interrupt = || self.comm.state.check_not_ended_now();
         let deadline = Deadline::new(self.options.timeout).or_when(&interrupt);
         match self.comm.context.backend.split(parent, &Split::new(None, &deadline)) {
             Err(error) if error.kind() != ErrorKind::Unsupported => {

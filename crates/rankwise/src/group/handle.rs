@@ -91,7 +91,7 @@ impl GroupHandle {
 
     /// Fails if the group has ended. Unlike `check_health`, it does not ask the backend.
     pub(super) fn check_not_ended(&self) -> Result<()> {
-        self.comm.state.check().map_err(CallError::explain)
+        self.comm.state.check_not_ended().map_err(CallError::explain)
     }
 
     pub(super) fn check_health(&self) -> Result<()> {

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use rankwise_backend::{DType, Deadline, Error, ErrorKind, Result};
 
 use crate::dump::ExitRecord;
-use crate::engine::{OwnedComm, catch_backend_panic};
+use crate::engine::OwnedComm;
 use crate::memory::DeviceBuffer;
 use crate::op::{CallOptions, Transfers};
 use crate::rendezvous::{self, JoinConfig};
 use crate::state::{CallError, CallResult, GroupState};
 use crate::store::{self, WireError};
+use crate::util::panic::catch_backend_panic;
 
 /// The two ranks of a direction's communicator.
 pub(super) const SENDER: usize = 0;
@@ -70,7 +71,7 @@ impl ConnectTask {
         {
             return Err(Error::timed_out(timeout));
         }
-        match self.comm.state.check_now() {
+        match self.comm.state.check_not_ended_now() {
             Err(error) if error.kind() == ErrorKind::Destroyed => {
                 Err(Error::new(ErrorKind::Destroyed, "the link was closed"))
             }

@@ -50,7 +50,7 @@ impl GroupOwner {
     ) -> Result<Arc<LinkState>> {
         let mut links = self.links.lock();
         // This is checked under the lock, so a concurrent `fail` either is seen here or finds the link.
-        if let Err(error) = self.state.check() {
+        if let Err(error) = self.state.check_not_ended() {
             drop(links);
             return Err(CallError::explain(error));
         }

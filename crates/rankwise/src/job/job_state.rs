@@ -140,7 +140,7 @@ impl JobState {
         Some(recent.root_cause.clone())
     }
 
-    /// Notes that the monitor does no more rounds. Only the first call counts.
+    /// Notes that the monitor has stopped. Only the first call counts.
     pub fn mark_monitor_stopped(&self, store_failure: Option<Error>) {
         let _ = self.monitor_stop.set(MonitorStop { store_failure });
     }

@@ -35,7 +35,11 @@ impl Device {
         event.order_streams(owner_stream, self.stream())?;
         let result = queue(raw);
         // The owner stream waits even after an error, since some work may have been queued.
-        event.order_streams(self.stream(), owner_stream)?;
+        if let Err(error) = event.order_streams(self.stream(), owner_stream) {
+            // SAFETY: `raw` was checked to be on this device, and its buffer is still borrowed.
+            unsafe { self.drain_stream(raw) };
+            return Err(error);
+        }
         result
     }
 

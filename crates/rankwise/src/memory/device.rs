@@ -126,15 +126,20 @@ impl Device {
         }
     }
 
-    /// Blocks until the stream is empty, without using an event.
-    pub(crate) fn drain_stream(&self) -> Result<()> {
-        let Some(runtime) = self.runtime() else { return Ok(()) };
-        // A download is the only other call with which a runtime waits for a stream.
-        // SAFETY: the stream is alive, and the one byte is allocated, read and freed in its order.
-        unsafe {
-            let byte = runtime.allocate(1, self.stream())?;
-            runtime.download(&mut [0], byte, self.stream())?;
-            runtime.free(byte, self.stream())
+    /// Blocks until the stream is empty. This is the last resort when a buffer's owner stream cannot be
+    /// made to wait for work that uses the buffer. It needs neither an event nor an allocation.
+    ///
+    /// # Safety
+    /// `buffer` is valid memory of this device.
+    #[cold]
+    pub(crate) unsafe fn drain_stream(&self, buffer: RawBuffer) {
+        if let Some(runtime) = self.runtime()
+            && !buffer.is_empty()
+        {
+            // Apart from events, a runtime can wait for a stream only with a download. If even that
+            // fails, the device has a fatal error and runs no more work.
+            // SAFETY: the source must hold one valid byte, and the buffer is valid and not empty.
+            let _ = unsafe { runtime.download(&mut [0], buffer.ptr(), self.stream()) };
         }
     }
 

@@ -206,7 +206,7 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        if self.is_empty() {
+        if self.is_empty() || self.uses.has_unrecorded_use() {
             return;
         }
         if let Some(runtime) = self.device.runtime() {

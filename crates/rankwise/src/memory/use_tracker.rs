@@ -1,5 +1,7 @@
 //! Orders the uses of one [`DeviceBuffer`](super::DeviceBuffer) across streams.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use parking_lot::Mutex;
 use rankwise_backend::{Result, Stream};
 
@@ -16,6 +18,7 @@ pub(super) struct UseTracker {
     /// different stream, so every use waits for this event and records it again.
     per_thread_use: Option<Mutex<Event>>,
     foreign_use: Mutex<Option<ForeignUse>>,
+    has_unrecorded_use: AtomicBool,
 }
 
 /// The latest use on a stream other than the owner stream.
@@ -34,7 +37,23 @@ impl UseTracker {
             }
             _ => None,
         };
-        Ok(Self { per_thread_use, foreign_use: Mutex::default() })
+        Ok(Self {
+            per_thread_use,
+            foreign_use: Mutex::default(),
+            has_unrecorded_use: AtomicBool::new(false),
+        })
+    }
+
+    /// Whether a use could not be recorded. Nothing then says when the buffer may be freed.
+    pub fn has_unrecorded_use(&self) -> bool {
+        self.has_unrecorded_use.load(Ordering::Relaxed)
+    }
+
+    fn note_if_failed(&self, recorded: Result<()>) -> Result<()> {
+        if recorded.is_err() {
+            self.has_unrecorded_use.store(true, Ordering::Relaxed);
+        }
+        recorded
     }
 
     /// Runs `work`, which uses the buffer on the owner stream, after the buffer's other uses.
@@ -43,7 +62,7 @@ impl UseTracker {
         let must_record = !owner.is_host() && self.wait_for_earlier_uses(owner)?;
         let result = work();
         if must_record {
-            self.record_per_thread_use(owner.stream())?;
+            self.note_if_failed(self.record_per_thread_use(owner.stream()))?;
         }
         result
     }
@@ -111,6 +130,10 @@ impl UseTracker {
 
     /// Notes that the work now in the stream of `other` uses the buffer.
     pub fn record_foreign_use(&self, other: &Device) -> Result<()> {
+        self.note_if_failed(self.record_end_of_foreign_use(other))
+    }
+
+    fn record_end_of_foreign_use(&self, other: &Device) -> Result<()> {
         let Some(runtime) = other.runtime() else { return Ok(()) };
         let mut slot = self.foreign_use.lock();
         let foreign_use = match &mut *slot {

@@ -54,7 +54,7 @@ fn destroy_groups(registry: &GroupRegistry) -> bool {
     // The newest go first, which closes each derived group before its parent.
     for group in registry.groups().iter().rev() {
         if let Some(control) = group.control.upgrade()
-            && !control.destroy_at_exit()
+            && !control.close_at_exit()
         {
             return false;
         }

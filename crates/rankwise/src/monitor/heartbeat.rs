@@ -44,7 +44,7 @@ impl<'a> Heartbeat<'a> {
 
     /// Shows the other ranks that this one is alive, and the watchdog that the store answers.
     ///
-    /// Every round calls this, and so does each pass of a loop whose length grows with the job. It
+    /// Every tick calls this, and so does each pass of a loop whose length grows with the job. It
     /// writes to the store only when a heartbeat is due.
     pub fn keep_alive(&mut self) -> Result<()> {
         self.store_silence.lock().reset();

@@ -1,7 +1,7 @@
 //! The monitor: one thread for each job that a process is a rank of. It talks to the store, and no
 //! healthy call waits for it.
 //!
-//! While all is well, a round costs the same at any job size. The monitor
+//! One pass of its loop is a *tick*. While all is well, a tick costs the same at any job size. The monitor
 //!
 //! - sends a heartbeat and checks its two neighbours ([`heartbeat`], [`liveness`]),
 //! - compares this rank's calls with those of a few other ranks ([`desync`]), and

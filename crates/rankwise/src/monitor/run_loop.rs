@@ -21,9 +21,9 @@ use crate::job::JobState;
 use crate::state::{GroupId, GroupRegistry, GroupState};
 use crate::util::log;
 
-/// The store counts as failed after this many failed rounds in a row. A single one may be this
+/// The store counts as failed after this many failed ticks in a row. A single one may be this
 /// process's own trouble, such as a lack of file descriptors.
-const MAX_FAILED_ROUNDS: u32 = 3;
+const MAX_FAILED_TICKS: u32 = 3;
 
 /// Beyond this many ranks the shortest pause grows with the job, so that all ranks together cannot
 /// swamp the store after an event.
@@ -64,16 +64,16 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// Does rounds until the rank has left the job. An error is a failure of the store.
+    /// Ticks until the rank has left the job. An error is a failure of the store.
     fn run(mut self) -> Result<()> {
         // The pause is short after anything has happened, and grows while nothing does.
         let longest_pause = self.job.poll_rate().period();
         let shortest_pause = self.shortest_pause().min(longest_pause);
         let mut pause = shortest_pause;
-        let mut failed_rounds = 0;
+        let mut failed_ticks = 0;
         loop {
             let is_leaving = self.job.is_leaving();
-            match self.round(is_leaving) {
+            match self.tick(is_leaving) {
                 Ok(_) if self.job.has_monitor_stopped() => return Ok(()),
                 Ok(_) if is_leaving && self.registry.groups().is_empty() => {
                     // The store's host may have gone already, which does a leaving rank no harm.
@@ -81,15 +81,15 @@ impl<'a> Monitor<'a> {
                     return Ok(());
                 }
                 Ok(had_events) => {
-                    failed_rounds = 0;
+                    failed_ticks = 0;
                     if had_events {
                         pause = shortest_pause;
                     }
                 }
                 Err(_) if self.has_store_host_left || is_leaving => return Ok(()),
                 Err(error) => {
-                    failed_rounds += 1;
-                    if failed_rounds == MAX_FAILED_ROUNDS {
+                    failed_ticks += 1;
+                    if failed_ticks == MAX_FAILED_TICKS {
                         return Err(error);
                     }
                     pause = longest_pause;
@@ -105,7 +105,7 @@ impl<'a> Monitor<'a> {
     }
 
     /// Returns whether it read or appended an event, after which more is likely to happen soon.
-    fn round(&mut self, is_leaving: bool) -> Result<bool> {
+    fn tick(&mut self, is_leaving: bool) -> Result<bool> {
         self.heartbeat.keep_alive()?;
         let mut has_read_event = false;
         while let Some(entry) = self.log.read_next()? {
@@ -120,8 +120,8 @@ impl<'a> Monitor<'a> {
             self.liveness.check_neighbours()?;
         }
 
-        // A round appends at most one event. If another rank's event takes its place in the log, the
-        // next round reads that one, and then decides afresh.
+        // A tick appends at most one event. If another rank's event takes its place in the log, the
+        // next tick reads that one, and then decides afresh.
         let mut event = self.liveness.unannounced_loss().cloned().map(JobEvent::RankLost);
         for group in &groups {
             self.apply_known_failures(group);
@@ -202,7 +202,7 @@ impl<'a> Monitor<'a> {
             check.or_insert_with(|| DesyncCheck::new(&group.info)).run(group)?;
         }
         let lifecycle = group.lifecycle();
-        if lifecycle.can_be_forgotten() || (is_leaving && !lifecycle.has_unreported_failure()) {
+        if lifecycle.can_be_forgotten() || (is_leaving && !lifecycle.is_diagnosing_or_dumping()) {
             departure::leave_group(group, &mut self.heartbeat)?;
             self.desync_checks.remove(&group.info.id);
             self.registry.remove(group);

@@ -28,7 +28,7 @@ pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
     }
     // Each group's dump files cover all groups in the registry, so it is cleared only after them.
     let start = Instant::now();
-    while groups.iter().any(|group| group.lifecycle().has_unreported_failure())
+    while groups.iter().any(|group| group.lifecycle().is_diagnosing_or_dumping())
         && start.elapsed() < LEAVE_TIMEOUT
     {
         std::thread::sleep(TEARDOWN_POLL_PERIOD);
@@ -50,7 +50,7 @@ fn blame_store_host(job: &JobState, error: Error) -> Error {
 pub(super) struct StoreWatchdog {
     /// It is upgraded only on another thread, since dropping it may drop the store, which can block.
     registry: Weak<GroupRegistry>,
-    /// The monitor thread owns it, so it is gone once that thread does no more rounds.
+    /// The monitor thread owns it, so it is gone once that thread has stopped.
     store_silence: Weak<Mutex<Silence>>,
     heartbeat_timeout: Duration,
 }

@@ -29,6 +29,23 @@ impl<'a> ValidatedOp<'a> {
     pub fn owner_streams(&self) -> impl Iterator<Item = Stream> {
         self.owner_streams.iter().flatten().copied()
     }
+
+    /// One of its buffers that is not empty, if it has any.
+    pub fn any_buffer(&self) -> Option<RawBuffer> {
+        let buffers = match self.op {
+            Op::AllReduce { input, output, .. }
+            | Op::Reduce { input, output, .. }
+            | Op::AllGather { input, output, .. }
+            | Op::ReduceScatter { input, output, .. }
+            | Op::AllToAll { input, output, .. }
+            | Op::Gather { input, output, .. }
+            | Op::Scatter { input, output, .. } => vec![input, output],
+            Op::Broadcast { buffer, .. } => vec![buffer],
+            Op::Transfers(transfers) => transfers.iter().map(|one| one.buffer).collect(),
+            _ => Vec::new(),
+        };
+        buffers.into_iter().find(|buffer| !buffer.is_empty())
+    }
 }
 
 /// Receives a validated operation. It is called at most once.

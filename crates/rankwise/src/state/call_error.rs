@@ -1,9 +1,9 @@
 //! The error of a call on its way up to the application.
 //!
 //! When a group fails, the application must get the root cause, which takes a diagnosis round to
-//! find. The engine never waits for that. It returns a [`CallError`], and the caller chooses: a
-//! blocking call uses [`explain`](CallError::explain), a future polls with a deadline, and a
-//! background thread takes [`best_known`](CallError::best_known).
+//! find. A `Communicator` never waits for that, and returns a [`CallError`]. A blocking call of the
+//! application then waits with [`explain`](CallError::explain), and a future polls with
+//! [`explain_by`](CallError::explain_by). Background threads do neither.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -49,10 +49,12 @@ impl CallError {
     }
 
     /// The root cause if it is known by now, and otherwise this rank's first error.
-    pub fn best_known(&self) -> Error {
+    fn best_known(&self) -> Error {
         match self {
             Self::Final(error) => error.clone(),
-            Self::Group(failure) => failure.inherited_from.as_ref().unwrap_or(&failure.group).end(),
+            Self::Group(failure) => {
+                failure.inherited_from.as_ref().unwrap_or(&failure.group).end_error()
+            }
         }
     }
 }
@@ -82,14 +84,15 @@ impl GroupFailure {
 impl GroupState {
     /// Fails if the group was destroyed or has failed. It does not block.
     #[inline]
-    pub fn check(self: &Arc<Self>) -> CallResult<()> {
+    pub fn check_not_ended(self: &Arc<Self>) -> CallResult<()> {
         if self.has_ended() { Err(self.end_as_call_error()) } else { Ok(()) }
     }
 
-    /// Like [`check`](Self::check), for a backend's `Deadline`, which needs a plain error at once.
+    /// Like [`check_not_ended`](Self::check_not_ended), but with the error as it is known now, which may
+    /// be a symptom. This is for a backend's `Deadline`, which cannot wait for a diagnosis.
     #[inline]
-    pub fn check_now(&self) -> Result<()> {
-        if self.has_ended() { Err(self.end()) } else { Ok(()) }
+    pub fn check_not_ended_now(&self) -> Result<()> {
+        if self.has_ended() { Err(self.end_error()) } else { Ok(()) }
     }
 
     /// Fails the group, and returns its failure. That is an earlier one if there was any.
@@ -116,14 +119,14 @@ impl GroupState {
     #[cold]
     fn end_as_call_error(self: &Arc<Self>) -> CallError {
         if self.lifecycle().is_destroyed() {
-            return CallError::Final(self.end());
+            return CallError::Final(self.end_error());
         }
         CallError::Group(GroupFailure { group: Arc::clone(self), inherited_from: None })
     }
 
     /// Why a group that has ended can no longer be used.
     #[cold]
-    fn end(&self) -> Error {
+    fn end_error(&self) -> Error {
         self.failure().unwrap_or_else(|| {
             let message = format!("group {:?} was destroyed; make a new one", self.info.name);
             Error::new(ErrorKind::Destroyed, message)

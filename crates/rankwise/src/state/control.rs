@@ -14,5 +14,5 @@ pub(crate) trait CommControl: Send + Sync {
     fn backend_dump(self: Arc<Self>) -> Option<Dump>;
 
     /// Destroys the group because the process is exiting. Returns false if work is still under way.
-    fn destroy_at_exit(&self) -> bool;
+    fn close_at_exit(&self) -> bool;
 }

@@ -184,16 +184,16 @@ impl GroupState {
         if effects.start_diagnosis && self.job.has_monitor_stopped() {
             self.skip_diagnosis();
         }
-        if let Some(root_cause) = effects.report {
-            self.report(root_cause);
+        if let Some(root_cause) = effects.log_and_dump {
+            self.log_and_dump(root_cause);
         }
     }
 
-    fn report(self: &Arc<Self>, root_cause: Error) {
+    fn log_and_dump(self: &Arc<Self>, root_cause: Error) {
         self.job.note_failure(root_cause.clone());
         tracing::warn!(rank = self.info.job_rank(), "{root_cause}");
         if self.job.settings.dump_dir.is_none() {
-            return self.finish_report();
+            return self.finish_dumps();
         }
         // The caller may be the monitor or the watchdog, which must not wait for a disk.
         let state = Arc::clone(self);
@@ -201,19 +201,19 @@ impl GroupState {
             if let Err(error) = (state.save_dumps)(&state) {
                 log::warn(state.info.job_rank(), error);
             }
-            state.finish_report();
+            state.finish_dumps();
             state.job.monitor_wakeup.set();
         });
         if spawned.is_err() {
-            self.finish_report();
+            self.finish_dumps();
         }
     }
 
-    fn finish_report(&self) {
-        self.transition(Lifecycle::finish_report);
+    fn finish_dumps(&self) {
+        self.transition(Lifecycle::finish_dumps);
     }
 
-    /// Waits until the failure is reported, and returns its root cause. Returns `None` if `deadline`
+    /// Waits for the diagnosis and the dumps, and returns the root cause. Returns `None` if `deadline`
     /// comes first, or the group has not failed.
     ///
     /// The wait is bounded even without a deadline: when the monitor or the disk is overdue, this goes
@@ -221,32 +221,36 @@ impl GroupState {
     pub fn wait_for_root_cause(self: &Arc<Self>, deadline: Option<Instant>) -> Option<Error> {
         let timeout = self.job.poll_rate().scale_with_reads(ROOT_CAUSE_TIMEOUT);
         let diagnosis_deadline = *self.diagnosis_deadline.get_or_init(|| Instant::now() + timeout);
-        match self.wait_for_report(deadline, diagnosis_deadline) {
-            ReportWait::Reported(root_cause) => return root_cause,
-            ReportWait::CallerGaveUp => return None,
-            ReportWait::Overdue => self.skip_diagnosis(),
+        match self.wait_until_explained(deadline, diagnosis_deadline) {
+            ExplanationWait::Explained(root_cause) => return root_cause,
+            ExplanationWait::CallerGaveUp => return None,
+            ExplanationWait::Overdue => self.skip_diagnosis(),
         }
         let dumps_deadline =
             *self.dumps_deadline.get_or_init(|| Instant::now() + DUMP_WRITE_TIMEOUT);
-        match self.wait_for_report(deadline, dumps_deadline) {
-            ReportWait::Reported(root_cause) => return root_cause,
-            ReportWait::CallerGaveUp => return None,
-            ReportWait::Overdue => self.finish_report(),
+        match self.wait_until_explained(deadline, dumps_deadline) {
+            ExplanationWait::Explained(root_cause) => return root_cause,
+            ExplanationWait::CallerGaveUp => return None,
+            ExplanationWait::Overdue => self.finish_dumps(),
         }
         self.failure()
     }
 
-    fn wait_for_report(&self, callers_deadline: Option<Instant>, due: Instant) -> ReportWait {
+    fn wait_until_explained(
+        &self,
+        callers_deadline: Option<Instant>,
+        due: Instant,
+    ) -> ExplanationWait {
         let until = callers_deadline.map_or(due, |deadline| deadline.min(due));
-        let is_reported = |lifecycle: &Lifecycle| !lifecycle.has_unreported_failure();
+        let is_explained = |lifecycle: &Lifecycle| !lifecycle.is_diagnosing_or_dumping();
         let lifecycle =
-            self.lifecycle_changed.wait_until(self.lifecycle.lock(), until, is_reported);
-        if !lifecycle.has_unreported_failure() {
-            ReportWait::Reported(lifecycle.root_cause().cloned())
+            self.lifecycle_changed.wait_until(self.lifecycle.lock(), until, is_explained);
+        if !lifecycle.is_diagnosing_or_dumping() {
+            ExplanationWait::Explained(lifecycle.root_cause().cloned())
         } else if Instant::now() < due {
-            ReportWait::CallerGaveUp
+            ExplanationWait::CallerGaveUp
         } else {
-            ReportWait::Overdue
+            ExplanationWait::Overdue
         }
     }
 
@@ -263,8 +267,8 @@ impl GroupState {
     }
 }
 
-enum ReportWait {
-    Reported(Option<Error>),
+enum ExplanationWait {
+    Explained(Option<Error>),
     CallerGaveUp,
     Overdue,
 }

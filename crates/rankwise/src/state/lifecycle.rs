@@ -13,8 +13,8 @@ use rankwise_backend::Error;
 ///     │                    │                        │
 ///     └────────────────────┼────────────────────────┘
 ///                          │ set_error
-///                          ▼      set_root_cause              finish_report
-///                        Failed ────────────────▶ Diagnosed ───────────────▶ Reported
+///                          ▼      set_root_cause               finish_dumps
+///                        Failed ────────────────▶ Diagnosed ───────────────▶ Explained
 /// ```
 ///
 /// | State | Means |
@@ -25,21 +25,21 @@ use rankwise_backend::Error;
 /// | `Destroyed` | The group has ended well. This is final. |
 /// | `Failed` | An error has stopped all launches. It may be a mere effect of another rank's fault, so the application does not get it yet. |
 /// | `Diagnosed` | The root cause is known, and dumps are being written. |
-/// | `Reported` | The application gets the root cause from every call. This is final. |
+/// | `Explained` | The application gets the root cause from every call. This is final. |
 ///
 /// A transition from any other state than the diagram shows does nothing. So the first error and the
-/// first root cause stand, and threads may race to report them.
+/// first root cause stand, and threads may race to set them.
 ///
 /// Three things run beside those states:
 ///
 /// - **The backend's abort** starts exactly once, as soon as the group has both failed and connected.
 ///   Those two can happen in either order. `abort_returned` ends it.
 /// - **Standby.** A link's direction is on standby until `leave_standby`, at its first transfer. No
-///   caller depends on it before that, so `set_error` takes it straight to `Reported`, and neither the
+///   caller depends on it before that, so `set_error` takes it straight to `Explained`, and neither the
 ///   other ranks nor the log hear of the error. `cancel_if_on_standby` takes it from `Connecting` or
 ///   `Active` straight to `Destroyed`, and aborts the backend as a failure does.
 /// - **Release.** After `release`, the application has no more use for the group. The monitor forgets
-///   it as soon as no failure is left to report.
+///   it as soon as no failure is being diagnosed or dumped.
 #[derive(Clone, Debug)]
 pub(crate) struct Lifecycle {
     phase: Phase,
@@ -58,7 +58,7 @@ enum Phase {
     Destroyed,
     Failed(FirstError),
     Diagnosed { first: FirstError, root_cause: Error },
-    Reported { first: FirstError, root_cause: Error },
+    Explained { first: FirstError, root_cause: Error },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,7 +86,7 @@ pub(crate) struct FirstError {
 /// How this rank came by an error. Diagnosis weighs errors by this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ErrorOrigin {
-    /// This rank knows that it is the root cause, as with a call of `abort`.
+    /// The error is known to be the root cause, whichever rank is at fault. A call of `abort` is one.
     Cause,
     /// This rank saw something go wrong, which may be an effect of another rank's fault.
     Symptom,
@@ -102,8 +102,8 @@ pub(super) struct Effects {
     pub start_diagnosis: bool,
     /// Abort the backend, and then call `abort_returned`.
     pub start_abort: bool,
-    /// Log this root cause and write the dumps, and then call `finish_report`.
-    pub report: Option<Error>,
+    /// Log this root cause and write the dumps, and then call `finish_dumps`.
+    pub log_and_dump: Option<Error>,
 }
 
 // Transitions.
@@ -152,26 +152,26 @@ impl Lifecycle {
             return Effects::default();
         }
         self.phase = if self.is_on_standby {
-            Phase::Reported { root_cause: first.error.clone(), first }
+            Phase::Explained { root_cause: first.error.clone(), first }
         } else {
             Phase::Failed(first)
         };
         Effects {
             start_diagnosis: !self.is_on_standby,
             start_abort: self.take_abort(),
-            report: None,
+            log_and_dump: None,
         }
     }
 
     pub(super) fn set_root_cause(&mut self, root_cause: &Error) -> Effects {
         let Phase::Failed(first) = &self.phase else { return Effects::default() };
         self.phase = Phase::Diagnosed { first: first.clone(), root_cause: root_cause.clone() };
-        Effects { report: Some(root_cause.clone()), ..Effects::default() }
+        Effects { log_and_dump: Some(root_cause.clone()), ..Effects::default() }
     }
 
-    pub(super) fn finish_report(&mut self) {
+    pub(super) fn finish_dumps(&mut self) {
         if let Phase::Diagnosed { first, root_cause } = &self.phase {
-            self.phase = Phase::Reported { first: first.clone(), root_cause: root_cause.clone() };
+            self.phase = Phase::Explained { first: first.clone(), root_cause: root_cause.clone() };
         }
     }
 
@@ -222,14 +222,14 @@ impl Lifecycle {
         match &self.phase {
             Phase::Failed(first)
             | Phase::Diagnosed { first, .. }
-            | Phase::Reported { first, .. } => Some(first),
+            | Phase::Explained { first, .. } => Some(first),
             _ => None,
         }
     }
 
     pub fn root_cause(&self) -> Option<&Error> {
         match &self.phase {
-            Phase::Diagnosed { root_cause, .. } | Phase::Reported { root_cause, .. } => {
+            Phase::Diagnosed { root_cause, .. } | Phase::Explained { root_cause, .. } => {
                 Some(root_cause)
             }
             _ => None,
@@ -246,7 +246,7 @@ impl Lifecycle {
     }
 
     /// Whether a failure has yet to be diagnosed, or its dumps to be written.
-    pub fn has_unreported_failure(&self) -> bool {
+    pub fn is_diagnosing_or_dumping(&self) -> bool {
         matches!(self.phase, Phase::Failed(_) | Phase::Diagnosed { .. })
     }
 
@@ -273,6 +273,6 @@ impl Lifecycle {
 
     /// Whether the monitor has nothing more to do for this group.
     pub fn can_be_forgotten(&self) -> bool {
-        self.is_released && !self.has_unreported_failure()
+        self.is_released && !self.is_diagnosing_or_dumping()
     }
 }

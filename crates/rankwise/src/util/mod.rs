@@ -6,6 +6,7 @@ pub(crate) mod hash;
 pub(crate) mod log;
 #[cfg(test)]
 mod model_threads;
+pub(crate) mod panic;
 pub(crate) mod poller;
 pub(crate) mod process;
 pub(crate) mod process_local;

@@ -4,14 +4,14 @@
 //! after the operation, and whatever it queues there becomes part of the work.
 
 use std::cell::RefCell;
-use std::sync::Arc;
 
 use rankwise_backend::Result;
 
 use super::launched::{ContinuationStreams, InFlight, Launched};
-use super::output::{AnyValue, catch_panic};
+use super::output::AnyValue;
 use crate::memory::Device;
 use crate::state::CallResult;
+use crate::util::panic::catch_panic;
 
 thread_local! {
     static CURRENT_STREAM: RefCell<Option<Device>> = const { RefCell::new(None) };
@@ -85,7 +85,7 @@ fn add_end_of_continuation(in_flight: &mut Vec<InFlight>, device: &Device) -> Re
     let Some(part) = in_flight.iter().find(|part| part.comm.rank_info.device == device.id()) else {
         return Ok(());
     };
-    let comm = Arc::clone(&part.comm);
+    let comm = part.comm.clone();
     let end = comm.record_callback_end(device)?;
     for part in in_flight.iter_mut() {
         part.is_covered = true;

@@ -5,15 +5,16 @@ use std::time::Instant;
 
 use rankwise_backend::Result;
 
+use super::comm_ref::CommRef;
 use super::output::{AnyValue, Conversion, Output};
-use crate::engine::{CompletionEvent, OwnedComm};
+use crate::engine::CompletionEvent;
 use crate::memory::Device;
 use crate::state::CallResult;
 
 /// An operation or a continuation that is in a device's stream.
 #[derive(Clone)]
 pub(super) struct InFlight {
-    pub comm: Arc<OwnedComm>,
+    pub comm: CommRef,
     pub end: CompletionEvent,
     /// Whether a later part of the same work waits for this one, so that other streams need not.
     pub is_covered: bool,

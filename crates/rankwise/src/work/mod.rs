@@ -3,6 +3,7 @@
 //! [`Work`] is a thin typed wrapper. Everything behind it handles values as `Box<dyn Any>`, so an
 //! application compiles none of that again for its own types.
 
+mod comm_ref;
 mod continuation;
 mod erased;
 mod launched;

@@ -1,14 +1,13 @@
 //! What a piece of work will hand back, while a device may still be using it.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use rankwise_backend::{Error, ErrorKind, Result};
-use rankwise_util::panic_message;
+use rankwise_backend::Result;
 
 use crate::memory::{Device, Event};
 use crate::op::{IntoBuffers, RankInfo, Request};
+use crate::util::panic::catch_panic;
 
 /// A value of the type that the `Work` names.
 pub(super) type AnyValue = Box<dyn Any + Send>;
@@ -133,11 +132,4 @@ impl LaunchedBuffers {
         })?;
         waited
     }
-}
-
-/// Turns a panic in the application's code into an error. `culprit` names that code in the message.
-pub(super) fn catch_panic<R>(culprit: &str, run: impl FnOnce() -> R) -> Result<R> {
-    catch_unwind(AssertUnwindSafe(run)).map_err(|panic| {
-        Error::new(ErrorKind::Panicked, format!("{culprit} panicked: {}", panic_message(&*panic)))
-    })
 }

@@ -1,15 +1,17 @@
 //! Starts an operation: on the calling thread if that only queues it on a device, and otherwise on the
 //! group's worker thread.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use rankwise_backend::{Error, ErrorKind, Result, Stream};
 use smallvec::SmallVec;
 
+use super::comm_ref::CommRef;
 use super::continuation;
 use super::erased::ErasedWork;
 use super::launched::{ContinuationStreams, InFlight, Launched};
-use super::output::{AnyValue, LaunchedBuffers, Output, OwnedRequest, catch_panic};
+use super::output::{AnyValue, LaunchedBuffers, Output, OwnedRequest};
 use super::rejected::Rejected;
 use super::slot::{Outcome, Slot};
 use super::stage::Stage;
@@ -17,6 +19,7 @@ use crate::engine::{LaunchOutcome, OperationEnd, OwnedComm};
 use crate::memory::{Device, Event};
 use crate::op::{Call, CallOptions, ValidatedOp};
 use crate::state::{CallError, CallResult};
+use crate::util::panic::catch_panic;
 
 /// The result of starting an operation, before it gets the type of its buffers back.
 pub(crate) type Submitted = Result<ErasedWork, Rejected<AnyValue>>;
@@ -68,7 +71,7 @@ impl StartedOp {
     fn launch_now(mut self, is_captured: bool) -> Result<Stage, Rejected<AnyValue>> {
         let call = self.options.call();
         let mut outcome = None;
-        let accepted = self.comm.with_validated(&call, &mut *self.request, |op| {
+        let launch = |op: &ValidatedOp<'_>| -> CallResult<()> {
             let guard = self.comm.lock()?;
             outcome = Some(if is_captured {
                 LaunchOutcome {
@@ -79,17 +82,23 @@ impl StartedOp {
                 guard.run_owned(&call, op, &producers(&self.streams.caller, op))
             });
             Ok(())
-        });
-        match outcome {
+        };
+        let run = || self.comm.with_validated(&call, &mut *self.request, launch);
+        let accepted = catch_unwind(AssertUnwindSafe(run));
+        // This comes before a buffer's panic is passed on, since a stage keeps its buffers safe when it
+        // is dropped.
+        let started = match outcome {
             Some(outcome) => Ok(Stage::after_launch(self.into_outcome(outcome))),
-            None => Err(self.reject(accepted.err().unwrap_or_else(never_accessed))),
-        }
+            None => Err(self),
+        };
+        let accepted = accepted.unwrap_or_else(|panic| resume_unwind(panic));
+        started.map_err(|refused| refused.reject(accepted.err().unwrap_or_else(never_accessed)))
     }
 
     fn push_to_host_queue(mut self) -> Result<Stage, Rejected<AnyValue>> {
         let mut inputs_ready = Vec::new();
         let accepted = self.comm.with_validated(&self.options.call(), &mut *self.request, |op| {
-            self.comm.state.check()?;
+            self.comm.state.check_not_ended()?;
             // The events are recorded here, since a handle may mean another stream on the worker thread.
             inputs_ready = record_events(&self.streams.caller, op)?;
             Ok(self.comm.host_queue.start_thread()?)
@@ -124,7 +133,7 @@ impl StartedOp {
             outcome.result
         };
         let run = || self.comm.with_validated(&call, &mut *self.request, launch);
-        let result = match catch_panic("a buffer or the backend", run) {
+        let result = match catch_panic("a buffer", run) {
             // The caller has moved on and the peers count on this operation, so any error fails the group.
             Err(error) | Ok(Err(CallError::Final(error))) => Err(self.comm.fail(&error)),
             Ok(result) => result,
@@ -150,7 +159,11 @@ impl StartedOp {
         }));
         launched.streams = Some(self.streams);
         if let Some(end) = end {
-            launched.in_flight.push(InFlight { comm: self.comm, end, is_covered: false });
+            launched.in_flight.push(InFlight {
+                comm: CommRef::new(self.comm),
+                end,
+                is_covered: false,
+            });
         }
         Outcome { launched, result }
     }

@@ -51,7 +51,8 @@ use crate::memory::Device;
 #[must_use = "waiting is the only way to get the buffers back and to hear of a failure"]
 pub struct Work<T, K = Awaitable> {
     erased: ErasedWork,
-    types: PhantomData<fn() -> (T, K)>,
+    /// It is invariant in `T`, since the value is recovered by its exact type.
+    types: PhantomData<fn(T) -> (T, K)>,
 }
 
 /// [`Work`] that may start a further collective, from [`Work::and_then`].

@@ -93,8 +93,10 @@ impl<'a> Attempt<'a> {
         let connected_count = self.store().add(&self.keys().connected_count(), 1)?;
         let is_last = connected_count == new_group.info.size() as i64;
         loop {
-            let status =
-                new_group.check().map_err(CallError::explain).and_then(|()| deadline.check());
+            let status = new_group
+                .check_not_ended()
+                .map_err(CallError::explain)
+                .and_then(|()| deadline.check());
             if status.is_err() || is_last {
                 return self.propose(status);
             }

@@ -43,8 +43,10 @@ impl GroupHandle {
     fn run_shrink_attempts(&self) -> Result<Self> {
         let old_group = &self.comm.state;
         self.check_shrinkable()?;
-        // A backend can shrink a healthy communicator in place, and needs the launch lock for that.
-        let mut old_comm = self.lock_when_idle().map_err(CallError::explain).ok();
+        // A backend can shrink a healthy communicator in place, and needs the launch lock for that. A
+        // group that has failed gives no guard: its communicator is aborted, so the survivors use `create`.
+        // `explain` is called only to wait for the root cause, which the descendants get below.
+        let mut old_launch_guard = self.lock_when_idle().map_err(CallError::explain).ok();
         if let Some(failure) = old_group.failure() {
             self.fail_descendants(&failure);
         }
@@ -54,7 +56,7 @@ impl GroupHandle {
             let number = self.owner.shrink_attempts.fetch_add(1, Ordering::Relaxed) + 1;
             let attempt = Attempt::new(old_group, number, self.options.timeout);
             let survivors =
-                attempt.find_survivors(CheckIn { is_comm_usable: old_comm.is_some() })?;
+                attempt.find_survivors(CheckIn { is_comm_usable: old_launch_guard.is_some() })?;
             let new_rank = match decide(old_group.info.rank, &survivors, last_attempt) {
                 Decision::Connect { new_rank } => new_rank,
                 Decision::Excluded => return Err(excluded(old_group)),
@@ -63,8 +65,8 @@ impl GroupHandle {
 
             let new_comm = self.new_comm_of_survivors(&attempt.name, &survivors, new_rank)?;
             // A failed attempt may have aborted the old communicator, so only the first one uses it.
-            let old_comm = old_comm.take().filter(|_| survivors.is_comm_usable);
-            let connected = self.connect_survivors(&new_comm, &survivors, old_comm);
+            let old_launch_guard = old_launch_guard.take().filter(|_| survivors.is_comm_usable);
+            let connected = self.connect_survivors(&new_comm, &survivors, old_launch_guard);
             match attempt.agree_on_result(&new_comm.state, connected.map_err(CallError::explain)) {
                 Ok(()) => return Ok(self.new_child(new_comm)),
                 Err(error) if is_worth_retrying(&error) => {
@@ -129,18 +131,18 @@ impl GroupHandle {
         OwnedComm::new(&self.comm.context, config)
     }
 
-    /// Uses the backend's `shrink` if there is an `old_comm`, and otherwise its `create`.
+    /// Uses the backend's `shrink` if there is an `old_launch_guard`, and otherwise its `create`.
     fn connect_survivors(
         &self,
         new_comm: &OwnedComm,
         survivors: &Survivors,
-        old_comm: Option<LaunchGuard<'_>>,
+        old_launch_guard: Option<LaunchGuard<'_>>,
     ) -> CallResult<()> {
         let backend = &self.comm.context.backend;
         new_comm.connect(self.options.timeout, &|| Ok(()), &|init| {
-            let Some(old_comm) = &old_comm else { return backend.create(init) };
+            let Some(old_launch_guard) = &old_launch_guard else { return backend.create(init) };
             let split = Split::new(Some(Child::new(*init, &survivors.ranks)), init.deadline);
-            match backend.shrink(old_comm.backend_comm(), &split) {
+            match backend.shrink(old_launch_guard.backend_comm(), &split) {
                 Err(error) if error.kind() == ErrorKind::Unsupported => backend.create(init),
                 result => result,
             }

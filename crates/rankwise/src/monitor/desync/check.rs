@@ -31,7 +31,7 @@ impl DesyncCheck {
         }
     }
 
-    /// Does one round: reads a few peers' heads, compares them, and publishes this rank's.
+    /// Runs in each tick of the monitor: reads a few peers' heads, compares them, and publishes this rank's.
     pub fn run(&mut self, group: &Arc<GroupState>) -> Result<()> {
         let store = group.job.store();
         let keys = group.info.keys();
@@ -50,7 +50,7 @@ impl DesyncCheck {
         }
         self.fail_if_mismatched(group);
 
-        let heads = self.protocol.finish_round(&group.call_log, has_made_last_call);
+        let heads = self.protocol.finish_tick(&group.call_log, has_made_last_call);
         if heads != self.last_published {
             store::write(store, &keys.published_heads(group.info.rank), &heads)?;
             self.last_published = heads;

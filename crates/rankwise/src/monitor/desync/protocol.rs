@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::record::{CallLog, Channel, Comparison, Head};
 
-/// The number of a rank's children in the tree. It also reads this many transfer peers in a round.
+/// The number of a rank's children in the tree. It also reads this many transfer peers in a tick.
 pub(super) const FAN_OUT: usize = 8;
 
 type Heads = BTreeMap<Channel, Head>;
@@ -69,15 +69,15 @@ struct ChildProgress {
     matching_its_subtree: u64,
 }
 
-/// One rank's part in the protocol. A round is one call of [`peers_to_read`](Self::peers_to_read), one
+/// One rank's part in the protocol. A tick is one call of [`peers_to_read`](Self::peers_to_read), one
 /// of [`compare`](Self::compare) for each of those peers, and one of
-/// [`finish_round`](Self::finish_round).
+/// [`finish_tick`](Self::finish_tick).
 pub(super) struct DesyncProtocol {
     rank: usize,
     size: usize,
     matching_parent: u64,
     children: BTreeMap<usize, ChildProgress>,
-    /// The transfer peers are read in rotation, and the next round starts at this rank.
+    /// The transfer peers are read in rotation, and the next tick starts at this rank.
     next_transfer_peer: usize,
 }
 
@@ -95,7 +95,7 @@ impl DesyncProtocol {
         first..self.size.min(first + FAN_OUT)
     }
 
-    /// The ranks whose heads this round needs. There are none if all of this rank's calls are verified.
+    /// The ranks whose heads this tick needs. There are none if all of this rank's calls are verified.
     pub fn peers_to_read(&mut self, own: &Heads) -> BTreeSet<usize> {
         let mut peers = BTreeSet::new();
         let mut transfer_peers = BTreeSet::new();
@@ -162,7 +162,7 @@ impl DesyncProtocol {
     }
 
     /// Returns what this rank should publish.
-    pub fn finish_round(&self, log: &CallLog, has_made_last_call: bool) -> PublishedHeads {
+    pub fn finish_tick(&self, log: &CallLog, has_made_last_call: bool) -> PublishedHeads {
         let mut matching_subtree =
             log.heads().get(&Channel::Collectives).map_or(0, |head| head.count);
         for rank in self.child_ranks() {

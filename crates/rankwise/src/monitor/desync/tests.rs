@@ -50,7 +50,7 @@ impl Group {
         self.0[rank].log.add_transfers(&[transfer], None, Location::caller());
     }
 
-    /// Runs enough rounds on every rank for news to travel up the tree and down again.
+    /// Runs enough ticks on every rank for news to travel up the tree and down again.
     fn settle(&mut self) -> Vec<Found> {
         let mut found = Vec::new();
         for _ in 0..8 {
@@ -67,7 +67,7 @@ impl Group {
                     }
                 }
                 let rank = &mut self.0[by];
-                rank.published = rank.protocol.finish_round(&rank.log, rank.has_made_last_call);
+                rank.published = rank.protocol.finish_tick(&rank.log, rank.has_made_last_call);
             }
         }
         found

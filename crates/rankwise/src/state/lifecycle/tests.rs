@@ -19,7 +19,7 @@ fn apply(lifecycle: &mut Lifecycle, transition: &str) -> Effects {
         "cancel_if_on_standby" => return lifecycle.cancel_if_on_standby(),
         "begin_destroy" => lifecycle.begin_destroy(None),
         "finish_destroy" => lifecycle.finish_destroy(),
-        "finish_report" => lifecycle.finish_report(),
+        "finish_dumps" => lifecycle.finish_dumps(),
         "abort_returned" => lifecycle.abort_returned(),
         "leave_standby" => lifecycle.leave_standby(),
         "release" => lifecycle.release(),
@@ -46,7 +46,7 @@ const TRANSITIONS: [&str; 10] = [
     "finish_destroy",
     "set_error",
     "set_root_cause",
-    "finish_report",
+    "finish_dumps",
     "abort_returned",
     "leave_standby",
     "cancel_if_on_standby",
@@ -62,7 +62,7 @@ fn each_transition_from_each_state_leads_where_the_diagram_says() {
         &["connected", "begin_destroy", "finish_destroy"],
         &["connected", "set_error"],
         &["connected", "set_error", "set_root_cause"],
-        &["connected", "set_error", "set_root_cause", "finish_report"],
+        &["connected", "set_error", "set_root_cause", "finish_dumps"],
     ];
     let mut arrows = Vec::new();
     for path in paths_to_each_state {
@@ -84,13 +84,13 @@ fn each_transition_from_each_state_leads_where_the_diagram_says() {
         "Destroying finish_destroy Destroyed",
         "Destroying set_error Failed",
         "Failed set_root_cause Diagnosed",
-        "Diagnosed finish_report Reported",
+        "Diagnosed finish_dumps Explained",
     ];
     assert_eq!(arrows, diagram);
 }
 
 #[test]
-fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_reported_once() {
+fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once() {
     const LENGTH: u32 = 5;
     let count = TRANSITIONS.len();
     for start in [Lifecycle::new(), Lifecycle::on_standby()] {
@@ -106,9 +106,9 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_reported_on
             let must_abort = has_ended_early && path.contains(&"connected");
             assert_eq!(aborts, usize::from(must_abort), "{path:?}");
 
-            let reports = effects.iter().filter(|effects| effects.report.is_some()).count();
+            let dumps = effects.iter().filter(|effects| effects.log_and_dump.is_some()).count();
             let was_diagnosed = lifecycle.root_cause() == Some(&error("cause"));
-            assert_eq!(reports, usize::from(was_diagnosed), "{path:?}");
+            assert_eq!(dumps, usize::from(was_diagnosed), "{path:?}");
         }
     }
 }
@@ -117,11 +117,11 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_reported_on
 fn the_first_error_and_the_first_root_cause_stand() {
     let mut lifecycle = after(&["connected"]);
     let effects = lifecycle.set_error(first("first"));
-    assert_eq!(effects, Effects { start_diagnosis: true, start_abort: true, report: None });
+    assert_eq!(effects, Effects { start_diagnosis: true, start_abort: true, log_and_dump: None });
     assert_eq!(lifecycle.set_error(first("second")), Effects::default());
     assert_eq!(lifecycle.failure(), Some(&error("first")));
 
-    assert_eq!(lifecycle.set_root_cause(&error("cause")).report, Some(error("cause")));
+    assert_eq!(lifecycle.set_root_cause(&error("cause")).log_and_dump, Some(error("cause")));
     assert_eq!(lifecycle.set_root_cause(&error("another cause")), Effects::default());
     assert_eq!(lifecycle.failure(), Some(&error("cause")));
     assert_eq!(lifecycle.first_error(), Some(&first("first")));
@@ -141,7 +141,7 @@ fn an_error_while_connecting_aborts_the_backend_when_it_has_connected() {
 fn an_error_on_standby_is_neither_diagnosed_nor_logged() {
     let mut lifecycle = Lifecycle::on_standby();
     assert_eq!(lifecycle.set_error(first("unused")), Effects::default());
-    assert_eq!(phase_name(&lifecycle), "Reported");
+    assert_eq!(phase_name(&lifecycle), "Explained");
     assert_eq!(lifecycle.root_cause(), Some(&error("unused")));
 }
 
@@ -176,10 +176,10 @@ fn a_failure_during_destroy_keeps_the_reason_for_leaving() {
 }
 
 #[test]
-fn a_released_group_is_forgotten_only_when_its_failure_is_reported() {
+fn a_released_group_is_forgotten_only_when_its_failure_is_explained() {
     assert!(!after(&["connected"]).can_be_forgotten());
     assert!(after(&["connected", "release"]).can_be_forgotten());
     assert!(!after(&["connected", "set_error", "release"]).can_be_forgotten());
     assert!(!after(&["connected", "set_error", "release", "set_root_cause"]).can_be_forgotten());
-    assert!(after(&["set_error", "release", "set_root_cause", "finish_report"]).can_be_forgotten());
+    assert!(after(&["set_error", "release", "set_root_cause", "finish_dumps"]).can_be_forgotten());
 }

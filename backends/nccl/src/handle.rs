@@ -121,7 +121,7 @@ impl CommHandle {
         let Some(lock) = self.call_lock.try_lock() else { return Ok(()) };
         self.check_open()?;
         let status = Entered { comm: self, _lock: lock }.async_status();
-        self.context.library.check("a background transfer", status)
+        self.context.library.check("an earlier operation", status)
     }
 
     pub fn dump(&self) -> Result<Dump> {
@@ -166,7 +166,10 @@ impl CommHandle {
         // SAFETY: this call was the one that set `is_closed`.
         let spawned = rankwise_util::thread::spawn("abort", move || unsafe { comm.run_abort() });
         if let Err(cause) = spawned {
-            tracing::error!("cannot start a thread to abort NCCL: {cause}");
+            // Blocking this thread is better than leaving the stream stuck for good.
+            tracing::warn!("cannot start a thread to abort NCCL: {cause}");
+            // SAFETY: this call was the one that set `is_closed`, and the closure above never ran.
+            unsafe { Arc::clone(self).run_abort() };
         }
     }
 

@@ -35,7 +35,8 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
             let status = unsafe {
                 comm.api().$function(send, recv, counted.len(), dtype, $($extra,)* comm.handle(), stream)
             };
-            // This checks the status, and first waits if that is `ncclInProgress`.
+            // This fails if an abort came meanwhile. Otherwise it waits out `ncclInProgress`, and checks
+            // the status.
             comm.settle(stringify!($function), status)
         }};
     }

@@ -11,7 +11,7 @@
 //! So a cache line carries data on both of its trips between two cores, where a ring buffer would
 //! send it back empty.
 //!
-//! When a rank has the same data for several peers, it writes that once to a *broadcast slot*, which
+//! When a rank has the same data for several peers, it writes that once to a *broadcast buffer*, which
 //! all peers read after the swap.
 
 use std::sync::atomic::AtomicU64;
@@ -100,14 +100,14 @@ impl Exchange<'_> {
     /// With several readers, one copy that all of them read is cheaper than a copy for each. A short
     /// payload still goes through the lanes, since it travels with their headers at no extra cost.
     #[inline]
-    fn uses_broadcast_slot(&self, bytes: usize) -> bool {
+    fn uses_broadcast_buffer(&self, bytes: usize) -> bool {
         self.peers.size() > 2 && bytes > MAX_INLINE_BYTES
     }
 
     #[inline]
-    fn broadcast_slot(&self, rank: usize, swaps: u64) -> *mut u8 {
+    fn broadcast_buffer(&self, rank: usize, swaps: u64) -> *mut u8 {
         let segment = self.peers.segment();
-        segment.ptr_at(segment.layout().broadcast_slot(rank, swaps))
+        segment.ptr_at(segment.layout().broadcast_buffer(rank, swaps))
     }
 
     /// Sends `data` to all peers with the next swap. They find it with [`published`](Self::published).
@@ -117,8 +117,8 @@ impl Exchange<'_> {
     #[inline]
     pub unsafe fn publish(&self, data: RawBuffer, copier: Copier) {
         let bytes = data.byte_len();
-        if self.uses_broadcast_slot(bytes) {
-            let slot = self.broadcast_slot(self.peers.rank(), self.lanes.swaps() + 1);
+        if self.uses_broadcast_buffer(bytes) {
+            let slot = self.broadcast_buffer(self.peers.rank(), self.lanes.swaps() + 1);
             // SAFETY: `data` is readable and fits the slot, which is as large as a lane. No peer is
             // reading the slot: each was done with it before it took part in the latest swap.
             unsafe { copier.copy(slot, data.ptr(), bytes) };
@@ -147,8 +147,8 @@ impl Exchange<'_> {
     /// The `bytes` that `peer` published before the latest swap. They are readable until the next one.
     #[inline]
     pub fn published(&self, peer: usize, bytes: usize) -> *const u8 {
-        if self.uses_broadcast_slot(bytes) {
-            self.broadcast_slot(peer, self.lanes.swaps())
+        if self.uses_broadcast_buffer(bytes) {
+            self.broadcast_buffer(peer, self.lanes.swaps())
         } else {
             self.lane(peer, bytes)
         }
@@ -169,7 +169,7 @@ impl Exchange<'_> {
         for peer in self.peers.iter() {
             let header = self.header(peer, before);
             header.fingerprint.store(self.fingerprint, Relaxed);
-            // This store publishes the fingerprint, the lane's payload and the broadcast slot.
+            // This store publishes the fingerprint, the lane's payload and the broadcast buffer.
             header.handoff_count.store(after, Release);
             self.peers.wake(peer);
         }

@@ -2,12 +2,12 @@
 //!
 //! ```text
 //! Control
-//! lanes            one for each ordered pair of ranks: a slot
-//! broadcast slots  two for each rank, if there are more than two ranks: a payload with no header
-//! pipes            one for each ordered pair of ranks: a ReceiverState, then PIPE_DEPTH slots
+//! lanes              one for each ordered pair of ranks: a slot
+//! broadcast buffers  two for each rank, if there are more than two ranks
+//! pipes              one for each ordered pair of ranks: a ReceiverState, then PIPE_DEPTH slots
 //! ```
 //!
-//! A *slot* is a [`Header`] followed by a payload. Collectives use the lanes and the broadcast slots
+//! A *slot* is a [`Header`] followed by a payload. Collectives use the lanes and the broadcast buffers
 //! (see `lanes.rs`); sends and receives use the pipes (see `pipes.rs`).
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -58,14 +58,14 @@ pub struct ReceiverState {
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub ranks: usize,
-    /// The largest payload of a lane or a broadcast slot. Only a broadcast fills them.
+    /// The largest payload of a lane or a broadcast buffer. Only a broadcast fills them.
     pub lane_capacity: usize,
     /// The payload for each swap in the other collectives, where ranks both read and write.
     pub chunk_bytes: usize,
     /// The largest payload of a pipe's slot.
     pub pipe_chunk_bytes: usize,
     pub segment_bytes: usize,
-    broadcast_slots_offset: usize,
+    broadcast_buffers_offset: usize,
     pipes_offset: usize,
 }
 
@@ -77,10 +77,10 @@ impl Layout {
         let pipe_chunk_bytes = chunk_bytes / 2;
 
         let ordered_pairs = ranks * (ranks - 1);
-        let broadcast_slots = if ranks > 2 { 2 * ranks } else { 0 };
-        let broadcast_slots_offset =
+        let broadcast_buffers = if ranks > 2 { 2 * ranks } else { 0 };
+        let broadcast_buffers_offset =
             size_of::<Control>() + ordered_pairs * (PADDED_HEADER_BYTES + lane_capacity);
-        let pipes_offset = broadcast_slots_offset + broadcast_slots * lane_capacity;
+        let pipes_offset = broadcast_buffers_offset + broadcast_buffers * lane_capacity;
         let segment_bytes = pipes_offset + ordered_pairs * Self::pipe_bytes(pipe_chunk_bytes);
         Self {
             ranks,
@@ -88,7 +88,7 @@ impl Layout {
             chunk_bytes,
             pipe_chunk_bytes,
             segment_bytes,
-            broadcast_slots_offset,
+            broadcast_buffers_offset,
             pipes_offset,
         }
     }
@@ -111,11 +111,11 @@ impl Layout {
         size_of::<Control>() + self.pair_index(holder, peer) * lane_bytes
     }
 
-    /// The offset of the broadcast slot of `rank` that its peers read after swap number `swaps`. A
+    /// The offset of the broadcast buffer of `rank` that its peers read after swap number `swaps`. A
     /// rank's two slots alternate, so that it can fill one while its peers still read the other.
     #[inline]
-    pub fn broadcast_slot(&self, rank: usize, swaps: u64) -> usize {
-        self.broadcast_slots_offset + (2 * rank + (swaps % 2) as usize) * self.lane_capacity
+    pub fn broadcast_buffer(&self, rank: usize, swaps: u64) -> usize {
+        self.broadcast_buffers_offset + (2 * rank + (swaps % 2) as usize) * self.lane_capacity
     }
 
     /// The offset of a pipe, which starts with its [`ReceiverState`].
@@ -149,7 +149,7 @@ mod tests {
         for from in 0..layout.ranks {
             if layout.ranks > 2 {
                 for swaps in 0..2 {
-                    regions.push((layout.broadcast_slot(from, swaps), layout.lane_capacity));
+                    regions.push((layout.broadcast_buffer(from, swaps), layout.lane_capacity));
                 }
             }
             for to in (0..layout.ranks).filter(|&to| to != from) {

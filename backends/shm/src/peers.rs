@@ -205,7 +205,8 @@ impl Peers {
         }
     }
 
-    /// Makes the waits of all ranks fail.
+    /// Makes the waits of all ranks fail with `Aborted`, naming this rank. The group replaces that error
+    /// with the root cause.
     pub fn abort(&self) {
         self.report_failure(&Error::new(ErrorKind::Aborted, ""));
     }

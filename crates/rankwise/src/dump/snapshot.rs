@@ -101,7 +101,7 @@ fn operation(record: &Record, progress: &Progress, calibration: &Calibration) ->
 fn own_failure(lifecycle: &Lifecycle) -> Option<OwnFailure> {
     let first = lifecycle.first_error()?;
     // An error that the monitor passed on is some other rank's, and would be counted twice.
-    if first.origin == ErrorOrigin::Monitor {
+    if first.origin == ErrorOrigin::Relayed {
         return None;
     }
     Some(OwnFailure {

@@ -26,11 +26,11 @@ pub(crate) struct Communicator {
     /// Started operations run in this device's stream.
     pub comm_stream: Device,
     /// Their continuations run in this one, so that they do not delay the next collective.
-    pub callback_stream: Device,
+    pub continuation_stream: Device,
     pub host_queue: HostQueue,
     /// `None` on the host.
     pub(super) device_queue: Option<DeviceQueue>,
-    /// Held for the whole of a launch, a split or a destroy, which a backend may not get at once.
+    /// Held for a whole launch, split, shrink or destroy, since those must not overlap in the backend.
     pub(super) launch_lock: Mutex<()>,
     /// Whether strict mode or the check for NaNs is on.
     pub(super) has_launch_checks: bool,
@@ -69,7 +69,7 @@ impl Communicator {
         if error.kind() == ErrorKind::Destroyed {
             return Err(error.into());
         }
-        Err(self.fail_during("a failure in the background", error))
+        Err(self.fail_during("an asynchronous error", error))
     }
 
     /// Fails the group, which aborts its backend. Returns the group's failure, which is an earlier one

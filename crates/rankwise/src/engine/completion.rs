@@ -83,9 +83,9 @@ impl Communicator {
     }
 
     /// An event after the work that a continuation has queued in the stream of `device`.
-    pub fn record_callback_end(&self, device: &Device) -> Result<CompletionEvent> {
+    pub fn record_continuation_end(&self, device: &Device) -> Result<CompletionEvent> {
         let queue = self.device_queue.as_ref().ok_or_else(|| Error::unsupported("a stream"))?;
-        queue.record_callback_end(device.stream())
+        queue.record_continuation_end(device.stream())
     }
 
     /// Waits until no launch of this job is deferred, or this group's latest operation is complete.

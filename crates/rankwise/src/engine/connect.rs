@@ -87,7 +87,7 @@ impl<'a> ConnectWatch<'a> {
 
     fn find_reason(&self) -> Result<()> {
         let state = self.state;
-        state.check_not_ended_now()?;
+        state.check_not_ended_unexplained()?;
         (self.interrupt)()?;
         if self.last_store_read.lock().elapsed() < state.job.poll_rate().period() {
             return Ok(());

@@ -11,8 +11,8 @@ use crate::util::{log, thread};
 
 impl CommControl for Communicator {
     fn start_abort(&self) {
-        // The abort lets other groups' operations behind this group's go ahead, perhaps on garbage. So
-        // those groups must be able to see the failure first.
+        // Aborting unblocks the stream, so other groups' queued operations then run, perhaps on garbage.
+        // The launch order is therefore marked as failed first, unless this group never launched anything.
         if let Some(queue) = &self.device_queue
             && self.state.recorder.last_begun() > 0
         {
@@ -51,7 +51,7 @@ impl CommControl for Communicator {
 }
 
 impl Communicator {
-    /// If the backend is aborting, waits a bounded time for that.
+    /// If the backend's `abort` has been called, waits a bounded time for it to return.
     pub fn wait_for_abort(&self) {
         if !self.state.wait_for_abort() {
             let info = &self.state.info;

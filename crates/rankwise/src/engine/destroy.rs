@@ -120,7 +120,7 @@ impl Communicator {
         if let Some(result) = thread::run_with_timeout("destroy", DESTROY_TIMEOUT, destroy)? {
             return result.map(|()| true);
         }
-        self.state.check_not_ended_now()?;
+        self.state.check_not_ended_unexplained()?;
         let message = format!(
             "group {:?} is complete, but {} has not destroyed it within {DESTROY_TIMEOUT:?}, as \
              happens while a graph that captured it exists; going on without it",

@@ -12,7 +12,7 @@ use crate::memory::{Device, Event};
 use crate::util::panic::catch_backend_panic;
 
 /// How many events of continuations are kept for reuse.
-const MAX_CALLBACK_EVENTS: usize = 256;
+const MAX_CONTINUATION_EVENTS: usize = 256;
 
 /// The end of an operation or of a continuation, on a device.
 #[derive(Clone, Debug)]
@@ -80,7 +80,7 @@ pub(super) struct DeviceQueue {
     /// such a call blocks when its stream is full.
     pending: Mutex<Pending>,
     /// The events of continuations, oldest first.
-    callback_events: Mutex<VecDeque<Arc<Event>>>,
+    continuation_events: Mutex<VecDeque<Arc<Event>>>,
     shared_order: Arc<LaunchOrder>,
     /// Replaces `shared_order` after `run_apart`.
     own_order: OnceLock<Arc<LaunchOrder>>,
@@ -96,7 +96,7 @@ impl DeviceQueue {
             runtime: Arc::clone(runtime),
             ordering_event: Event::new(runtime)?,
             pending: Mutex::default(),
-            callback_events: Mutex::default(),
+            continuation_events: Mutex::default(),
             shared_order: order,
             own_order: OnceLock::new(),
         })
@@ -211,10 +211,10 @@ impl DeviceQueue {
     }
 
     /// An event at the present end of `stream`, in which a continuation has queued its work.
-    pub fn record_callback_end(&self, stream: Stream) -> Result<CompletionEvent> {
-        let mut events = self.callback_events.lock();
+    pub fn record_continuation_end(&self, stream: Stream) -> Result<CompletionEvent> {
+        let mut events = self.continuation_events.lock();
         let mut reusable = None;
-        if events.len() == MAX_CALLBACK_EVENTS || events.front().is_some_and(is_free) {
+        if events.len() == MAX_CONTINUATION_EVENTS || events.front().is_some_and(is_free) {
             reusable = events.pop_front().filter(is_free);
         }
         let event = match reusable {

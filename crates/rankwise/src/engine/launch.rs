@@ -3,7 +3,8 @@
 //! An operation takes these steps:
 //!
 //! 1. [`Communicator::with_validated`] borrows its buffers and checks its arguments.
-//! 2. [`Communicator::lock`] waits for the operations that were issued before it.
+//! 2. [`Communicator::lock`] waits until earlier operations have been launched. It does not wait
+//!    for the device.
 //! 3. `LaunchGuard::record` enters it in the call log and the flight recorder.
 //! 4. On a device, [`DeviceQueue::enqueue`](super::device_queue::DeviceQueue::enqueue) orders its
 //!    stream, and records an event after the next step.
@@ -41,8 +42,8 @@ pub(super) struct RecordedOp<'a> {
     pub sequence: u64,
     fingerprint: u64,
     is_collective: bool,
-    /// Whether to record when the backend returns. Reading the clock would cost a small call a tenth of
-    /// its time, so a small call does that only if it has had to wait.
+    /// Whether to record when the backend returns. A second reading of the clock would cost a small call
+    /// a tenth of its time, so a small call does that only if it has had to wait.
     needs_end_time: AtomicBool,
 }
 
@@ -61,21 +62,30 @@ impl Communicator {
         request: &mut dyn Request,
         mut use_op: impl FnMut(&ValidatedOp<'_>) -> CallResult<()>,
     ) -> CallResult<()> {
-        let mut result = None;
-        let borrow_result =
-            request.with_validated(&self.rank_info, &mut |op| result = Some(use_op(op)));
-        match result {
-            // Giving a buffer back can fail even after the launch.
-            Some(Ok(())) => Ok(borrow_result?),
-            Some(Err(error)) => Err(error),
-            // The request was refused before `use_op` was called.
-            None => borrow_result.map_err(|error| call.add_context(request.method(), error).into()),
+        let mut was_used = false;
+        let mut use_error = None;
+        let borrow_result = request.with_validated(&self.rank_info, &mut |op| {
+            was_used = true;
+            if let Err(error) = use_op(op) {
+                use_error = Some(error);
+            }
+        });
+        if let Some(error) = use_error {
+            return Err(error);
+        }
+        match borrow_result {
+            Ok(()) => Ok(()),
+            // A buffer's `with_raw` can fail after `use_op`, as when it cannot record an event of its own.
+            // That does not fail the group.
+            Err(error) if was_used => Err(error.into()),
+            Err(error) => Err(call.add_context(request.method(), error).into()),
         }
     }
 
     /// Waits until all operations that were issued before have been launched, and takes the launch
     /// lock. Fails if the group is unusable.
-    #[inline]
+    // Unless these are inlined, copying the guard costs a small call a twentieth of its time.
+    #[inline(always)]
     pub fn lock(&self) -> CallResult<LaunchGuard<'_>> {
         self.state.check_not_ended()?;
         self.host_queue.drain();
@@ -83,14 +93,14 @@ impl Communicator {
     }
 
     /// Like [`lock`](Self::lock), for a task of the host queue, which is next in order already.
-    #[inline]
+    #[inline(always)]
     pub fn lock_from_host_queue(&self) -> CallResult<LaunchGuard<'_>> {
         self.take_launch_lock(self.block_replays()?)
     }
 
     /// Waits for another thread's replay to end, and keeps new ones from starting. No guard is needed
     /// on the host, or inside a replay of this thread.
-    #[inline]
+    #[inline(always)]
     fn block_replays(&self) -> CallResult<Option<RwLockReadGuard<'_, ()>>> {
         let Some(queue) = &self.device_queue else { return Ok(None) };
         let lock = &queue.order().replay_lock;
@@ -124,7 +134,7 @@ impl Communicator {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_launch_lock<'a>(
         &'a self,
         replay_lock: Option<RwLockReadGuard<'a, ()>>,
@@ -244,7 +254,8 @@ impl<'a> LaunchGuard<'a> {
             }
         }
         let result = self.finish(op, result);
-        // The group has failed by now, so its abort lets the stream drain.
+        // If an owner stream could not be made to wait, the host waits instead. `finish` has then failed
+        // the group, so the abort lets the stream drain.
         if !owners_wait && let Some(buffer) = validated.any_buffer() {
             // SAFETY: a `ValidatedOp`'s buffers are on the group's device, and are still borrowed.
             unsafe { device.drain_stream(buffer) };
@@ -348,12 +359,12 @@ impl<'a> LaunchGuard<'a> {
     #[inline]
     fn dispatch(&self, op: &RecordedOp<'_>) -> Result<()> {
         let comm = self.comm;
-        // A backend polls this while it waits, and gives up once the group has failed. So being polled
-        // also shows that the call has had to wait.
+        // A backend that waits on the host, such as `shm`, polls this and gives up once the group has
+        // failed. So being polled also shows that the call has had to wait.
         let needs_end_time = &op.needs_end_time;
         let interrupt = || {
             needs_end_time.store(true, Ordering::Relaxed);
-            comm.state.check_not_ended_now()
+            comm.state.check_not_ended_unexplained()
         };
         let dispatcher = Dispatcher {
             context: &comm.context,

@@ -42,7 +42,8 @@ struct StreamIdentity {
 }
 
 impl LastLaunch {
-    /// Makes the stream of `device` wait for this operation. Nothing is needed in its own stream.
+    /// Makes the stream of `device` wait for the previous operation, unless that ran in the same stream.
+    /// It also notes that stream as the latest.
     #[inline]
     pub fn order_before(&mut self, device: &Device) -> Result<()> {
         let thread = device.has_per_thread_stream().then(|| thread::current().id());

@@ -142,7 +142,7 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
     let job = context.job();
     let device = &context.device;
     let comm_stream = device.with_new_stream()?;
-    let callback_stream = device.with_new_stream()?;
+    let continuation_stream = device.with_new_stream()?;
     let device_queue = match device.runtime() {
         Some(runtime) => Some(DeviceQueue::new(runtime, config.launch_order)?),
         None => None,
@@ -173,7 +173,7 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
             save_dumps,
         )),
         comm_stream,
-        callback_stream,
+        continuation_stream,
         host_queue: HostQueue::default(),
         device_queue,
         backend_comm: OnceLock::new(),

@@ -47,6 +47,10 @@ impl Closer {
         self.monitor_guard.lock().clone()
     }
 
+    pub fn was_destroyed(&self) -> bool {
+        self.monitor_guard.lock().is_none()
+    }
+
     /// Has `value` dropped on the closing thread, within the same timeout as the communicators.
     pub fn drop_first(&mut self, value: Box<dyn Send>) {
         *self.drop_first.get_mut() = Some(value);

@@ -6,7 +6,7 @@ use rankwise_backend::{
 
 use super::composite::CompositeCall;
 use super::{GroupHandle, ProcessGroup};
-use crate::dump::ExitRecord;
+use crate::dump::DepartureRecord;
 use crate::engine::{CommConfig, OwnedComm};
 use crate::op::Composite;
 use crate::rendezvous::{self, JoinConfig};
@@ -61,7 +61,7 @@ impl SplitArguments {
 impl GroupHandle {
     #[track_caller]
     fn split(&self, own: SplitArguments) -> Result<Option<Self>> {
-        self.run_composite(Composite::Split, self.check_derivable(), |call| {
+        self.run_composite(Composite::Split, self.check_not_pytorch_job(), |call| {
             let all = own.all_gather(call)?;
             let parent = call.guard.backend_comm();
             let Some(color) = own.color else {
@@ -92,7 +92,7 @@ impl GroupHandle {
 
     /// The backend's `split` is collective, so a rank with no colour has to call it too.
     fn split_without_child(&self, parent: &AnyComm) -> CallResult<()> {
-        let interrupt = || self.comm.state.check_not_ended_now();
+        let interrupt = || self.comm.state.check_not_ended_unexplained();
         let deadline = Deadline::new(self.options.timeout).or_when(&interrupt);
         match self.comm.context.backend.split(parent, &Split::new(None, &deadline)) {
             Err(error) if error.kind() != ErrorKind::Unsupported => {
@@ -106,14 +106,14 @@ impl GroupHandle {
     fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         let call = self.options.call();
         let add_context = |error| call.add_context("subgroup", error);
-        self.check_derivable().map_err(add_context)?;
+        self.check_not_pytorch_job().map_err(add_context)?;
         self.check_members(ranks).map_err(add_context)?;
         self.check_not_ended()?;
         self.derive(&name_of_ranks(ranks), ranks, &|init| self.comm.context.backend.create(init))
     }
 
-    /// Fails if no group or link can be made from this group.
-    pub(super) fn check_derivable(&self) -> Result<()> {
+    /// No group or link can be made from a group that has joined a PyTorch job.
+    pub(super) fn check_not_pytorch_job(&self) -> Result<()> {
         if self.comm.state.job.info.pytorch.is_none() {
             return Ok(());
         }
@@ -164,8 +164,9 @@ impl GroupHandle {
             members: &members,
             deadline: &Deadline::new(self.options.timeout).or_when(&interrupt),
             why_absent: &|child_rank| {
-                let exit_record = ExitRecord::read(store, &parent.info.name, ranks[child_rank])?;
-                Ok(exit_record.map(ExitRecord::into_error))
+                let departure_record =
+                    DepartureRecord::read(store, &parent.info.name, ranks[child_rank])?;
+                Ok(departure_record.map(DepartureRecord::into_error))
             },
         })?;
 

@@ -16,7 +16,8 @@ use crate::state::CallError;
 use crate::util::error::invalid_argument;
 use crate::work::{self, OwnedRequest, Submitted};
 
-/// Its methods block until a failure's root cause is known, and return that.
+/// One clone of a group, with its own options. If the group has failed, the methods that return a
+/// `Result` first wait a few seconds at most for the root cause.
 #[derive(Clone)]
 pub(crate) struct GroupHandle {
     // It is declared before `owner`, so that the owner's closing thread drops the last reference.
@@ -89,7 +90,7 @@ impl GroupHandle {
         self.comm.replay(&call, queue_graph).map_err(CallError::explain)
     }
 
-    /// Fails if the group has ended. Unlike `check_health`, it does not ask the backend.
+    /// Fails if the group has ended, after waiting for the root cause. It does not ask the backend.
     pub(super) fn check_not_ended(&self) -> Result<()> {
         self.comm.state.check_not_ended().map_err(CallError::explain)
     }

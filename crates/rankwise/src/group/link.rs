@@ -48,7 +48,7 @@ impl LinkHandle {
     fn new(group: &GroupHandle, peer: usize) -> Result<Self> {
         let call = group.options.call();
         let add_context = |error| call.add_context("link", error);
-        group.check_derivable().map_err(add_context)?;
+        group.check_not_pytorch_job().map_err(add_context)?;
         group.comm.rank_info.check_other_rank(peer).map_err(add_context)?;
         let state = group.owner.link(peer, || {
             let monitor_guard = group.owner.closer.monitor_guard();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rankwise_backend::{DType, Deadline, Error, ErrorKind, Result};
 
-use crate::dump::ExitRecord;
+use crate::dump::DepartureRecord;
 use crate::engine::OwnedComm;
 use crate::memory::DeviceBuffer;
 use crate::op::{CallOptions, Transfers};
@@ -71,7 +71,7 @@ impl ConnectTask {
         {
             return Err(Error::timed_out(timeout));
         }
-        match self.comm.state.check_not_ended_now() {
+        match self.comm.state.check_not_ended_unexplained() {
             Err(error) if error.kind() == ErrorKind::Destroyed => {
                 Err(Error::new(ErrorKind::Destroyed, "the link was closed"))
             }
@@ -85,14 +85,16 @@ impl ConnectTask {
         if let Some(error) = store::read::<WireError>(store, &error_key)? {
             return Ok(Some(error.to_error()));
         }
-        let Some(exit_record) = ExitRecord::read(store, &self.parent.info.name, self.peer)? else {
+        let Some(departure_record) =
+            DepartureRecord::read(store, &self.parent.info.name, self.peer)?
+        else {
             return Ok(None);
         };
         // A peer that has made its end of the link can leave the parent group and still connect.
-        if exit_record.linked_peers.contains(&self.parent.info.rank) {
+        if departure_record.linked_peers.contains(&self.parent.info.rank) {
             return Ok(None);
         }
-        Ok(Some(exit_record.into_error()))
+        Ok(Some(departure_record.into_error()))
     }
 
     /// NCCL connects two ranks at their first transfer, and blocks the host until both take part. One

@@ -29,7 +29,7 @@ impl Device {
         memory: Memory,
         queue: impl FnOnce(RawBuffer) -> Result<R>,
     ) -> Result<R> {
-        let raw = memory.check(self.id())?;
+        let raw = *memory.check(self.id())?;
         let owner_stream = memory.owner_stream().unwrap_or(self.stream());
         let Some(event) = self.event_for_ordering_with(owner_stream)? else { return queue(raw) };
         event.order_streams(owner_stream, self.stream())?;

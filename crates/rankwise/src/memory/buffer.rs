@@ -33,22 +33,23 @@ impl Memory {
     }
 
     #[inline]
-    pub(crate) fn owner_stream(self) -> Option<Stream> {
+    pub(crate) fn owner_stream(&self) -> Option<Stream> {
         self.owner_stream
     }
 
     /// Returns the elements, if they are on `device` and their address and length are plausible.
+    // Returning the buffer by value would have its padding copied piecemeal, which stalls the processor.
     #[inline]
-    pub(crate) fn check(self, device: DeviceId) -> Result<RawBuffer> {
+    pub(crate) fn check(&self, device: DeviceId) -> Result<&RawBuffer> {
         if self.device == device && (self.raw.is_empty() || is_well_formed(self.raw)) {
-            return Ok(self.raw);
+            return Ok(&self.raw);
         }
         Err(self.unusable_on(device))
     }
 
     #[cold]
-    fn unusable_on(self, wanted: DeviceId) -> Error {
-        let Self { raw, device, .. } = self;
+    fn unusable_on(&self, wanted: DeviceId) -> Error {
+        let Self { raw, device, .. } = *self;
         if device != wanted {
             return invalid_argument(format!(
                 "a buffer is in {device} memory but the group is on {wanted}; copy it there, or \

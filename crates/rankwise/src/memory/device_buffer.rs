@@ -106,7 +106,7 @@ impl DeviceBuffer {
         device: &Device,
         queue: impl FnOnce(RawBuffer) -> Result<R>,
     ) -> Result<R> {
-        let raw = self.memory().check(device.id())?;
+        let raw = *self.memory().check(device.id())?;
         if device.stream() == self.device.stream() {
             return self.on_owner_stream(|| queue(raw));
         }

@@ -8,7 +8,7 @@ use rankwise_backend::{Error, ErrorKind, Result};
 use super::event_log::{EventLog, JobEvent};
 use super::heartbeat::Heartbeat;
 use crate::config::timeouts::{STORE_HOST_LINGER, TEARDOWN_POLL_PERIOD};
-use crate::dump::ExitRecord;
+use crate::dump::DepartureRecord;
 use crate::job::JobState;
 use crate::state::GroupState;
 use crate::store::{self, GroupKeys, WireError};
@@ -22,7 +22,7 @@ pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> 
         let error = WireError::from(&error.with_ranks([info.job_rank()]));
         store::propose(job.store(), &info.keys().connect_error(), &error)?;
     }
-    ExitRecord::write(group)?;
+    DepartureRecord::write(group)?;
     // The first group's keys serve the whole job, so `leave_job` deletes those.
     if info.name != job.info.name && count_departure(job, &info.name)? == info.size() {
         delete_group_keys(job, &info.name, info.size(), heartbeat)?;
@@ -68,7 +68,7 @@ fn delete_group_keys(
     let mut keys = BTreeSet::from_iter(GroupKeys(group).all(size));
     for rank in 0..size {
         heartbeat.keep_alive()?;
-        if let Some(record) = ExitRecord::read(job.store(), group, rank)? {
+        if let Some(record) = DepartureRecord::read(job.store(), group, rank)? {
             keys.extend(record.extra_keys);
         }
     }

@@ -19,7 +19,7 @@ use super::event_log::{DiagnosisRequest, JobEvent};
 use super::heartbeat::{Heartbeat, LatestHeartbeat};
 use crate::config::timeouts::{COORDINATOR_TIMEOUT, RANK_REPORT_TIMEOUT, WARN_AFTER};
 use crate::diagnosis::{Evidence, find_root_cause, find_stall};
-use crate::dump::{Detail, ExitRecord, RankReport};
+use crate::dump::{DepartureRecord, Detail, RankReport};
 use crate::job::JobState;
 use crate::record::GroupDump;
 use crate::state::{ErrorOrigin, GroupRegistry, GroupState};
@@ -99,7 +99,7 @@ impl<'a> DiagnosisRounds<'a> {
         let Some(round) = self.open.get(&group.info.name) else { return };
         let Some(symptom) = &round.request.symptom else { return };
         let symptom = symptom.to_error();
-        group.set_error(&symptom, ErrorOrigin::Monitor);
+        group.set_error(&symptom, ErrorOrigin::Relayed);
         if round.started.elapsed() >= self.job.poll_rate().scale_with_reads(COORDINATOR_TIMEOUT) {
             match group.lifecycle().first_error() {
                 Some(own) if own.origin == ErrorOrigin::Cause => group.set_root_cause(&own.error),
@@ -206,7 +206,7 @@ impl Round {
         let group = &self.request.group;
         if dumps.iter().all(|dump| dump.group != *group)
             && let Some(group_rank) = self.members.iter().position(|&member| member == rank)
-            && let Some(record) = ExitRecord::read(job.store(), group, group_rank)?
+            && let Some(record) = DepartureRecord::read(job.store(), group, group_rank)?
         {
             dumps.push(record.report.into_dump());
         }

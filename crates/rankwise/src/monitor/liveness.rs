@@ -2,7 +2,8 @@
 //!
 //! The ranks that are still in the job form a ring. Each watches the heartbeat of the next, which
 //! finds a frozen or remote rank within the heartbeat timeout. Each also looks in `/proc` for the
-//! processes of both its neighbours, which finds a killed rank on the same machine at once.
+//! processes of both its neighbours, which finds a killed rank at once if it is on the same machine
+//! and in the same container.
 
 use std::time::Instant;
 

@@ -1,5 +1,5 @@
-//! The monitor: one thread for each job that a process is a rank of. It talks to the store, and no
-//! healthy call waits for it.
+//! The monitor: one thread for each job that a process is a rank of. It talks to the other ranks
+//! through the store. A healthy call waits for it only in the cases of `state/verification.rs`.
 //!
 //! One pass of its loop is a *tick*. While all is well, a tick costs the same at any job size. The monitor
 //!

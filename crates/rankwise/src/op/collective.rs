@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use rankwise_backend::{Error, Op, Parts, RawBuffer, ReduceOp, Result};
+use rankwise_backend::{DType, Error, Op, Parts, RawBuffer, ReduceOp, Result};
 
 use super::RankInfo;
 use crate::util::error::invalid_argument;
@@ -22,11 +22,11 @@ pub(crate) enum Collective<'a> {
     Scatter { root: usize, counts: Counts<'a> },
 }
 
-/// A buffer, and what errors call it.
+/// A buffer's length, and what errors call the buffer.
 #[derive(Clone, Copy)]
 struct Named {
     name: &'static str,
-    buffer: RawBuffer,
+    len: usize,
 }
 
 impl Collective<'_> {
@@ -46,19 +46,18 @@ impl Collective<'_> {
     /// Like [`op`](Self::op), with both the input and the output inside `buffer`.
     #[inline(always)]
     pub(super) fn in_place_op(&self, group: &RankInfo, buffer: RawBuffer) -> Result<Op<'_>> {
-        let whole = Named { name: "buffer", buffer };
-        let mut input = buffer;
-        let mut output = buffer;
+        let whole = Named { name: "buffer", len: buffer.len() };
         match self {
             Self::AllGather { counts } => {
-                input = divide(group, whole, counts)?.of(buffer, group.rank)
+                let own_part = divide(group, whole, counts)?.of(buffer, group.rank);
+                self.op(group, own_part, buffer)
             }
             Self::ReduceScatter { counts, .. } => {
-                output = divide(group, whole, counts)?.of(buffer, group.rank);
+                let own_part = divide(group, whole, counts)?.of(buffer, group.rank);
+                self.op(group, buffer, own_part)
             }
-            _ => {}
+            _ => self.op(group, buffer, buffer),
         }
-        self.op(group, input, output)
     }
 
     /// Checks the arguments against the buffers, and builds the operation for the backend.
@@ -70,12 +69,12 @@ impl Collective<'_> {
         input: RawBuffer,
         output: RawBuffer,
     ) -> Result<Op<'_>> {
-        let named_input = Named { name: "input", buffer: input };
-        let named_output = Named { name: "output", buffer: output };
+        let named_input = Named { name: "input", len: input.len() };
+        let named_output = Named { name: "output", len: output.len() };
         match *self {
             Self::AllReduce { op } => {
                 check_len(named_output, input.len(), "the input has")?;
-                check_reduction(op, input)?;
+                check_reduction(op, input.dtype())?;
                 Ok(Op::AllReduce { input, output, op })
             }
             Self::Reduce { op, root } => {
@@ -83,7 +82,7 @@ impl Collective<'_> {
                 if root == group.rank {
                     check_len(named_output, input.len(), "the input has")?;
                 }
-                check_reduction(op, input)?;
+                check_reduction(op, input.dtype())?;
                 let output = if root == group.rank { output } else { unused(output) };
                 Ok(Op::Reduce { input, output, op, root })
             }
@@ -97,7 +96,7 @@ impl Collective<'_> {
             }
             Self::ReduceScatter { op, ref counts } => {
                 let parts = divide_to_match(group, named_input, named_output, counts)?;
-                check_reduction(op, input)?;
+                check_reduction(op, input.dtype())?;
                 Ok(Op::ReduceScatter { input, output, parts, op })
             }
             Self::AllToAll { ref input_counts, ref output_counts } => {
@@ -112,10 +111,8 @@ impl Collective<'_> {
                     });
                 }
                 let output_parts = divide(group, named_output, output_counts)?;
-                let own_part = Named {
-                    name: "output's own part",
-                    buffer: output_parts.of(output, group.rank),
-                };
+                let own_part =
+                    Named { name: "output's own part", len: output_parts.count(group.rank) };
                 check_len(own_part, input_parts.count(group.rank), "the input's has")?;
                 Ok(Op::AllToAll { input, input_parts, output, output_parts })
             }
@@ -154,32 +151,31 @@ fn parts_off_root(own_part: RawBuffer, counts: &Counts<'_>) -> Parts<'static> {
 }
 
 #[inline]
-fn check_reduction(op: ReduceOp, input: RawBuffer) -> Result<()> {
-    if op.supports(input.dtype()) { Ok(()) } else { Err(undefined_reduction(op, input)) }
+fn check_reduction(op: ReduceOp, dtype: DType) -> Result<()> {
+    if op.supports(dtype) { Ok(()) } else { Err(undefined_reduction(op, dtype)) }
 }
 
 #[cold]
-fn undefined_reduction(op: ReduceOp, input: RawBuffer) -> Error {
-    let dtype = input.dtype();
+fn undefined_reduction(op: ReduceOp, dtype: DType) -> Error {
     invalid_argument(format!("{op} needs a floating-point type, not {dtype}; use sum and divide"))
 }
 
 /// Fails unless the buffer has `len` elements. `reason` says in the error where `len` comes from.
 #[inline]
 fn check_len(named: Named, len: usize, reason: &str) -> Result<()> {
-    if named.buffer.len() == len { Ok(()) } else { Err(wrong_len(named, len, reason)) }
+    if named.len == len { Ok(()) } else { Err(wrong_len(named, len, reason)) }
 }
 
 #[cold]
-fn wrong_len(Named { name, buffer }: Named, len: usize, reason: &str) -> Error {
-    invalid_argument(format!("the {name} has {} elements, but {reason} {len}", buffer.len()))
+fn wrong_len(named: Named, len: usize, reason: &str) -> Error {
+    invalid_argument(format!("the {} has {} elements, but {reason} {len}", named.name, named.len))
 }
 
 /// Divides `whole` into one part for each rank.
 #[inline]
 fn divide<'a>(group: &RankInfo, whole: Named, counts: &'a Counts<'_>) -> Result<Parts<'a>> {
     let name = whole.name;
-    let len = whole.buffer.len();
+    let len = whole.len;
     let size = group.size;
     match counts.as_deref() {
         None if len.is_multiple_of(size) => Ok(Parts::Even(len / size)),
@@ -212,15 +208,11 @@ fn divide_to_match<'a>(
         check_len(own, parts.count(group.rank), "this rank's count is")?;
         return Ok(parts);
     }
-    if own.buffer.len().checked_mul(group.size) == Some(whole.buffer.len()) {
-        return Ok(Parts::Even(own.buffer.len()));
+    if own.len.checked_mul(group.size) == Some(whole.len) {
+        return Ok(Parts::Even(own.len));
     }
     Err(invalid_argument(format!(
         "the {} has {} elements, but needs the {}'s {} for each of {} ranks",
-        whole.name,
-        whole.buffer.len(),
-        own.name,
-        own.buffer.len(),
-        group.size
+        whole.name, whole.len, own.name, own.len, group.size
     )))
 }

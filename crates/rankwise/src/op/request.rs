@@ -110,7 +110,7 @@ fn validate_in_place(
     memory: Memory,
     use_op: UseOp<'_>,
 ) -> Result<()> {
-    let op = collective.in_place_op(group, memory.check(group.device)?)?;
+    let op = collective.in_place_op(group, *memory.check(group.device)?)?;
     use_op(&ValidatedOp { op, owner_streams: &[memory.owner_stream()] });
     Ok(())
 }
@@ -162,8 +162,8 @@ fn validate_out_of_place(
     use_op: UseOp<'_>,
 ) -> Result<()> {
     let owner_streams = &[input.owner_stream(), output.owner_stream()];
-    let input = input.check(group.device)?;
-    let output = output.check(group.device)?;
+    let input = *input.check(group.device)?;
+    let output = *output.check(group.device)?;
     if input.dtype() != output.dtype() {
         let message =
             format!("the input is {} but the output is {}", input.dtype(), output.dtype());

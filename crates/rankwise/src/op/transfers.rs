@@ -69,7 +69,7 @@ fn validate(borrowed: &[BorrowedTransfer], group: &RankInfo, use_op: UseOp<'_>) 
     let mut owner_streams = SmallVec::<[Option<Stream>; INLINE_TRANSFERS]>::new();
     for &BorrowedTransfer { direction, peer, memory } in borrowed {
         group.check_rank("peer", peer)?;
-        let buffer = memory.check(group.device)?;
+        let buffer = *memory.check(group.device)?;
         let fingerprint = fingerprint::of_transfer(buffer, NO_COLLECTIVE);
         transfers.push(Transfer::new(direction, peer, buffer, fingerprint));
         if !owner_streams.contains(&memory.owner_stream()) {

@@ -1,7 +1,9 @@
 //! The error of a call on its way up to the application.
 //!
-//! When a group fails, the application must get the root cause, which takes a diagnosis round to
-//! find. A `Communicator` never waits for that, and returns a [`CallError`]. A blocking call of the
+//! When a group fails, the application must get the root cause, which the monitor supplies: at
+//! once for a lost rank, and otherwise after a diagnosis round.
+//!
+//! A `Communicator` never waits for that, and returns a [`CallError`]. A blocking call of the
 //! application then waits with [`explain`](CallError::explain), and a future polls with
 //! [`explain_by`](CallError::explain_by). Background threads do neither.
 
@@ -19,8 +21,8 @@ pub(crate) type CallResult<T> = Result<T, CallError>;
 pub(crate) enum CallError {
     /// The error needs no diagnosis, as with bad arguments or a group that was destroyed.
     Final(Error),
-    /// The group has failed.
-    Group(GroupFailure),
+    /// The group has failed. The box keeps a `CallResult<()>` in two registers.
+    Group(Box<GroupFailure>),
 }
 
 impl From<Error> for CallError {
@@ -89,9 +91,9 @@ impl GroupState {
     }
 
     /// Like [`check_not_ended`](Self::check_not_ended), but with the error as it is known now, which may
-    /// be a symptom. This is for a backend's `Deadline`, which cannot wait for a diagnosis.
+    /// be a symptom. This is for a launch's `Deadline`, since the backend should return at once.
     #[inline]
-    pub fn check_not_ended_now(&self) -> Result<()> {
+    pub fn check_not_ended_unexplained(&self) -> Result<()> {
         if self.has_ended() { Err(self.end_error()) } else { Ok(()) }
     }
 
@@ -109,10 +111,10 @@ impl GroupState {
         // its peers would start a second diagnosis. The watchdog's periodic check gets here again.
         match source.lifecycle().root_cause() {
             Some(root_cause) => self.fail(root_cause, ErrorOrigin::Cause),
-            None => CallError::Group(GroupFailure {
+            None => CallError::Group(Box::new(GroupFailure {
                 group: Arc::clone(self),
                 inherited_from: Some(Arc::clone(source)),
-            }),
+            })),
         }
     }
 
@@ -121,7 +123,7 @@ impl GroupState {
         if self.lifecycle().is_destroyed() {
             return CallError::Final(self.end_error());
         }
-        CallError::Group(GroupFailure { group: Arc::clone(self), inherited_from: None })
+        CallError::Group(Box::new(GroupFailure { group: Arc::clone(self), inherited_from: None }))
     }
 
     /// Why a group that has ended can no longer be used.

@@ -146,7 +146,8 @@ impl GroupState {
         self.job.monitor_wakeup.set();
     }
 
-    /// Fails the group, unless it has ended already. It does not block.
+    /// Fails the group, unless it has ended already, and leaves the root cause to the monitor. It does not
+    /// block.
     #[cold]
     pub fn set_error(self: &Arc<Self>, error: &Error, origin: ErrorOrigin) {
         // Callers take `Destroyed` for a clean end, so a failure must not have that kind.
@@ -158,9 +159,9 @@ impl GroupState {
         self.carry_out(self.transition(|lifecycle| lifecycle.set_error(first)));
     }
 
-    /// Fails the group with an error that needs no diagnosis, unless it has a root cause already.
+    /// Fails the group and skips the diagnosis round, unless the group has a root cause already.
     pub fn set_root_cause(self: &Arc<Self>, root_cause: &Error) {
-        self.set_error(root_cause, ErrorOrigin::Monitor);
+        self.set_error(root_cause, ErrorOrigin::Relayed);
         self.carry_out(self.transition(|lifecycle| lifecycle.set_root_cause(root_cause)));
     }
 
@@ -172,7 +173,7 @@ impl GroupState {
     }
 
     fn carry_out(self: &Arc<Self>, effects: Effects) {
-        if effects.start_diagnosis {
+        if effects.wake_monitor {
             self.job.monitor_wakeup.set();
         }
         if effects.start_abort {
@@ -181,7 +182,7 @@ impl GroupState {
                 None => self.abort_returned(),
             }
         }
-        if effects.start_diagnosis && self.job.has_monitor_stopped() {
+        if effects.wake_monitor && self.job.has_monitor_stopped() {
             self.skip_diagnosis();
         }
         if let Some(root_cause) = effects.log_and_dump {

@@ -66,7 +66,8 @@ enum BackendState {
     NotConnected,
     Connected,
     Aborting,
-    Aborted,
+    /// `CommBackend::abort` has returned. The library behind it may still be aborting.
+    AbortReturned,
 }
 
 #[derive(Clone, Debug)]
@@ -86,20 +87,22 @@ pub(crate) struct FirstError {
 /// How this rank came by an error. Diagnosis weighs errors by this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ErrorOrigin {
-    /// The error is known to be the root cause, whichever rank is at fault. A call of `abort` is one.
+    /// This rank knows why the group fails, as after a call of `abort`. Such an error outranks all
+    /// symptoms in the diagnosis round, which still runs to tell the other ranks.
     Cause,
     /// This rank saw something go wrong, which may be an effect of another rank's fault.
     Symptom,
-    /// The monitor passed it on from another rank, or from the store.
-    Monitor,
+    /// It came from another rank or from the store. It is not this rank's own evidence, so this rank's
+    /// report leaves it out.
+    Relayed,
 }
 
 /// What the caller of a transition must do next, once it has let go of the lock.
 #[derive(Debug, Default, PartialEq)]
 #[must_use]
 pub(super) struct Effects {
-    /// Wake the monitor, so that it starts a diagnosis round.
-    pub start_diagnosis: bool,
+    /// Wake the monitor. It starts a diagnosis round, unless it knows the root cause already.
+    pub wake_monitor: bool,
     /// Abort the backend, and then call `abort_returned`.
     pub start_abort: bool,
     /// Log this root cause and write the dumps, and then call `finish_dumps`.
@@ -157,7 +160,7 @@ impl Lifecycle {
             Phase::Failed(first)
         };
         Effects {
-            start_diagnosis: !self.is_on_standby,
+            wake_monitor: !self.is_on_standby,
             start_abort: self.take_abort(),
             log_and_dump: None,
         }
@@ -177,7 +180,7 @@ impl Lifecycle {
 
     pub(super) fn abort_returned(&mut self) {
         if self.backend == BackendState::Aborting {
-            self.backend = BackendState::Aborted;
+            self.backend = BackendState::AbortReturned;
         }
     }
 

@@ -15,7 +15,7 @@ impl GroupState {
         let is_needed = self.call_log.has_desync_check() && !self.lifecycle().is_on_standby();
         let is_verified = || !is_needed || self.call_log.is_fully_verified();
         self.wait_for_desync_check(is_verified);
-        self.check_not_ended_now()?;
+        self.check_not_ended_unexplained()?;
         match self.job.store_failure() {
             Some(error) => Err(error.clone()),
             None => Ok(is_verified()),

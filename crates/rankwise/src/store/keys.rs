@@ -59,9 +59,9 @@ impl GroupKeys<'_> {
         key(self.0, format_args!("heads/{rank}"))
     }
 
-    /// The `ExitRecord` of `rank`, once it has left the group.
-    pub fn exit_record(self, rank: usize) -> String {
-        key(self.0, format_args!("exit/{rank}"))
+    /// The `DepartureRecord` of `rank`, once it has left the group.
+    pub fn departure_record(self, rank: usize) -> String {
+        key(self.0, format_args!("departure/{rank}"))
     }
 
     /// Counts the ranks that have left the group.
@@ -82,7 +82,7 @@ impl GroupKeys<'_> {
             keys.extend([
                 self.rank_record(rank),
                 self.published_heads(rank),
-                self.exit_record(rank),
+                self.departure_record(rank),
             ]);
         }
         keys

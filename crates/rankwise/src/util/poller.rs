@@ -10,7 +10,7 @@ use rankwise_backend::Result;
 use super::process_local::ProcessLocal;
 use super::thread;
 
-/// Enforces the timeouts of all groups and stores, so that no call has to read a clock.
+/// Enforces the timeouts of all groups and stores, so that no call has to time itself.
 pub(crate) static WATCHDOG: Poller = Poller::new("watch");
 
 /// Wakes futures whose work is on a device or has failed.

@@ -60,7 +60,7 @@ pub(super) fn run<R>(
     add_end_of_continuation(&mut in_flight, &device)?;
     // A further continuation stays in the same stream, where it needs no event to come after this one.
     if let Some(streams) = &mut streams {
-        streams.callback = device;
+        streams.dedicated = device;
     }
     Ok(Continued { result: result??, earlier: EarlierWork { in_flight, streams } })
 }
@@ -70,14 +70,14 @@ fn hand_over(
     mut launched: Launched,
     streams: Option<&ContinuationStreams>,
 ) -> CallResult<(AnyValue, Device)> {
-    let Some(ContinuationStreams { callback, caller }) = streams else {
+    let Some(ContinuationStreams { dedicated, caller }) = streams else {
         return Ok((launched.into_value()?, Device::host()));
     };
-    launched.order_before(callback)?;
-    if launched.output().follow(callback)? {
-        return Ok((launched.into_value()?, callback.clone()));
+    launched.order_before(dedicated)?;
+    if launched.output().follow(dedicated)? {
+        return Ok((launched.into_value()?, dedicated.clone()));
     }
-    // Such a buffer could be freed in the handle's stream while the callback stream still used it.
+    // Such a buffer could be freed in the handle's stream while the dedicated stream still used it.
     Ok((launched.into_value_on(caller)?, caller.clone()))
 }
 
@@ -86,7 +86,7 @@ fn add_end_of_continuation(in_flight: &mut Vec<InFlight>, device: &Device) -> Re
         return Ok(());
     };
     let comm = part.comm.clone();
-    let end = comm.record_callback_end(device)?;
+    let end = comm.record_continuation_end(device)?;
     for part in in_flight.iter_mut() {
         part.is_covered = true;
     }

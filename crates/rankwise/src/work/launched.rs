@@ -24,7 +24,7 @@ pub(super) struct InFlight {
 #[derive(Clone)]
 pub(super) struct ContinuationStreams {
     /// The first choice, since it holds up neither the caller's kernels nor the next collective.
-    pub callback: Device,
+    pub dedicated: Device,
     /// The handle's stream. It is used for buffers that cannot follow another stream.
     pub caller: Device,
 }
@@ -54,7 +54,7 @@ impl Launched {
             outputs.push(part.output.take().expect(HAS_OUTPUT));
             in_flight.append(&mut part.in_flight);
             // A continuation of the whole runs on the first device that any part has.
-            let has_device = streams.as_ref().is_some_and(|streams| !streams.callback.is_host());
+            let has_device = streams.as_ref().is_some_and(|streams| !streams.dedicated.is_host());
             if !has_device && part.streams.is_some() {
                 streams = part.streams.take();
             }

@@ -46,7 +46,7 @@ pub(crate) fn submit(
             ..call.options.clone()
         },
         streams: ContinuationStreams {
-            callback: stream_or_caller(&comm.callback_stream),
+            dedicated: stream_or_caller(&comm.continuation_stream),
             caller: caller.clone(),
         },
     };

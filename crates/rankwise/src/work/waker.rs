@@ -23,7 +23,7 @@ pub(super) enum Condition {
     /// The device has passed all of these, or one of their groups has failed.
     Completed(Vec<WatchedEnd>),
     /// The root cause of this failure is known.
-    Diagnosed(GroupFailure),
+    Diagnosed(Box<GroupFailure>),
 }
 
 pub(super) struct WatchedEnd {

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::agreement::{CheckIn, Lateness, Members, SurvivorSearch, Survivors};
 use crate::config::timeouts::SHRINK_POLL_PERIOD;
-use crate::dump::ExitRecord;
+use crate::dump::DepartureRecord;
 use crate::state::{CallError, GroupState};
 use crate::store::{self, ShrinkKeys, WireError};
 
@@ -124,7 +124,8 @@ impl<'a> Attempt<'a> {
     fn check_store(&self) -> Result<()> {
         let Some(error) = self.old_group.job.store_failure() else { return Ok(()) };
         Err(error.clone().context(
-            "a shrink needs a store that outlives the lost ranks, as under `rankwise run` or in a file",
+            "a shrink needs a store that outlives the lost ranks, as under `rankwise run --keep-going` \
+             or in a file",
         ))
     }
 }
@@ -135,7 +136,7 @@ impl Members for Attempt<'_> {
     }
 
     fn has_left(&self, rank: usize) -> Result<bool> {
-        Ok(ExitRecord::read(self.store(), &self.old_group.info.name, rank)?.is_some())
+        Ok(DepartureRecord::read(self.store(), &self.old_group.info.name, rank)?.is_some())
     }
 
     fn check_in_of(&self, rank: usize) -> Result<Option<CheckIn>> {

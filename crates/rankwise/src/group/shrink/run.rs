@@ -79,8 +79,8 @@ impl GroupHandle {
     }
 
     fn check_shrinkable(&self) -> Result<()> {
-        self.check_derivable()?;
-        if self.owner.closer.monitor_guard().is_none() {
+        self.check_not_pytorch_job()?;
+        if self.owner.closer.was_destroyed() {
             let message = "the group was destroyed; shrink it before that";
             return Err(Error::new(ErrorKind::Destroyed, message));
         }

@@ -117,7 +117,7 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once
 fn the_first_error_and_the_first_root_cause_stand() {
     let mut lifecycle = after(&["connected"]);
     let effects = lifecycle.set_error(first("first"));
-    assert_eq!(effects, Effects { start_diagnosis: true, start_abort: true, log_and_dump: None });
+    assert_eq!(effects, Effects { wake_monitor: true, start_abort: true, log_and_dump: None });
     assert_eq!(lifecycle.set_error(first("second")), Effects::default());
     assert_eq!(lifecycle.failure(), Some(&error("first")));
 
@@ -149,7 +149,7 @@ fn an_error_on_standby_is_neither_diagnosed_nor_logged() {
 fn an_error_after_standby_is_diagnosed() {
     let mut lifecycle = Lifecycle::on_standby();
     lifecycle.leave_standby();
-    assert!(lifecycle.set_error(first("used")).start_diagnosis);
+    assert!(lifecycle.set_error(first("used")).wake_monitor);
     assert_eq!(phase_name(&lifecycle), "Failed");
 }
 

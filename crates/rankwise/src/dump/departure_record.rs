@@ -12,7 +12,7 @@ use crate::store::{self, GroupKeys};
 
 /// It stands in for the rank in later diagnosis rounds, and tells peers not to wait for the rank.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct ExitRecord {
+pub(crate) struct DepartureRecord {
     pub report: RankReport,
     /// The keys of this rank that the last member to leave must delete too.
     pub extra_keys: BTreeSet<String>,
@@ -20,17 +20,21 @@ pub(crate) struct ExitRecord {
     pub linked_peers: BTreeSet<usize>,
 }
 
-impl ExitRecord {
+impl DepartureRecord {
     pub fn write(group: &GroupState) -> Result<()> {
         let extra_keys = group.extra_keys.lock().clone();
         let linked_peers = group.linked_peers.lock().clone();
         let record = Self { report: RankReport::on_leaving(group), extra_keys, linked_peers };
-        store::write(group.job.store(), &group.info.keys().exit_record(group.info.rank), &record)
+        store::write(
+            group.job.store(),
+            &group.info.keys().departure_record(group.info.rank),
+            &record,
+        )
     }
 
     /// Returns `None` if `rank` of the group called `group` has not left it.
     pub fn read(store: &dyn Store, group: &str, rank: usize) -> Result<Option<Self>> {
-        store::read(store, &GroupKeys(group).exit_record(rank))
+        store::read(store, &GroupKeys(group).departure_record(rank))
     }
 
     /// The error for a peer that is waiting for this rank to join a subgroup or a link.

@@ -49,7 +49,10 @@ fn a_timeout_fires_while_a_continuation_is_blocked_in_the_driver() {
         let group = group_that_gets_stuck(&is_aborted);
         let work = start_sum(&group).then(move |_, _| {
             // A driver blocks like this when the stream is full, until the stuck kernel ends.
-            SimDevice::before_next_record(move || Ok(*is_aborted.wait()));
+            SimDevice::before_next_record(move || {
+                is_aborted.wait();
+                Ok(())
+            });
             Ok(())
         });
         assert_error(work.wait(), ErrorKind::Timeout, "all_reduce");

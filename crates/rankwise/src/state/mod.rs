@@ -1,6 +1,6 @@
 //! One rank's bookkeeping for one group: who is in it, what was called, and how it has ended.
 //!
-//! [`Lifecycle`](lifecycle::Lifecycle) is the state machine, and [`GroupState`] runs it. Nothing here
+//! [`Lifecycle`] is the state machine, and [`GroupState`] runs it. Nothing here
 //! holds the backend, a stream or a buffer, so any thread may keep a `GroupState` or drop the last one.
 
 mod call_error;

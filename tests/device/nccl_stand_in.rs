@@ -207,7 +207,7 @@ fn a_background_error_aborts_an_idle_group() {
     nccl.control::<extern "C" fn(c_int)>("stand_in_fail_in_background")(6);
     nccl.wait_for("abort");
     assert_eq!(
-        assert_error(group.check(), ErrorKind::PeerLost, "background").vendor_code(),
+        assert_error(group.check(), ErrorKind::PeerLost, "an asynchronous error").vendor_code(),
         Some(6)
     );
 }

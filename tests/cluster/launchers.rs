@@ -46,6 +46,13 @@ fn train_runs_under_each_launcher() {
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
+fn ranks_of_one_user_can_be_in_separate_pid_namespaces() {
+    let launcher = r#""$BIN/rankwise" run --ranks 2 -- unshare --pid --fork --mount-proc"#;
+    assert_trained(&run(&format!("{launcher} {TRAIN}")).succeeded());
+}
+
+#[test]
+#[ignore = "`just test-cluster` runs it"]
 fn two_jobs_at_once_never_join_each_other() {
     if is_rank() {
         let env = Env::read().unwrap();

@@ -186,29 +186,6 @@ fn a_busy_machine_is_no_fault() {
 }
 
 #[test]
-fn a_forked_child_that_drops_its_copy_of_a_group_is_no_fault() {
-    shm(2).run(|| {
-        let group = world();
-        // SAFETY: the child has only this thread, so it must not rely on what other threads held.
-        // It only drops the group and exits, and rankwise promises that this works after a fork.
-        match unsafe { libc::fork() } {
-            0 => {
-                drop(group);
-                std::process::exit(0);
-            }
-            child => {
-                let child = rustix::process::Pid::from_raw(child);
-                let ended = rustix::process::waitpid(child, rustix::process::WaitOptions::empty());
-                assert_eq!(ended.unwrap().unwrap().1.exit_status(), Some(0));
-            }
-        }
-        sleep_ms(300);
-        assert_eq!(sum(&group, 1), Ok(2));
-        assert_eq!(group.destroy(), Ok(()));
-    });
-}
-
-#[test]
 fn a_rank_that_exits_before_joining_is_blamed() {
     shm(3).run(|| {
         file_barrier("start");

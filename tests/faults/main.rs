@@ -4,8 +4,11 @@
 //! longer than a test may take, so a fault that only the timeout would catch fails the test.
 
 mod dumps;
+mod false_alarms;
+mod forks;
 mod harness;
 mod leaks;
+mod links;
 mod losses;
 mod mismatches;
 mod shrinks;

@@ -13,6 +13,9 @@ on_every_backend! {
     a_different_operation_is_blamed
     a_send_and_receive_that_differ_are_both_blamed
     a_different_uneven_count_blames_both_ends
+    a_rank_whose_uneven_counts_disagree_with_all_others_is_blamed_alone
+    a_different_checked_label_is_blamed
+    a_transfer_with_a_different_checked_label_blames_both_ends
     strict_mode_fails_the_mismatched_call_itself
     a_nan_in_an_input_is_blamed_on_its_rank
 }
@@ -108,6 +111,43 @@ fn a_different_uneven_count_blames_both_ends(make_ranks: MakeRanks) {
         &[0, 1],
         &["from rank 1 to rank 0", "i32[1]", "i32[2]"],
     );
+}
+
+fn a_rank_whose_uneven_counts_disagree_with_all_others_is_blamed_alone(make_ranks: MakeRanks) {
+    let usual: Call =
+        |group| group.gather_uneven(&buffer(group, &[1]), &mut buffer(group, &[0; 0]), &[], 1);
+    let odd: Call = |group| {
+        group.gather_uneven(&buffer(group, &[1; 2]), &mut buffer(group, &[0; 6]), &[2; 3], 1)
+    };
+    make_ranks(3).run(|| {
+        let group = world();
+        let result = if rank() == 1 { odd(&group) } else { usual(&group) };
+        let result = result.and_then(|()| group.destroy());
+        assert_blames(result, Mismatch, &[1], &["rank 1 disagrees with ranks 0,2"]);
+    });
+}
+
+fn a_different_checked_label_is_blamed(make_ranks: MakeRanks) {
+    let usual: Call = |group| sum_floats(&group.with_checked_label("loss"));
+    let odd: Call = |group| sum_floats(&group.with_checked_label("grad_norm"));
+    assert_mismatch(make_ranks(3), usual, odd, &[1], &["f32[4] \"loss\"", "f32[4] \"grad_norm\""]);
+}
+
+fn a_transfer_with_a_different_checked_label_blames_both_ends(make_ranks: MakeRanks) {
+    let usual: Call = |group| match rank() {
+        0 => group.with_checked_label("keys").send(&buffer(group, &[7_u32]), 1),
+        _ => Ok(()),
+    };
+    let odd: Call =
+        |group| group.with_checked_label("values").recv(&mut buffer(group, &[0_u32]), 0);
+    assert_mismatch(make_ranks(3), usual, odd, &[0, 1], &["u32[1] \"keys\"", "u32[1] \"values\""]);
+}
+
+#[test]
+fn an_unchecked_label_is_shown_in_a_mismatch() {
+    let usual: Call = |group| sum_floats(&group.with_label("usual"));
+    let odd: Call = |group| sum_integers(&group.with_label("odd"));
+    assert_mismatch(shm(3), usual, odd, &[1], &["f32[4] \"usual\"", "i32[4] \"odd\""]);
 }
 
 #[test]

@@ -31,6 +31,7 @@ on_shm_and_sim! {
     a_cancelled_future_still_takes_part
     continuations_run_in_order_on_the_callers_thread
     a_chain_starts_a_further_collective
+    a_long_chain_does_not_overflow_the_stack
     several_works_can_be_joined
     errors_and_panics_travel_down_the_chain
 }
@@ -144,6 +145,17 @@ mod cases {
         // only rank 0 has seen the first one complete.
         assert_eq!(start_sum(group, 100).wait().map(read_scalar), Ok(200));
         assert_eq!(chain.wait().map(read_scalar), Ok(8));
+    }
+
+    pub fn a_long_chain_does_not_overflow_the_stack(
+        group: &ProcessGroup<impl CommBackend>,
+        _: &Barrier,
+    ) {
+        let mut chain: rankwise::Chain<u32> = start_sum(group, 1).map(|_| 0).into();
+        for _ in 0..20_000 {
+            chain = chain.and_then(|count, _| Ok(Work::<u32>::ready(count + 1)));
+        }
+        assert_eq!(chain.wait(), Ok(20_000));
     }
 
     pub fn several_works_can_be_joined(group: &ProcessGroup<impl CommBackend>, _: &Barrier) {

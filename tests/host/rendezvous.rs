@@ -126,3 +126,32 @@ fn the_tcp_store_talks_with_pytorchs_both_ways() {
         assert!(python.join().unwrap().is_success());
     });
 }
+
+#[test]
+fn a_long_chain_of_derived_groups_keeps_a_name_that_fits_in_a_key() {
+    let server = TcpServer::bind("127.0.0.1:0").unwrap();
+    let store = Arc::new(TcpStore::connect(server.address(), DEADLINE).unwrap());
+    let mut group = builder(0, 1, store).build().unwrap();
+    // Each shrink waits 20 ms for other ranks, so most of the chain is made of subgroups.
+    for step in 0..3000 {
+        group = if step % 100 == 0 { group.shrink() } else { group.subgroup(&[0]) }.unwrap();
+    }
+    assert!(group.name().len() < 300 && group.name().starts_with("world/"), "{}", group.name());
+}
+
+#[test]
+fn two_threads_that_form_the_same_subgroup_at_once_are_told_so() {
+    let store = Arc::new(MemoryStore::new());
+    let [first, second] = build_concurrently([0, 1].map(|rank| builder(rank, 2, store.clone())));
+    let (first, second) = (first.unwrap(), second.unwrap());
+    std::thread::scope(|scope| {
+        let calls = [(); 2].map(|()| scope.spawn(|| first.subgroup(&[0, 1])));
+        rankwise_tests::wait_until(|| calls.iter().any(|call| call.is_finished()));
+        let _other_end = second.subgroup(&[0, 1]).unwrap();
+        let refusals: Vec<_> =
+            calls.into_iter().filter_map(|call| call.join().unwrap().err()).collect();
+        assert!(
+            matches!(&refusals[..], [one] if one.message().contains("another thread is forming"))
+        );
+    });
+}

@@ -1,18 +1,21 @@
 //! [`Deadline`], which tells a waiting backend when to give up.
 
 use std::fmt;
-use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use rankwise_util::Stopwatch;
 
 use crate::{Error, Result};
 
 /// A timeout, together with the group's other reasons to stop waiting, such as an abort.
 ///
 /// The timeout runs from the first [`check`](Self::check), so a call that never waits never reads the
-/// clock.
+/// clock. A long gap between two checks is taken for time in which the process was stopped, and only
+/// 0.25 to 2 seconds of it count.
 pub struct Deadline<'a> {
     timeout: Option<Duration>,
-    started: OnceLock<Instant>,
+    stopwatch: Mutex<Option<Stopwatch>>,
     interrupt: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
 }
 
@@ -20,7 +23,7 @@ impl<'a> Deadline<'a> {
     /// A deadline of `timeout`, or none.
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, started: OnceLock::new(), interrupt: None }
+        Self { timeout, stopwatch: Mutex::new(None), interrupt: None }
     }
 
     /// Also gives up as soon as `interrupt` returns an error.
@@ -42,8 +45,8 @@ impl<'a> Deadline<'a> {
             interrupt()?;
         }
         let Some(timeout) = self.timeout else { return Ok(()) };
-        let started = self.started.get_or_init(Instant::now);
-        if started.elapsed() >= timeout {
+        let mut stopwatch = self.stopwatch.lock().unwrap_or_else(PoisonError::into_inner);
+        if stopwatch.get_or_insert_with(|| Stopwatch::for_timeout(timeout)).read() >= timeout {
             return Err(Error::timed_out(timeout));
         }
         Ok(())

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, Result};
+use rankwise_util::Stopwatch;
 
 use crate::error::store_error;
 use crate::store::Store;
@@ -78,14 +79,14 @@ fn file_error(path: &Path, cause: &io::Error) -> Error {
 
 impl Log {
     fn lock_file(&self) -> io::Result<()> {
-        let start = Instant::now();
+        let mut stopwatch = Stopwatch::for_timeout(FILE_LOCK_TIMEOUT);
         loop {
             match self.file.try_lock() {
                 Ok(()) => return Ok(()),
                 Err(TryLockError::Error(cause)) => return Err(cause),
                 Err(TryLockError::WouldBlock) => {}
             }
-            if start.elapsed() >= FILE_LOCK_TIMEOUT {
+            if stopwatch.read() >= FILE_LOCK_TIMEOUT {
                 return Err(io::Error::other("another process keeps it locked"));
             }
             std::thread::sleep(FILE_LOCK_POLL_INTERVAL);

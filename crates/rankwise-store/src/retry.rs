@@ -1,16 +1,22 @@
 //! Retries with exponential backoff, for ranks that start before the store's host does.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::timeouts::{MAX_RETRY_INTERVAL, MIN_RETRY_INTERVAL, RETRY_WARNING_DELAY};
+use rankwise_util::Stopwatch;
+
+use crate::timeouts::{
+    CONNECT_TIMEOUT, MAX_RETRY_INTERVAL, MIN_RETRY_INTERVAL, RETRY_WARNING_DELAY,
+};
 
 /// Calls `attempt` until it succeeds. Once `timeout` has passed, the last error is returned.
 pub(crate) fn retry<T>(
     timeout: Duration,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    let start = Instant::now();
+    // One attempt may itself take as long as a connection may.
+    let mut stopwatch = Stopwatch::new(CONNECT_TIMEOUT.min(timeout / 2).max(MAX_RETRY_INTERVAL));
+    stopwatch.read();
     let mut interval = MIN_RETRY_INTERVAL;
     let mut warn_after = RETRY_WARNING_DELAY;
     loop {
@@ -18,10 +24,11 @@ pub(crate) fn retry<T>(
             Ok(value) => return Ok(value),
             Err(cause) => cause,
         };
-        if start.elapsed() >= timeout {
+        let elapsed = stopwatch.read();
+        if elapsed >= timeout {
             return Err(cause);
         }
-        if start.elapsed() >= warn_after {
+        if elapsed >= warn_after {
             tracing::warn!("still waiting for the store after {warn_after:?}: {cause}");
             warn_after *= 4;
         }

@@ -1,5 +1,6 @@
 //! Access control for Unix sockets.
 
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 /// Whether the process at the other end of `socket` runs as this process's effective user.
@@ -7,8 +8,15 @@ use std::os::unix::net::UnixStream;
 /// A socket in the abstract namespace has no file permissions, so any user can connect to it or take
 /// its name first. Both ends should therefore make this check.
 pub fn is_same_user(socket: &UnixStream) -> bool {
-    rustix::net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    // A peer in another PID namespace has the process id 0 here, which rustix's `UCred` cannot hold.
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+    let mut size = size_of::<libc::ucred>() as libc::socklen_t;
+    let value = (&raw mut peer).cast();
+    // SAFETY: the kernel writes at most `size` bytes to `value`, which points to a `ucred` of that size.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut size)
+    };
+    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }
 
 #[cfg(test)]

@@ -14,10 +14,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_util::Stopwatch;
 
 use super::launch_info::LaunchInfo;
 use crate::store::Store;
-use crate::timeouts::ATTEMPT_POLL_INTERVAL;
+use crate::timeouts::{ATTEMPT_POLL_INTERVAL, MAX_RETRY_INTERVAL};
 
 const ATTEMPT_COUNTER: &str = "rankwise-attempts/count";
 const TICKET_COUNTER: &str = "rankwise-attempts/tickets";
@@ -84,12 +85,19 @@ fn reply_to_tickets(store: &dyn Store, name: &str, peers: usize) -> Result<()> {
 
 fn request_name(store: &dyn Store, timeout: Duration) -> Result<String> {
     let ticket = store.add(TICKET_COUNTER, 1)?;
-    let Some(reply) = store.wait(&reply_key(ticket), timeout)? else {
-        let message = format!(
-            "timed out after {timeout:?} waiting for a rank that never joined; if it runs PyTorch, \
-             use Builder::join_pytorch"
-        );
-        return Err(Error::new(ErrorKind::Timeout, message).with_ranks([0]));
+    let mut stopwatch = Stopwatch::for_timeout(timeout);
+    let reply = loop {
+        let is_overdue = stopwatch.read() >= timeout;
+        if let Some(reply) = store.wait(&reply_key(ticket), MAX_RETRY_INTERVAL.min(timeout))? {
+            break reply;
+        }
+        if is_overdue {
+            let message = format!(
+                "timed out after {timeout:?} waiting for a rank that never joined; if it runs \
+                 PyTorch, use Builder::join_pytorch"
+            );
+            return Err(Error::new(ErrorKind::Timeout, message).with_ranks([0]));
+        }
     };
     let name = String::from_utf8_lossy(&reply).into_owned();
     store.add(&ack_counter(&name), 1)?;

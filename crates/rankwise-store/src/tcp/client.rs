@@ -17,13 +17,21 @@ use crate::timeouts::{CONNECT_TIMEOUT, MIN_REPLY_TIMEOUT};
 
 /// A client of a [`TcpServer`](crate::TcpServer), or of PyTorch's `TCPStore`.
 ///
-/// Keys are limited to 8 KiB and values to 8 MiB.
+/// Keys are limited to 8 KiB and values to 8 MiB. A connection that breaks is replaced. Only an `add`
+/// that is under way at that moment fails, since it may have been counted.
 #[derive(Debug)]
 pub struct TcpStore {
     address: SocketAddr,
     reply_timeout: Duration,
     /// A pool of connections. A wait occupies its connection, so concurrent calls each take their own.
     idle: Mutex<Vec<Connection>>,
+}
+
+/// What happens if a request is sent again, though the server has carried out the first one.
+#[derive(Clone, Copy, PartialEq)]
+enum Repeat {
+    IsHarmless,
+    CountsTwice,
 }
 
 impl TcpStore {
@@ -68,7 +76,7 @@ impl TcpStore {
     /// Increments PyTorch's count of workers. A Python process that hosts the store waits until all
     /// ranks have done so.
     pub(crate) fn register_as_pytorch_worker(&self) -> Result<()> {
-        self.call("", &[], |connection, _| {
+        self.call("", &[], Repeat::CountsTwice, |connection, _| {
             // Unlike a user's keys, this one has no leading slash.
             connection.send(&[Request::Add { key: b"init/", amount: 1 }])?;
             connection.read_i64()?;
@@ -82,26 +90,41 @@ impl TcpStore {
         &self,
         key: &str,
         values: &[&[u8]],
-        exchange: impl FnOnce(&mut Connection, &[u8]) -> io::Result<R>,
+        repeat: Repeat,
+        exchange: impl Fn(&mut Connection, &[u8]) -> io::Result<R>,
     ) -> Result<R> {
         // PyTorch's client puts a slash before every key.
         let key = format!("/{key}");
         if key.len() > MAX_KEY_BYTES || values.iter().any(|value| value.len() > MAX_VALUE_BYTES) {
             return Err(store_error("the TCP store takes keys up to 8 KiB and values up to 8 MiB"));
         }
-        let mut connection = self.take_connection().map_err(|cause| self.lost_error(&cause))?;
-        // After an error a reply may still be on its way, so the connection is dropped and not reused.
-        let result =
-            exchange(&mut connection, key.as_bytes()).map_err(|cause| self.lost_error(&cause))?;
-        self.idle.lock().push(connection);
-        Ok(result)
+        let attempt = || {
+            let mut connection = self.take_connection(repeat)?;
+            // After an error a reply may still be on its way, so the connection is not reused.
+            let result = exchange(&mut connection, key.as_bytes())?;
+            self.idle.lock().push(connection);
+            Ok(result)
+        };
+        let mut result: io::Result<R> = attempt();
+        // A server that is merely silent would only make the caller wait twice as long.
+        let has_broken = result.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::WouldBlock);
+        if has_broken && repeat == Repeat::IsHarmless {
+            // Whatever broke this connection has probably broken the others too.
+            self.idle.lock().clear();
+            result = attempt();
+        }
+        result.map_err(|cause| self.lost_error(&cause))
     }
 
-    fn take_connection(&self) -> io::Result<Connection> {
-        let idle = self.idle.lock().pop();
-        match idle {
-            Some(connection) => Ok(connection),
-            None => Connection::open(self.address, self.reply_timeout),
+    fn take_connection(&self, repeat: Repeat) -> io::Result<Connection> {
+        loop {
+            let Some(connection) = self.idle.lock().pop() else {
+                return Connection::open(self.address, self.reply_timeout);
+            };
+            // An idle connection is readable only if it has been closed or reset.
+            if repeat == Repeat::IsHarmless || !connection.poll_for_reply(Duration::ZERO)? {
+                return Ok(connection);
+            }
         }
     }
 
@@ -117,7 +140,7 @@ impl TcpStore {
 
 impl Store for TcpStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.call(key, &[value], |connection, key| {
+        self.call(key, &[value], Repeat::IsHarmless, |connection, key| {
             // `Set` has no reply. The reply to `Check` proves that the server has stored the value.
             connection.send(&[Request::Set { key, value }, Request::Check { keys: vec![key] }])?;
             connection.read_byte()?;
@@ -126,7 +149,7 @@ impl Store for TcpStore {
     }
 
     fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.call(key, &[], |connection, key| {
+        self.call(key, &[], Repeat::IsHarmless, |connection, key| {
             if !timeout.is_zero() {
                 connection.wait(key, timeout)?;
             }
@@ -143,21 +166,21 @@ impl Store for TcpStore {
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.call(key, &[], |connection, key| {
+        self.call(key, &[], Repeat::CountsTwice, |connection, key| {
             connection.send(&[Request::Add { key, amount }])?;
             connection.read_i64()
         })
     }
 
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.call(key, &[expected, desired], |connection, key| {
+        self.call(key, &[expected, desired], Repeat::IsHarmless, |connection, key| {
             connection.send(&[Request::CompareSet { key, expected, desired }])?;
             connection.read_blob()
         })
     }
 
     fn delete(&self, key: &str) -> Result<bool> {
-        self.call(key, &[], |connection, key| {
+        self.call(key, &[], Repeat::IsHarmless, |connection, key| {
             connection.send(&[Request::Delete { key }])?;
             Ok(connection.read_i64()? > 0)
         })
@@ -186,7 +209,16 @@ impl Connection {
         socket.set_read_timeout(Some(reply_timeout))?;
         socket.set_write_timeout(Some(reply_timeout))?;
         let mut connection = Self { socket: BufReader::with_capacity(1 << 10, socket) };
-        connection.send(&[Request::Validate { magic: MAGIC }])?;
+        // A proxy accepts a connection even while the server is down, so only a reply proves it is up.
+        connection
+            .send(&[Request::Validate { magic: MAGIC }, Request::Check { keys: vec![b"/"] }])?;
+        connection.read_byte().map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => io::Error::other(
+                "it closed the connection, as a proxy with no server behind it does, or the private \
+                 store of another user",
+            ),
+            _ => cause,
+        })?;
         Ok(connection)
     }
 

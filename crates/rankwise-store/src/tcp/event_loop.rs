@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token, Waker};
+use rankwise_util::log_thread;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -62,7 +63,7 @@ impl EventLoop {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => {
-                    tracing::error!("the store stopped: {error}");
+                    log_thread::submit(move || tracing::error!("the store stopped: {error}"));
                     return;
                 }
             }
@@ -101,13 +102,17 @@ impl EventLoop {
             match nonblocking(|| self.listener.accept()) {
                 Ok(Some((socket, address))) => {
                     if let Err(cause) = self.add_client(socket, address) {
-                        tracing::warn!("the store refused a client at {address}: {cause}");
+                        log_thread::submit(move || {
+                            tracing::warn!("the store refused a client at {address}: {cause}")
+                        });
                     }
                 }
                 Ok(None) => return Ok(Progress::Blocked),
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
                     raise_file_limit().inspect_err(|_| {
-                        tracing::warn!("the store is out of descriptors; raise `ulimit -Hn`");
+                        log_thread::submit(move || {
+                            tracing::warn!("the store is out of descriptors; raise `ulimit -Hn`")
+                        });
                     })?;
                 }
                 Err(cause) => return Err(cause),

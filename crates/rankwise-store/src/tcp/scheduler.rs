@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{ErrorKind, Read, Write};
 
+use rankwise_util::log_thread;
+
 use super::connection::{Connection, Progress};
 use super::limits::Limits;
 use super::service::{ClientId, Service};
@@ -91,7 +93,9 @@ impl<S: Read + Write> Scheduler<S> {
             Ok(progress) => progress,
             Err(error) => {
                 if error.kind() == ErrorKind::InvalidData {
-                    tracing::warn!("the store dropped a client that sent {error}");
+                    log_thread::submit(move || {
+                        tracing::warn!("the store dropped a client that sent {error}")
+                    });
                 }
                 self.remove(client);
                 Progress::Blocked
@@ -121,7 +125,9 @@ impl<S: Read + Write> Scheduler<S> {
             }
         }
         for client in stalled {
-            tracing::warn!("the store dropped a client that had stalled");
+            log_thread::submit(move || {
+                tracing::warn!("the store dropped a client that had stalled")
+            });
             self.remove(client);
         }
     }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use proptest::prelude::*;
 
 use super::fuzz::fuzz_server;
@@ -156,8 +158,13 @@ fn a_private_server_admits_one_user() {
         let server =
             TcpServer::start("127.0.0.1:0", Limits::DEFAULT, Some(AllowedUser { uid, lookup }))
                 .unwrap();
-        let store = TcpStore::connect(server.address(), LONG);
-        assert_eq!(store.and_then(|store| store.add("key", 1)).is_ok(), is_admitted);
+        // A client cannot tell a refusal from a proxy whose server is not up yet, so it retries.
+        match TcpStore::connect(server.address(), Duration::from_millis(100)) {
+            Ok(store) => assert!(is_admitted && store.add("key", 1) == Ok(1)),
+            Err(error) => {
+                assert!(!is_admitted && error.message().contains("another user"), "{error}")
+            }
+        }
     }
 }
 
@@ -259,4 +266,83 @@ proptest! {
     fn no_bytes_break_the_server(packets in prop::collection::vec(packet(), 0..40)) {
         fuzz_server(&packets.concat());
     }
+}
+
+/// A proxy in front of a server. It closes new connections at once until it is `is_up`.
+struct Proxy {
+    address: SocketAddr,
+    is_up: Arc<AtomicBool>,
+    clients: Arc<Mutex<Vec<TcpStream>>>,
+}
+
+impl Proxy {
+    fn start(server: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let proxy = Self { address, is_up: Arc::default(), clients: Arc::default() };
+        let is_up = Arc::clone(&proxy.is_up);
+        let clients = Arc::clone(&proxy.clients);
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                if is_up.load(Ordering::SeqCst) {
+                    let upstream = TcpStream::connect(server).unwrap();
+                    clients.lock().push(client.try_clone().unwrap());
+                    forward(&client, &upstream);
+                    forward(&upstream, &client);
+                }
+            }
+        });
+        proxy
+    }
+
+    fn break_connections(&self) {
+        for client in self.clients.lock().drain(..) {
+            client.shutdown(Shutdown::Both).unwrap();
+        }
+    }
+}
+
+fn forward(from: &TcpStream, to: &TcpStream) {
+    let mut from = from.try_clone().unwrap();
+    let mut to = to.try_clone().unwrap();
+    std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+}
+
+#[test]
+fn a_client_retries_while_a_proxy_closes_its_connections() {
+    let (server, _) = serve(Limits::DEFAULT);
+    let proxy = Proxy::start(server.address());
+    let store = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(200));
+            proxy.is_up.store(true, Ordering::SeqCst);
+        });
+        let store = TcpStore::connect(proxy.address, LONG).unwrap();
+        assert!(proxy.is_up.load(Ordering::SeqCst));
+        store
+    });
+    assert_eq!(store.add("count", 1), Ok(1));
+}
+
+#[test]
+fn every_request_works_after_the_connections_have_broken() {
+    let (server, direct) = serve(Limits::DEFAULT);
+    let proxy = Proxy::start(server.address());
+    proxy.is_up.store(true, Ordering::SeqCst);
+    let store = TcpStore::connect(proxy.address, LONG).unwrap();
+    let after_a_break = || {
+        proxy.break_connections();
+        &store
+    };
+    assert_eq!(after_a_break().set("key", b"one"), Ok(()));
+    assert_eq!(after_a_break().compare_set("key", b"one", b"two"), Ok(b"two".to_vec()));
+    assert_eq!(after_a_break().add("count", 1), Ok(1));
+    assert_eq!(after_a_break().delete("key"), Ok(true));
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| store.wait("late", LONG));
+        std::thread::sleep(Duration::from_millis(100));
+        proxy.break_connections();
+        direct.set("late", b"here").unwrap();
+        assert_eq!(waiter.join().unwrap(), Ok(Some(b"here".to_vec())));
+    });
 }

@@ -183,7 +183,7 @@ impl FirstGroup {
             id: joined.id,
             rank,
             size,
-            rank_zero_hosts_store: rank_zero.is_some_and(|record| record.hosts_store),
+            store_host: rank_zero.filter(|record| record.hosts_store).map(|record| record.process),
             pytorch: None,
         })
     }
@@ -207,7 +207,7 @@ impl FirstGroup {
             id: 0,
             rank: self.rank_source.rank(),
             size,
-            rank_zero_hosts_store: false,
+            store_host: None,
             pytorch: Some(PyTorchStore(self.open_store(settings.timeout)?)),
         })
     }

@@ -26,6 +26,10 @@ pub(crate) const WARN_AFTER: Duration = Duration::from_secs(30);
 /// How often the watchdog looks at each group, and so how late it may notice a timeout.
 pub(crate) const WATCHDOG_PERIOD: Duration = Duration::from_millis(50);
 
+/// A longer gap between two of those looks means that the process was stopped, and the rest of the gap
+/// counts towards no timeout.
+pub(crate) const MAX_WATCHDOG_GAP: Duration = Duration::from_millis(250);
+
 /// How far past its timeout the watchdog lets a call stay inside the backend. A backend that checks
 /// its own deadline then fails first, and its error says more than the watchdog's.
 pub(crate) const BACKEND_DEADLINE_GRACE: Duration = Duration::from_millis(200);
@@ -43,6 +47,7 @@ pub(crate) const MIN_WAKER_PAUSE: Duration = Duration::from_micros(20);
 pub(crate) const MAX_WAKER_PAUSE: Duration = Duration::from_millis(1);
 
 assert_ascending!(WATCHDOG_PERIOD, BACKEND_DEADLINE_GRACE, WARN_AFTER, DEFAULT_TIMEOUT);
+assert_ascending!(WATCHDOG_PERIOD, MAX_WATCHDOG_GAP);
 assert_ascending!(MIN_WAKER_PAUSE, MAX_WAKER_PAUSE);
 
 // The store and heartbeats
@@ -73,6 +78,9 @@ pub(crate) const HEARTBEATS_PER_TIMEOUT: u32 = 12;
 /// The longest time between heartbeats. A frozen rank is then found close to the timeout after it froze.
 pub(crate) const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
+/// After a longer silence of the store, the watchdog looks whether its host's process has ended. Scaled.
+pub(crate) const USUAL_STORE_SILENCE: Duration = Duration::from_millis(500);
+
 /// A rank that hosts the store keeps it up this long after a failed rendezvous, so that the others
 /// can read the reason. Scaled.
 pub(crate) const FAILED_RENDEZVOUS_LINGER: Duration = Duration::from_secs(1);
@@ -82,6 +90,7 @@ pub(crate) const FAILED_RENDEZVOUS_LINGER: Duration = Duration::from_secs(1);
 pub(crate) const SHRINK_POLL_PERIOD: Duration = Duration::from_millis(20);
 
 assert_ascending!(MIN_MONITOR_PAUSE, LIVENESS_PERIOD, STORE_POLL_PERIOD, MIN_HEARTBEAT_TIMEOUT);
+assert_ascending!(STORE_POLL_PERIOD, USUAL_STORE_SILENCE);
 assert_ascending!(STORE_POLL_PERIOD, FAILED_RENDEZVOUS_LINGER);
 
 // The desync check
@@ -139,6 +148,9 @@ pub(crate) const STORE_HOST_LINGER: Duration = Duration::from_secs(4);
 /// How long a rank that leaves its job waits for its monitor to tell the others. Scaled.
 pub(crate) const LEAVE_TIMEOUT: Duration = Duration::from_millis(4500);
 
+/// How long it then waits for its last warnings to be written.
+pub(crate) const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
+
 /// How long dropping a group or a link waits for it to close. The manual promises this. Scaled.
 pub(crate) const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -155,5 +167,6 @@ pub(crate) const TEARDOWN_POLL_PERIOD: Duration = Duration::from_millis(2);
 assert_ascending!(COMM_DROP_TIMEOUT, FREE_TIMEOUT, DROP_TIMEOUT);
 assert_ascending!(ABORT_TIMEOUT, DROP_TIMEOUT);
 assert_ascending!(DESTROY_TIMEOUT, DROP_TIMEOUT);
-assert_ascending!(STORE_HOST_LINGER, LEAVE_TIMEOUT, DROP_TIMEOUT);
+assert_ascending!(STORE_HOST_LINGER, LEAVE_TIMEOUT);
+assert_ascending!(LEAVE_TIMEOUT.saturating_add(LOG_FLUSH_TIMEOUT), DROP_TIMEOUT);
 assert_ascending!(EXIT_IDLE_TIMEOUT.saturating_add(EXIT_DESTROY_TIMEOUT), LEAVE_TIMEOUT);

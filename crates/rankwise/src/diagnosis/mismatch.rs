@@ -1,6 +1,6 @@
 //! Finds the first call that the ranks disagree about, and shows it as a table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use rankwise_backend::{Error, ErrorKind, RankList};
 use rankwise_util::strict_plurality;
@@ -35,9 +35,44 @@ fn among_collectives(evidence: &Evidence<'_>) -> Option<Error> {
     Some(mismatch_error(evidence.group, &format!("operation {number}"), &ends, number))
 }
 
+/// The first transfer or uneven part that its sender and its receiver disagree about.
+struct PairMismatch<'a> {
+    noun: &'static str,
+    number: u64,
+    /// The sender's, and then the receiver's.
+    ends: [ChannelEnd<'a>; 2],
+}
+
+impl PairMismatch<'_> {
+    fn ranks(&self) -> [usize; 2] {
+        [self.ends[0].rank, self.ends[1].rank]
+    }
+}
+
 fn between_two_ranks(evidence: &Evidence<'_>) -> Option<Error> {
+    let pairs = pair_mismatches(evidence);
+    let first = pairs.first()?;
+    let [sender, receiver] = first.ranks();
+    let place = format!("{} {} from rank {sender} to rank {receiver}", first.noun, first.number);
+    let error = mismatch_error(evidence.group, &place, &first.ends, first.number);
+
+    // One pair cannot tell which of the two is wrong. But if one rank is in every pair, and disagrees
+    // with several peers, then it is that rank.
+    let is_in_every_pair = |rank: &usize| pairs.iter().all(|pair| pair.ranks().contains(rank));
+    let common: Vec<_> = first.ranks().into_iter().filter(is_in_every_pair).collect();
+    let [culprit] = common[..] else { return Some(error) };
+    let peers: BTreeSet<_> =
+        pairs.iter().flat_map(PairMismatch::ranks).filter(|&rank| rank != culprit).collect();
+    let peers = Vec::from_iter(peers);
+    let message =
+        format!("{}\n  rank {culprit} disagrees with {}", error.message(), RankList(&peers));
+    Some(Error::new(ErrorKind::Mismatch, message).with_ranks([culprit]))
+}
+
+fn pair_mismatches<'a>(evidence: &Evidence<'a>) -> Vec<PairMismatch<'a>> {
     let by_group_rank: HashMap<_, _> =
         evidence.group_dumps().map(|dump| (dump.rank, dump)).collect();
+    let mut pairs = Vec::new();
     for sender in evidence.group_dumps() {
         for sent in &sender.channels {
             let (noun, peer) = match sent.channel {
@@ -51,13 +86,11 @@ fn between_two_ranks(evidence: &Evidence<'_>) -> Option<Error> {
             };
             let ends = [ChannelEnd { rank: sender.job_rank(), calls: sent }, received];
             if let Some(number) = first_difference(&ends) {
-                let place =
-                    format!("{noun} {number} from rank {} to rank {}", ends[0].rank, ends[1].rank);
-                return Some(mismatch_error(evidence.group, &place, &ends, number));
+                pairs.push(PairMismatch { noun, number, ends });
             }
         }
     }
-    None
+    pairs
 }
 
 fn end_of(dump: &GroupDump, channel: Channel) -> Option<ChannelEnd<'_>> {

@@ -6,6 +6,7 @@ use super::Evidence;
 use super::mismatch::find_mismatch;
 use super::stall::find_stall;
 use crate::record::GroupDump;
+use crate::util::error::left_after;
 
 /// The result of diagnosing a failure in a running job.
 pub(crate) struct RootCause {
@@ -25,6 +26,7 @@ pub(crate) fn find_root_cause(evidence: &Evidence<'_>, symptom: Error) -> RootCa
     if let Some(mismatch) = find_mismatch(evidence) {
         return RootCause { error: mismatch, groups };
     }
+    let primary = pass_blame_on(evidence, primary);
     let Some(stall) = find_stall(evidence) else { return RootCause { error: primary, groups } };
 
     let message = format!("{}{}", primary.message(), stall.details);
@@ -41,6 +43,18 @@ pub(crate) fn find_root_cause(evidence: &Evidence<'_>, symptom: Error) -> RootCa
     }
     groups.extend(stall.deadlocked_groups);
     RootCause { error, groups }
+}
+
+/// A rank that closes a link because of another failure looks aborted or lost to its peer's backend.
+fn pass_blame_on(evidence: &Evidence<'_>, error: Error) -> Error {
+    let (ErrorKind::Aborted | ErrorKind::PeerLost, &[rank]) = (error.kind(), error.ranks()) else {
+        return error;
+    };
+    let dump = evidence.group_dumps().find(|dump| dump.job_rank() == rank);
+    match dump.and_then(|dump| dump.left_after.as_ref()) {
+        Some(reason) => left_after(rank, &reason.to_error()),
+        None => error,
+    }
 }
 
 /// What went wrong in a group, according to its stored dumps: the first call that the ranks disagree

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::RankReport;
 use crate::state::GroupState;
 use crate::store::{self, GroupKeys};
+use crate::util::error::left_after;
 
 /// It stands in for the rank in later diagnosis rounds, and tells peers not to wait for the rank.
 #[derive(Serialize, Deserialize)]
@@ -45,8 +46,6 @@ impl DepartureRecord {
             let message = format!("a rank left group {:?} without joining", dump.group);
             return Error::new(ErrorKind::PeerLost, message).with_ranks([rank]);
         };
-        let reason = reason.to_error();
-        let message = format!("rank {rank} left after this: {}", reason.message());
-        Error::new(ErrorKind::PeerLost, message).with_ranks(reason.ranks().iter().copied())
+        left_after(rank, &reason.to_error())
     }
 }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rankwise_backend::{Dump, Error, Result};
+use rankwise_util::ProcessLocal;
 
 use super::{full_dump, torch};
 use crate::config::timeouts::BACKEND_DUMP_TIMEOUT;
 use crate::state::{GroupInfo, GroupRegistry, GroupState};
 use crate::util::error::invalid_config;
-use crate::util::process_local::ProcessLocal;
 use crate::util::{hash, thread};
 
 /// File systems allow 255 bytes in a name, and the rank and the hash need some of them.
@@ -23,6 +23,7 @@ static WRITE_LOCK: ProcessLocal<Mutex<()>> = ProcessLocal::new();
 
 /// Writes the dumps of all this rank's groups, and returns the path of the one for `group`.
 pub(crate) fn save_dumps(group: &Arc<GroupState>) -> Result<PathBuf> {
+    group.check_not_inherited()?;
     let Some(folder) = &group.job.settings.dump_dir else {
         return Err(invalid_config(
             "dumps have nowhere to go; set RANKWISE_DUMP_DIR or Builder::dump_dir",
@@ -60,7 +61,7 @@ fn file_name(group: &GroupInfo) -> String {
     let mut stem = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
     stem.truncate(MAX_GROUP_NAME_IN_FILE_NAME);
     if stem != group.name {
-        let hash = group.name.bytes().fold(0, |hash, byte| hash::mix(hash, byte.into()));
+        let hash = hash::of_text(&group.name);
         stem += &format!(".{:08x}", hash >> 32);
     }
     format!("rank-{}.{stem}.json", group.job_rank())

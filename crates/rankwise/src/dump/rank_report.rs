@@ -6,6 +6,7 @@ use super::snapshot::dump_from;
 use crate::config::limits::MAX_RANKS;
 use crate::record::GroupDump;
 use crate::state::GroupState;
+use crate::store::WireError;
 
 /// One rank's report on one group: its unfinished operations, and the two before them.
 #[derive(Serialize, Deserialize)]
@@ -50,6 +51,10 @@ impl RankReport {
     pub(super) fn on_leaving(group: &GroupState) -> Self {
         let mut report = Self::new(group, Detail::Calls);
         report.dump.is_closed = true;
+        // A link that has failed on standby was never destroyed, so it has not noted a reason.
+        if group.lifecycle().is_on_standby() && report.dump.left_after.is_none() {
+            report.dump.left_after = group.reason_to_leave().as_ref().map(WireError::from);
+        }
         report
     }
 

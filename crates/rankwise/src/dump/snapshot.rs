@@ -121,7 +121,12 @@ fn collectives_from_recorder(group: &GroupState, last: Option<&Record>) -> Chann
         && last.summary.is_collective()
         && last.number_in_channel == count
     {
-        dump.calls.push(CallDump::new(last.fingerprint, last.summary.to_string(), last.location));
+        dump.calls.push(CallDump::new(
+            last.fingerprint,
+            last.summary.to_string(),
+            last.label.as_deref(),
+            last.location,
+        ));
         dump.latest.push(0);
     }
     dump

@@ -41,6 +41,7 @@ impl Communicator {
 
     /// Whether `end` is complete. It does not block.
     pub fn poll(&self, end: &CompletionEvent) -> CallResult<bool> {
+        self.state.check_not_inherited()?;
         let Some(sequence) = end.sequence else { return self.poll_continuation(end) };
         if self.has_succeeded(sequence)? {
             return Ok(true);

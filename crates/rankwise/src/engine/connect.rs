@@ -87,8 +87,8 @@ impl<'a> ConnectWatch<'a> {
 
     fn find_reason(&self) -> Result<()> {
         let state = self.state;
-        state.check_not_ended_unexplained()?;
         (self.interrupt)()?;
+        state.check_not_ended_unexplained()?;
         if self.last_store_read.lock().elapsed() < state.job.poll_rate().period() {
             return Ok(());
         }

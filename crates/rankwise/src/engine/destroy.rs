@@ -9,7 +9,7 @@ use super::Communicator;
 use crate::config::timeouts::{
     DESTROY_TIMEOUT, EXIT_DESTROY_TIMEOUT, EXIT_IDLE_TIMEOUT, TEARDOWN_POLL_PERIOD,
 };
-use crate::op::{Call, CallOptions, Summary};
+use crate::op::{Call, CallOptions, Label, Summary};
 use crate::record::NewRecord;
 use crate::state::{CallError, CallResult};
 use crate::util::panic::catch_backend_panic;
@@ -52,7 +52,7 @@ impl Communicator {
         let options = CallOptions {
             device: self.context.device.clone(),
             timeout: Some(self.state.job.poll_rate().scale(EXIT_DESTROY_TIMEOUT)),
-            label: Some("at exit".into()),
+            label: Some(Label::unchecked("at exit".into())),
             location: None,
         };
         // A device's libraries may be shutting down by now.

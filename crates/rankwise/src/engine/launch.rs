@@ -12,7 +12,7 @@
 //! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
 use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Op, Result, Stream};
@@ -22,7 +22,7 @@ use super::dispatch::Dispatcher;
 use super::{Communicator, LaunchOutcome, OperationEnd, nan};
 use crate::config::timeouts::WATCHDOG_PERIOD;
 use crate::op::{Call, Request, Summary, ValidatedOp, fingerprint};
-use crate::record::{LoggedCall, NewRecord};
+use crate::record::NewRecord;
 use crate::state::{CallError, CallResult};
 use crate::util::panic::catch_backend_panic;
 use crate::util::sync::MutexGuard;
@@ -62,11 +62,17 @@ impl Communicator {
         request: &mut dyn Request,
         mut use_op: impl FnMut(&ValidatedOp<'_>) -> CallResult<()>,
     ) -> CallResult<()> {
+        // Even borrowing a buffer may call the driver, which a forked child must not.
+        self.state.check_not_inherited()?;
         let mut was_used = false;
         let mut use_error = None;
         let borrow_result = request.with_validated(&self.rank_info, &mut |op| {
             was_used = true;
-            if let Err(error) = use_op(op) {
+            let result = match call.label_hash() {
+                None => use_op(op),
+                Some(label_hash) => op.with_label_hash(label_hash, &mut use_op),
+            };
+            if let Err(error) = result {
                 use_error = Some(error);
             }
         });
@@ -121,15 +127,15 @@ impl Communicator {
         try_lock: impl Fn(Duration) -> Option<G>,
     ) -> CallResult<G> {
         let timeout = self.state.job.settings.timeout;
-        let start = Instant::now();
+        let deadline = Deadline::new(Some(timeout));
         loop {
             self.check_usable()?;
             if let Some(guard) = try_lock(WATCHDOG_PERIOD) {
                 return Ok(guard);
             }
-            if start.elapsed() >= timeout {
+            if let Err(error) = deadline.check() {
                 let activity = "a wait for another thread's launch or replay";
-                return Err(self.fail_during(activity, Error::timed_out(timeout)));
+                return Err(self.fail_during(activity, error));
             }
         }
     }
@@ -290,12 +296,11 @@ impl<'a> LaunchGuard<'a> {
             state.wait_for_room_in_call_log();
         }
         let packed = summary.pack();
-        let fingerprint = fingerprint::of_op(op, packed);
+        let fingerprint = fingerprint::of_op(op, packed, call.label_hash());
         let number_in_channel = if let Op::Transfers(transfers) = op {
-            state.call_log.add_transfers(transfers, call.composite, call.location)
+            state.call_log.add_transfers(transfers, call)
         } else {
-            let logged = LoggedCall { fingerprint, summary: packed, location: call.location };
-            state.call_log.add_collective(op, logged);
+            state.call_log.add_collective(op, packed, fingerprint, call);
             state.recorder.count_collective()
         };
         let record = NewRecord { summary: packed, fingerprint, number_in_channel, call };
@@ -387,7 +392,7 @@ impl<'a> LaunchGuard<'a> {
         state.recorder.mark_returned(op.sequence, op.needs_end_time.load(Ordering::Relaxed));
         let Err(error) = result else { return Ok(()) };
         if error.kind() == ErrorKind::Mismatch && op.is_collective {
-            state.wait_for_other_ranks_calls();
+            state.wait_for_other_ranks_calls(op.op.kind());
         }
         Err(self.comm.fail_operation(op.sequence, error))
     }

@@ -6,10 +6,13 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rankwise_backend::Error;
+use rankwise_util::Stopwatch;
 
 use super::Communicator;
 use super::device_queue::DeviceQueue;
-use crate::config::timeouts::{BACKEND_DEADLINE_GRACE, WARN_AFTER, WATCHDOG_PERIOD};
+use crate::config::timeouts::{
+    BACKEND_DEADLINE_GRACE, MAX_WATCHDOG_GAP, WARN_AFTER, WATCHDOG_PERIOD,
+};
 use crate::util::log;
 use crate::util::poller::Polled;
 
@@ -18,26 +21,30 @@ pub(crate) struct CommWatchdog {
     /// [`OwnedComm`](super::OwnedComm) ensures that an upgrade of this is never the last reference.
     comm: Weak<Communicator>,
     /// Times the call that is inside the backend.
-    running_call: Stopwatch,
+    running_call: OperationTimer,
     /// Times the oldest operation on the device. Its time starts when those before it are over.
-    oldest_queued: Stopwatch,
+    oldest_queued: OperationTimer,
     /// The sequence number of the latest operation that got a warning.
     last_warned: u64,
 }
 
 /// Measures for how long the watchdog has seen the same operation.
-#[derive(Default)]
-struct Stopwatch {
+struct OperationTimer {
     sequence: u64,
-    started: Option<Instant>,
+    stopwatch: Stopwatch,
 }
 
-impl Stopwatch {
+impl OperationTimer {
+    fn new() -> Self {
+        Self { sequence: 0, stopwatch: Stopwatch::new(MAX_WATCHDOG_GAP) }
+    }
+
     fn elapsed(&mut self, sequence: u64, now: Instant) -> Duration {
         if sequence != self.sequence {
-            *self = Self { sequence, started: None };
+            self.sequence = sequence;
+            self.stopwatch.reset();
         }
-        now - *self.started.get_or_insert(now)
+        self.stopwatch.read_at(now)
     }
 }
 
@@ -64,8 +71,8 @@ impl CommWatchdog {
     pub fn new(comm: Weak<Communicator>) -> Self {
         Self {
             comm,
-            running_call: Stopwatch::default(),
-            oldest_queued: Stopwatch::default(),
+            running_call: OperationTimer::new(),
+            oldest_queued: OperationTimer::new(),
             last_warned: 0,
         }
     }

@@ -50,7 +50,13 @@ impl GroupHandle {
                 call.scratch(DType::U8, len)?
             };
             call.run(&mut InPlace::new(Collective::Broadcast { root }, &mut data))?;
-            call.download(&data)
+            if group.rank != root {
+                return call.download(&data);
+            }
+            // The root frees its copy before it makes the one that it returns.
+            call.guard.synchronize()?;
+            drop(data);
+            Ok(bytes.to_vec())
         })
     }
 

@@ -10,6 +10,7 @@ use crate::engine::OwnedComm;
 use crate::monitor::MonitorGuard;
 use crate::op::{Call, CallOptions};
 use crate::state::{ErrorOrigin, GroupState};
+use crate::util::fork::OwningProcess;
 use crate::util::thread;
 
 /// Dropping this destroys the communicators on another thread, and waits [`DROP_TIMEOUT`] for that at
@@ -24,7 +25,7 @@ pub(super) struct Closer {
     /// The closing thread drops this first. A group puts its links here.
     drop_first: Mutex<Option<Box<dyn Send>>>,
     /// The process that made the communicators.
-    process: u32,
+    process: OwningProcess,
 }
 
 impl Closer {
@@ -38,7 +39,7 @@ impl Closer {
             options,
             monitor_guard: Mutex::new(monitor_guard),
             drop_first: Mutex::default(),
-            process: std::process::id(),
+            process: OwningProcess::current(),
         }
     }
 
@@ -67,7 +68,7 @@ impl Closer {
 
     /// Whether a panic is unwinding this thread, in the process that the communicators belong to.
     pub fn is_dropped_by_panic(&self) -> bool {
-        std::thread::panicking() && self.process == std::process::id()
+        std::thread::panicking() && self.process.is_current()
     }
 }
 
@@ -90,7 +91,7 @@ impl Drop for Closer {
             options: self.options.clone(),
             monitor_guard: self.monitor_guard.get_mut().take(),
         };
-        if self.process != std::process::id() {
+        if !self.process.is_current() {
             // A forked child shares its parent's memory segments and sockets, and must not close them.
             return std::mem::forget(closing);
         }

@@ -109,7 +109,16 @@ impl GroupHandle {
         self.check_not_pytorch_job().map_err(add_context)?;
         self.check_members(ranks).map_err(add_context)?;
         self.check_not_ended()?;
-        self.derive(&name_of_ranks(ranks), ranks, &|init| self.comm.context.backend.create(init))
+        let name = name_of_ranks(ranks);
+        if !self.owner.forming_subgroups.lock().insert(name.clone()) {
+            return Err(add_context(invalid_argument(format!(
+                "another thread is forming a subgroup of {name} now, and the other ranks could not \
+                 tell the two apart; form them one after the other"
+            ))));
+        }
+        let subgroup = self.derive(&name, ranks, &|init| self.comm.context.backend.create(init));
+        self.owner.forming_subgroups.lock().remove(&name);
+        subgroup
     }
 
     /// No group or link can be made from a group that has joined a PyTorch job.
@@ -149,7 +158,7 @@ impl GroupHandle {
     ) -> Result<Self> {
         let parent = &self.comm.state;
         let store = parent.job.store();
-        let name = format!("{}/{name}", parent.info.name);
+        let name = parent.info.name_of_child(name);
         let members: Vec<_> = ranks.iter().map(|&rank| parent.info.members[rank]).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != parent.info.rank).count();
         let interrupt = || self.check_not_ended();

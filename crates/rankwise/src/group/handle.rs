@@ -83,6 +83,7 @@ impl GroupHandle {
     #[track_caller]
     pub(super) fn replay(&self, queue_graph: QueueGraph<'_>) -> Result<()> {
         let call = self.options.call();
+        self.comm.state.check_not_inherited()?;
         if self.options.device.is_capturing() {
             let error = invalid_argument("the stream is capturing; end the capture first");
             return Err(call.add_context("replay", error));
@@ -106,6 +107,9 @@ impl GroupHandle {
 
     #[track_caller]
     pub(super) fn abort(&self, reason: &dyn fmt::Display) {
+        if !self.comm.state.owning_process.is_current() {
+            return;
+        }
         let info = &self.comm.state.info;
         let location = self.options.call().location;
         let message = format!(
@@ -126,7 +130,8 @@ impl GroupHandle {
 
     pub(super) fn dump(&self) -> GroupDump {
         let state = &self.comm.state;
-        let backend_dump = state.control.upgrade().and_then(|control| control.backend_dump());
+        let control = state.control.upgrade().filter(|_| state.owning_process.is_current());
+        let backend_dump = control.and_then(|control| control.backend_dump());
         full_dump(state, backend_dump)
     }
 }

@@ -3,7 +3,6 @@
 //! This is the first task in the direction's host queue, so every transfer waits behind it.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use rankwise_backend::{DType, Deadline, Error, ErrorKind, Result};
 
@@ -20,20 +19,15 @@ use crate::util::panic::catch_backend_panic;
 pub(super) const SENDER: usize = 0;
 pub(super) const RECEIVER: usize = 1;
 
-/// A direction's first transfer. The peer may take any time to make its end before that, since nothing
-/// is waiting for it.
-pub(super) struct FirstUse {
-    pub issued: Instant,
-    pub timeout: Option<Duration>,
-}
-
 pub(super) struct ConnectTask {
     pub comm: Arc<OwnedComm>,
     /// The group that made the link.
     pub parent: Arc<GroupState>,
     /// The peer's rank in that group.
     pub peer: usize,
-    pub first_use: Arc<OnceLock<FirstUse>>,
+    /// The deadline of the direction's first transfer. The peer may take any time to make its end
+    /// before that, since nothing is waiting for it.
+    pub first_use: Arc<OnceLock<Deadline<'static>>>,
     pub options: CallOptions,
 }
 
@@ -66,15 +60,12 @@ impl ConnectTask {
     }
 
     fn check_still_wanted(&self) -> Result<()> {
-        if let Some(&FirstUse { issued, timeout: Some(timeout) }) = self.first_use.get()
-            && issued.elapsed() >= timeout
-        {
-            return Err(Error::timed_out(timeout));
+        if let Some(deadline) = self.first_use.get() {
+            deadline.check()?;
         }
-        match self.comm.state.check_not_ended_unexplained() {
-            Err(error) if error.kind() == ErrorKind::Destroyed => {
-                Err(Error::new(ErrorKind::Destroyed, "the link was closed"))
-            }
+        let state = &self.comm.state;
+        match state.check_not_ended_unexplained() {
+            Err(error) if error.kind() == ErrorKind::Destroyed => Err(state.closed_link_error()),
             result => result,
         }
     }

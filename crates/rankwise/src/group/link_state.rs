@@ -1,12 +1,11 @@
 //! What all handles of one link own together: a communicator of two ranks for each direction.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
-use rankwise_backend::{Error, Result};
+use rankwise_backend::{Deadline, Error, Result};
 
 use super::closer::Closer;
-use super::link_connect::{ConnectTask, FirstUse, RECEIVER, SENDER};
+use super::link_connect::{ConnectTask, RECEIVER, SENDER};
 use crate::engine::{CommConfig, OwnedComm};
 use crate::memory::Device;
 use crate::monitor::MonitorGuard;
@@ -63,6 +62,7 @@ impl LinkState {
 
     /// Waits for all transfers so far. `device` has the stream of the caller's handle.
     pub fn synchronize(&self, device: &Device) -> Result<()> {
+        self.outgoing.comm.state.check_not_inherited()?;
         for direction in self.directions() {
             if direction.is_used() {
                 direction.comm.synchronize_and_release(device)?;
@@ -85,14 +85,14 @@ impl LinkState {
 /// One direction of a link. It is on standby until its first transfer; see [`Lifecycle`].
 pub(super) struct LinkDirection {
     comm: Arc<OwnedComm>,
-    first_use: Arc<OnceLock<FirstUse>>,
+    first_use: Arc<OnceLock<Deadline<'static>>>,
 }
 
 impl LinkDirection {
     /// `from` and `to` are ranks of the parent group.
     fn new(parent: &OwnedComm, from: usize, to: usize) -> Result<Self> {
         let info = &parent.state.info;
-        let name = format!("{}/link {from} to {to}", info.name);
+        let name = info.name_of_child(format_args!("link {from} to {to}"));
         parent.state.delete_with_group(rendezvous_round_key(&name));
         let config = CommConfig {
             name,
@@ -132,8 +132,7 @@ impl LinkDirection {
         // A call with bad arguments changes nothing, so it must not end the standby either.
         if !self.is_used() && self.comm.with_validated(call, request, |_| Ok(())).is_ok() {
             self.comm.state.leave_standby();
-            let timeout = call.options.timeout;
-            self.first_use.get_or_init(|| FirstUse { issued: Instant::now(), timeout });
+            self.first_use.get_or_init(|| Deadline::new(call.options.timeout));
         }
     }
 }

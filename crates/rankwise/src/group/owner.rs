@@ -1,6 +1,6 @@
 //! What all handles of one group own together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -20,6 +20,8 @@ pub(super) struct GroupOwner {
     state: Arc<GroupState>,
     /// By peer. Links close in that order, since closing one may wait for the peer to do the same.
     links: Mutex<BTreeMap<usize, Arc<LinkState>>>,
+    /// The rank lists for which a call of `subgroup` is under way.
+    pub forming_subgroups: Mutex<BTreeSet<String>>,
     /// How many attempts this rank has made to shrink the group.
     pub shrink_attempts: AtomicU64,
     /// Whether the other ranks have shrunk the group without this one.
@@ -36,6 +38,7 @@ impl GroupOwner {
         Self {
             state: Arc::clone(&comm.state),
             links: Mutex::default(),
+            forming_subgroups: Mutex::default(),
             shrink_attempts: AtomicU64::new(0),
             is_excluded: AtomicBool::new(false),
             closer: Closer::new(vec![comm], options, monitor_guard),
@@ -48,6 +51,7 @@ impl GroupOwner {
         peer: usize,
         connect: impl FnOnce() -> Result<LinkState>,
     ) -> Result<Arc<LinkState>> {
+        self.state.check_not_inherited()?;
         let mut links = self.links.lock();
         // This is checked under the lock, so a concurrent `fail` either is seen here or finds the link.
         if let Err(error) = self.state.check_not_ended() {
@@ -68,6 +72,7 @@ impl GroupOwner {
 
     /// Destroys the links and then the group, even if one fails. The group's own error goes first.
     pub fn destroy(&self, call: &Call<'_>) -> Result<()> {
+        self.state.check_not_inherited()?;
         let link_results: Vec<_> = self.links().iter().map(|link| link.destroy(call)).collect();
         self.closer.destroy(call)?;
         link_results.into_iter().collect()
@@ -87,7 +92,7 @@ impl Drop for GroupOwner {
         if self.closer.is_dropped_by_panic() {
             self.fail(&panic_error(&self.state));
         }
-        let links = std::mem::take(&mut *self.links.lock());
+        let links = std::mem::take(self.links.get_mut());
         self.closer.drop_first(Box::new(links));
     }
 }

@@ -12,6 +12,7 @@ use rankwise_backend::{AnyBackend, BackendInfo, CommBackend, Result};
 use super::GroupHandle;
 use crate::dump::save_dumps;
 use crate::memory::Device;
+use crate::op::Label;
 use crate::record::GroupDump;
 
 /// One rank's handle to a group of ranks that communicate.
@@ -77,11 +78,31 @@ impl<B: CommBackend> ProcessGroup<B> {
         group
     }
 
-    /// A handle whose calls carry `label` in errors and dumps.
+    /// A handle whose calls carry `label` in errors and dumps. It may differ between ranks, and replaces
+    /// any label that this handle has.
     #[must_use]
     pub fn with_label(&self, label: impl Into<Arc<str>>) -> Self {
         let mut group = self.clone();
-        group.handle.options.label = Some(label.into());
+        group.handle.options.label = Some(Label::unchecked(label.into()));
+        group
+    }
+
+    /// Like [`with_label`](Self::with_label), but the ranks of a call must all give it the same label,
+    /// or they get [`Mismatch`](crate::ErrorKind::Mismatch). That tells apart calls of one type and size.
+    ///
+    /// ```
+    /// use rankwise::{Device, ErrorKind, ReduceOp};
+    ///
+    /// let result = rankwise::local(2, |_| Ok(Device::host()), |group| {
+    ///     let name = ["loss", "grad_norm"][group.rank()];
+    ///     group.with_checked_label(name).all_reduce(&mut [1.0_f32], ReduceOp::Sum)
+    /// });
+    /// assert_eq!(result.unwrap_err().kind(), ErrorKind::Mismatch);
+    /// ```
+    #[must_use]
+    pub fn with_checked_label(&self, label: impl Into<Arc<str>>) -> Self {
+        let mut group = self.clone();
+        group.handle.options.label = Some(Label::checked(label.into()));
         group
     }
 

@@ -7,12 +7,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::Store;
+use rankwise_util::log_thread;
 
 use super::PyTorchStore;
-use crate::config::timeouts::LEAVE_TIMEOUT;
+use crate::config::timeouts::{LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT};
 use crate::config::{PollRate, Settings};
 use crate::store::JobKeys;
 use crate::util::clock;
+use crate::util::process::Process;
 use crate::util::wait_flag::WaitFlag;
 
 /// The facts that are fixed when a rank joins.
@@ -26,8 +28,8 @@ pub(crate) struct JobInfo {
     pub id: u64,
     pub rank: usize,
     pub size: usize,
-    /// Whether the store lives in rank 0's process, and so ends with it.
-    pub rank_zero_hosts_store: bool,
+    /// Rank 0's process, if the store lives in it and so ends with it.
+    pub store_host: Option<Process>,
     /// Set if the other ranks are PyTorch's. `store` is then private to this rank, and no monitor runs.
     pub pytorch: Option<PyTorchStore>,
 }
@@ -64,6 +66,7 @@ pub(crate) struct JobState {
     /// Cuts the monitor's pause short.
     pub monitor_wakeup: WaitFlag,
     monitor_stop: OnceLock<MonitorStop>,
+    has_store_host_left: AtomicBool,
     is_leaving: AtomicBool,
     has_left: WaitFlag,
 }
@@ -77,6 +80,7 @@ impl JobState {
             recent_failure: Mutex::default(),
             monitor_wakeup: WaitFlag::default(),
             monitor_stop: OnceLock::new(),
+            has_store_host_left: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
             has_left: WaitFlag::default(),
         }
@@ -154,6 +158,15 @@ impl JobState {
         self.monitor_stop.get()?.store_failure.as_ref()
     }
 
+    pub fn mark_store_host_left(&self) {
+        self.has_store_host_left.store(true, Ordering::Relaxed);
+    }
+
+    /// If so, the store may end at any time, and that is no failure.
+    pub fn has_store_host_left(&self) -> bool {
+        self.has_store_host_left.load(Ordering::Relaxed)
+    }
+
     /// Asks the monitor to tell the other ranks that this one has finished, and then to stop.
     pub fn start_leaving(&self) {
         self.is_leaving.store(true, Ordering::Release);
@@ -170,5 +183,7 @@ impl JobState {
 
     pub fn wait_until_left(&self) {
         self.has_left.wait(self.poll_rate().scale(LEAVE_TIMEOUT));
+        // The process may exit next, and its last warnings should not be lost.
+        log_thread::flush(LOG_FLUSH_TIMEOUT);
     }
 }

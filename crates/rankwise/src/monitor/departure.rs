@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_backend::Result;
 
 use super::event_log::{EventLog, JobEvent};
 use super::heartbeat::Heartbeat;
@@ -18,8 +18,7 @@ pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> 
     let info = &group.info;
     // A link connects on its worker thread, which may not get to tell the peer before the process exits.
     if group.lifecycle().is_on_standby() {
-        let error = Error::new(ErrorKind::PeerLost, "a rank left before the link had connected");
-        let error = WireError::from(&error.with_ranks([info.job_rank()]));
+        let error = WireError::from(&group.closed_link_error());
         store::propose(job.store(), &info.keys().connect_error(), &error)?;
     }
     DepartureRecord::write(group)?;
@@ -36,7 +35,7 @@ pub(super) fn leave_job(
     log: &mut EventLog<'_>,
     heartbeat: &mut Heartbeat<'_>,
 ) -> Result<()> {
-    let hosts_store = job.info.rank == 0 && job.info.rank_zero_hosts_store;
+    let hosts_store = job.info.rank == 0 && job.info.store_host.is_some();
     if hosts_store {
         announce_end_of_store(log)?;
     }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rankwise_backend::BackendInfo;
+use rankwise_util::{ProcessLocal, log_thread};
 
-use crate::config::timeouts::LEAVE_TIMEOUT;
+use crate::config::timeouts::{LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT};
 use crate::state::GroupRegistry;
-use crate::util::process_local::ProcessLocal;
 use crate::util::thread;
 
 /// The backends, each with its library, after which the handler has been registered.
@@ -35,6 +35,7 @@ extern "C" fn at_exit() {
         if let Some(timeout) = timeouts.max() {
             let _ = thread::run_with_timeout("exit", timeout, move || leave_jobs(jobs));
         }
+        log_thread::flush(LOG_FLUSH_TIMEOUT);
     });
 }
 

@@ -9,6 +9,7 @@ use rankwise_backend::Result;
 use super::silence::Silence;
 use crate::config::timeouts::{HEARTBEATS_PER_TIMEOUT, MAX_HEARTBEAT_PERIOD};
 use crate::job::JobState;
+use crate::util::hash;
 
 const LEFT_MARK: &[u8] = b"left";
 
@@ -19,6 +20,14 @@ pub(super) struct LatestHeartbeat(Option<Vec<u8>>);
 impl LatestHeartbeat {
     pub fn read(job: &JobState, rank: usize) -> Result<Self> {
         job.store().get(&job.keys().heartbeat(rank)).map(Self)
+    }
+
+    /// Sends a heartbeat for `rank`, unless it has sent one itself since this was read.
+    pub fn renew_for(&self, job: &JobState, rank: usize) -> Result<()> {
+        let latest = self.0.as_deref().unwrap_or_default();
+        let renewed = format!("held {}", hash::nonce());
+        job.store().compare_set(&job.keys().heartbeat(rank), latest, renewed.as_bytes())?;
+        Ok(())
     }
 
     /// Whether the rank has left the job in good order.

@@ -4,6 +4,9 @@
 //! finds a frozen or remote rank within the heartbeat timeout. Each also looks in `/proc` for the
 //! processes of both its neighbours, which finds a killed rank at once if it is on the same machine
 //! and in the same container.
+//!
+//! A neighbour that sees a debugger holding a rank sends heartbeats for it, so that nobody counts it as
+//! frozen.
 
 use std::time::Instant;
 
@@ -15,6 +18,7 @@ use super::silence::Silence;
 use crate::config::timeouts::LIVENESS_PERIOD;
 use crate::job::JobState;
 use crate::rendezvous::RankRecord;
+use crate::util::log;
 use crate::util::process::Process;
 
 pub(super) struct Liveness<'a> {
@@ -107,6 +111,12 @@ struct Neighbour {
     process: Option<Process>,
     last_heartbeat: LatestHeartbeat,
     silence: Silence,
+    debugger_hold: Option<DebuggerHold>,
+}
+
+struct DebuggerHold {
+    since: Instant,
+    has_warned: bool,
 }
 
 enum Status {
@@ -126,6 +136,7 @@ impl Neighbour {
             process: record.map(|record| record.process),
             last_heartbeat: LatestHeartbeat::default(),
             silence: Silence::new(&job.settings),
+            debugger_hold: None,
         })
     }
 
@@ -136,6 +147,7 @@ impl Neighbour {
         // The process is checked before the heartbeat is read, since a rank marks its heartbeat as left
         // before it exits. In the other order, a rank that did both in between would seem killed.
         let has_ended = self.process.as_ref().is_some_and(|process| process.has_ended(own_process));
+        self.stand_in_if_debugged(job, own_process)?;
         if side == Side::Previous && !has_ended {
             return Ok(Status::Alive);
         }
@@ -159,6 +171,28 @@ impl Neighbour {
         Ok(Status::Alive)
     }
 
+    fn stand_in_if_debugged(&mut self, job: &JobState, own_process: &Process) -> Result<()> {
+        let Some(process) =
+            self.process.as_ref().filter(|one| one.is_held_by_debugger(own_process))
+        else {
+            self.debugger_hold = None;
+            return Ok(());
+        };
+        let hold = self
+            .debugger_hold
+            .get_or_insert(DebuggerHold { since: Instant::now(), has_warned: false });
+        // A tracer such as strace holds a process too, but only for moments.
+        if hold.since.elapsed() < job.settings.heartbeat_timeout / 4 {
+            return Ok(());
+        }
+        if !hold.has_warned {
+            hold.has_warned = true;
+            log::warn(job.info.rank, debugger_warning(self.rank, process));
+        }
+        let heartbeat = LatestHeartbeat::read(job, self.rank)?;
+        if heartbeat.has_left() { Ok(()) } else { heartbeat.renew_for(job, self.rank) }
+    }
+
     fn lost(&self, what_happened: &str) -> Status {
         let how = match &self.process {
             Some(process) => format!("{process} {what_happened}"),
@@ -166,4 +200,8 @@ impl Neighbour {
         };
         Status::Lost { how }
     }
+}
+
+pub(super) fn debugger_warning(rank: usize, process: &Process) -> String {
+    format!("a debugger holds rank {rank} ({process}); waiting for it until the calls time out")
 }

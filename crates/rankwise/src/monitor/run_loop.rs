@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise_backend::{Error, Result};
+use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::__private::blame;
 
 use super::departure;
@@ -44,8 +44,6 @@ struct Monitor<'a> {
     desync_checks: HashMap<GroupId, DesyncCheck>,
     /// By group name. They are kept, since one can arrive before this rank has made its end of a link.
     root_causes: HashMap<String, Error>,
-    /// If so, the store may end at any time, and that is no failure.
-    has_store_host_left: bool,
 }
 
 impl<'a> Monitor<'a> {
@@ -60,7 +58,6 @@ impl<'a> Monitor<'a> {
             diagnosis_rounds: DiagnosisRounds::new(job),
             desync_checks: HashMap::new(),
             root_causes: HashMap::new(),
-            has_store_host_left: false,
         }
     }
 
@@ -86,7 +83,7 @@ impl<'a> Monitor<'a> {
                         pause = shortest_pause;
                     }
                 }
-                Err(_) if self.has_store_host_left || is_leaving => return Ok(()),
+                Err(_) if self.job.has_store_host_left() || is_leaving => return Ok(()),
                 Err(error) => {
                     failed_ticks += 1;
                     if failed_ticks == MAX_FAILED_TICKS {
@@ -145,7 +142,7 @@ impl<'a> Monitor<'a> {
     fn handle(&mut self, LogEntry { number, event }: LogEntry) -> Result<()> {
         match event {
             JobEvent::RankLost(lost) => self.job.mark_lost(lost.rank, lost.how),
-            JobEvent::StoreHostLeft => self.has_store_host_left = true,
+            JobEvent::StoreHostLeft => self.job.mark_store_host_left(),
             JobEvent::DiagnosisRequest(request) => self.diagnosis_rounds.answer(number, request)?,
             JobEvent::Warning { group, text } => {
                 self.diagnosis_rounds.close_unless_for_failure(&group);
@@ -171,13 +168,14 @@ impl<'a> Monitor<'a> {
     /// Fails `group` if the event log has given a reason to.
     fn apply_known_failures(&mut self, group: &Arc<GroupState>) {
         let lifecycle = group.lifecycle();
-        if lifecycle.has_ended() && !lifecycle.needs_diagnosis() {
+        if lifecycle.is_destroyed() || lifecycle.root_cause().is_some() {
             return;
         }
         let info = &group.info;
         let own_cause = self.root_causes.get(&info.name);
         let parents_cause =
             info.ancestry.fails_with.as_ref().and_then(|name| self.root_causes.get(name));
+        let parents_cause = parents_cause.filter(|cause| concerns_link(cause, &info.members));
         if let Some(root_cause) = own_cause.or(parents_cause) {
             group.set_root_cause(root_cause);
         } else if let Err(loss) = self.job.check_none_lost(&info.members) {
@@ -209,6 +207,14 @@ impl<'a> Monitor<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a group's failure is that of its link between `ends` too. An abort is meant for the whole
+/// group, but another rank's fault leaves the link alone.
+fn concerns_link(root_cause: &Error, ends: &[usize]) -> bool {
+    root_cause.kind() == ErrorKind::Aborted
+        || root_cause.ranks().is_empty()
+        || root_cause.ranks().iter().any(|rank| ends.contains(rank))
 }
 
 /// Puts the group's name, and this rank's oldest unfinished call in it, before the message of `error`.

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rankwise_util::Stopwatch;
+
 use crate::config::Settings;
 use crate::config::timeouts::MAX_HEARTBEAT_PERIOD;
 
@@ -9,10 +11,7 @@ use crate::config::timeouts::MAX_HEARTBEAT_PERIOD;
 /// stopped and continued as a whole, raises no alarm.
 #[derive(Debug)]
 pub(super) struct Silence {
-    total: Duration,
-    last_check: Option<Instant>,
-    /// A longer gap between two checks means that the observer was not running.
-    max_gap: Duration,
+    stopwatch: Stopwatch,
     /// A little under the heartbeat timeout, which leaves time to tell the other ranks within it.
     limit: Duration,
 }
@@ -22,25 +21,22 @@ impl Silence {
         let timeout = settings.heartbeat_timeout;
         let margin = MAX_HEARTBEAT_PERIOD.max(3 * settings.poll_rate.period());
         Self {
-            total: Duration::ZERO,
-            last_check: None,
-            max_gap: margin.min(timeout / 4),
+            stopwatch: Stopwatch::new(margin.min(timeout / 4)),
             limit: timeout - margin.min(timeout / 5),
         }
     }
 
     pub fn reset(&mut self) {
-        self.total = Duration::ZERO;
-        self.last_check = None;
+        self.stopwatch.reset();
+    }
+
+    pub fn duration(&mut self) -> Duration {
+        self.stopwatch.read()
     }
 
     /// Adds the time since the last check, and returns whether the silence has lasted too long.
     pub fn check(&mut self, now: Instant) -> bool {
-        if let Some(last_check) = self.last_check {
-            self.total += (now - last_check).min(self.max_gap);
-        }
-        self.last_check = Some(now);
-        self.total >= self.limit
+        self.stopwatch.read_at(now) >= self.limit
     }
 }
 

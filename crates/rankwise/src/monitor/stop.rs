@@ -7,12 +7,16 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind};
 
+use super::liveness::debugger_warning;
 use super::silence::Silence;
-use crate::config::timeouts::{LEAVE_TIMEOUT, TEARDOWN_POLL_PERIOD, WATCHDOG_PERIOD};
+use crate::config::timeouts::{
+    LEAVE_TIMEOUT, TEARDOWN_POLL_PERIOD, USUAL_STORE_SILENCE, WATCHDOG_PERIOD,
+};
 use crate::job::JobState;
 use crate::state::GroupRegistry;
 use crate::util::poller::Polled;
-use crate::util::thread;
+use crate::util::process::Process;
+use crate::util::{log, thread};
 
 /// A `store_failure` fails every group. After this, each rank reports the errors that it meets itself,
 /// without a diagnosis. Only the first call's `store_failure` counts.
@@ -38,7 +42,7 @@ pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
 }
 
 fn blame_store_host(job: &JobState, error: Error) -> Error {
-    if job.info.rank_zero_hosts_store {
+    if job.info.store_host.is_some() {
         error.context("the store's host, rank 0, has died, frozen or been cut off").with_ranks([0])
     } else {
         error.context("the store's host has died, frozen or been cut off")
@@ -53,31 +57,65 @@ pub(super) struct StoreWatchdog {
     /// The monitor thread owns it, so it is gone once that thread has stopped.
     store_silence: Weak<Mutex<Silence>>,
     heartbeat_timeout: Duration,
+    own_rank: usize,
+    own_process: Process,
+    /// The store's process, if that is rank 0's.
+    host: Option<Process>,
+    /// How long the store may be silent before its host's process is looked at.
+    usual_silence: Duration,
+    has_warned: bool,
 }
 
 impl StoreWatchdog {
     pub fn new(registry: &Arc<GroupRegistry>, store_silence: &Arc<Mutex<Silence>>) -> Self {
+        let job = &registry.job;
         Self {
             registry: Arc::downgrade(registry),
             store_silence: Arc::downgrade(store_silence),
-            heartbeat_timeout: registry.job.settings.heartbeat_timeout,
+            heartbeat_timeout: job.settings.heartbeat_timeout,
+            own_rank: job.info.rank,
+            own_process: Process::current(),
+            host: job.info.store_host.clone(),
+            usual_silence: job.poll_rate().scale(USUAL_STORE_SILENCE),
+            has_warned: false,
         }
+    }
+
+    /// Why the store counts as failed, if it does.
+    fn find_failure(&mut self, silence: &Mutex<Silence>) -> Option<String> {
+        let is_too_long = silence.lock().check(Instant::now());
+        if !is_too_long && silence.lock().duration() < self.usual_silence {
+            return None;
+        }
+        if let Some(host) = &self.host {
+            // A child that the host has forked keeps its sockets open, so no request fails.
+            if host.has_ended(&self.own_process) {
+                return Some(format!("{host} has ended"));
+            }
+            if is_too_long && host.is_held_by_debugger(&self.own_process) {
+                if !self.has_warned {
+                    self.has_warned = true;
+                    log::warn(self.own_rank, debugger_warning(0, host));
+                }
+                silence.lock().reset();
+                return None;
+            }
+        }
+        let timeout = self.heartbeat_timeout;
+        is_too_long.then(|| format!("no answer within the heartbeat timeout of {timeout:?}"))
     }
 }
 
 impl Polled for StoreWatchdog {
     fn poll(&mut self) -> ControlFlow<()> {
         let Some(silence) = self.store_silence.upgrade() else { return ControlFlow::Break(()) };
-        if !silence.lock().check(Instant::now()) {
-            return ControlFlow::Continue(());
-        }
-        let message =
-            format!("no answer within the heartbeat timeout of {:?}", self.heartbeat_timeout);
+        let Some(message) = self.find_failure(&silence) else { return ControlFlow::Continue(()) };
         let registry = self.registry.clone();
         let spawned = thread::spawn("close", move || {
-            if let Some(registry) = registry.upgrade() {
-                stop(&registry, Some(Error::new(ErrorKind::Store, message)));
-            }
+            let Some(registry) = registry.upgrade() else { return };
+            // A host that has finished in good order may take its store with it.
+            let has_finished = registry.job.has_store_host_left();
+            stop(&registry, (!has_finished).then(|| Error::new(ErrorKind::Store, message)));
         });
         if spawned.is_ok() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }

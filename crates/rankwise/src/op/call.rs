@@ -8,6 +8,7 @@ use rankwise_backend::Error;
 
 use super::Composite;
 use crate::memory::Device;
+use crate::util::hash;
 
 /// What a handle applies to every call that is made through it.
 #[derive(Clone, Debug)]
@@ -15,9 +16,27 @@ pub(crate) struct CallOptions {
     /// The group's device, with the stream that calls are ordered on.
     pub device: Device,
     pub timeout: Option<Duration>,
-    pub label: Option<Arc<str>>,
+    pub label: Option<Label>,
     /// Replaces the caller's source line, for libraries that call on a user's behalf.
     pub location: Option<&'static Location<'static>>,
+}
+
+/// The application's name for a call.
+#[derive(Clone, Debug)]
+pub(crate) struct Label {
+    pub text: Arc<str>,
+    /// Set for a checked label. It goes into the call's fingerprints.
+    pub hash: Option<u64>,
+}
+
+impl Label {
+    pub fn unchecked(text: Arc<str>) -> Self {
+        Self { text, hash: None }
+    }
+
+    pub fn checked(text: Arc<str>) -> Self {
+        Self { hash: Some(hash::of_text(&text)), text }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +58,16 @@ impl CallOptions {
 }
 
 impl Call<'_> {
+    #[inline]
+    pub fn label_text(&self) -> Option<&Arc<str>> {
+        Some(&self.options.label.as_ref()?.text)
+    }
+
+    #[inline]
+    pub fn label_hash(&self) -> Option<u64> {
+        self.options.label.as_ref()?.hash
+    }
+
     /// Puts the method's name and the call's source line before the message of `error`.
     #[cold]
     pub fn add_context(&self, method: &str, error: Error) -> Error {

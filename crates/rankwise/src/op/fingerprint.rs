@@ -11,8 +11,11 @@ use crate::util::hash::mix;
 pub(crate) const NO_COLLECTIVE: u64 = 0;
 
 #[inline]
-pub(crate) fn of_op(op: &Op<'_>, summary: PackedSummary) -> u64 {
-    let hash = mix(0, summary.fields);
+pub(crate) fn of_op(op: &Op<'_>, summary: PackedSummary, label_hash: Option<u64>) -> u64 {
+    let mut hash = mix(0, summary.fields);
+    if let Some(label_hash) = label_hash {
+        hash = mix(hash, label_hash);
+    }
     if let Op::AllGather { parts: Parts::Uneven(counts), .. }
     | Op::ReduceScatter { parts: Parts::Uneven(counts), .. } = op
     {

@@ -10,7 +10,7 @@ mod summary;
 mod transfers;
 
 pub use self::batch::{Batch, RecvFrom, SendTo};
-pub(crate) use self::call::{Call, CallOptions};
+pub(crate) use self::call::{Call, CallOptions, Label};
 pub(crate) use self::collective::{Collective, Counts};
 pub(crate) use self::rank_info::RankInfo;
 pub(crate) use self::request::{Barrier, InPlace, IntoBuffers, OutOfPlace, Request, ValidatedOp};

@@ -8,6 +8,7 @@ use rankwise_backend::{Op, RawBuffer, Result, Stream};
 use super::{Collective, RankInfo};
 use crate::memory::{Buffer, BufferMut, Device, Memory};
 use crate::util::error::invalid_argument;
+use crate::util::hash;
 
 /// An operation that keeps every rule of [`Op`], over buffers that are borrowed for `'a`.
 ///
@@ -28,6 +29,21 @@ impl<'a> ValidatedOp<'a> {
     #[inline]
     pub fn owner_streams(&self) -> impl Iterator<Item = Stream> {
         self.owner_streams.iter().flatten().copied()
+    }
+
+    /// Calls `use_op` with this operation, after mixing a checked label into its transfers' fingerprints.
+    #[cold]
+    pub fn with_label_hash<R>(
+        &self,
+        label_hash: u64,
+        use_op: impl FnOnce(&ValidatedOp<'_>) -> R,
+    ) -> R {
+        let Op::Transfers(transfers) = self.op else { return use_op(self) };
+        let mut labelled = transfers.to_vec();
+        for transfer in &mut labelled {
+            transfer.fingerprint = hash::mix(transfer.fingerprint, label_hash);
+        }
+        use_op(&ValidatedOp { op: Op::Transfers(&labelled), owner_streams: self.owner_streams })
     }
 
     /// One of its buffers that is not empty, if it has any.

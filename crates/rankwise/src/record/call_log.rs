@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CallDump, Channel, ChannelDump};
 use crate::op::fingerprint::{self, NO_COLLECTIVE};
-use crate::op::{Composite, PackedSummary, Shape, Summary};
+use crate::op::{Call, PackedSummary, Shape, Summary};
 use crate::util::hash::mix;
 
 /// How many calls a channel keeps while they wait for the desync check.
@@ -47,14 +48,22 @@ pub(crate) enum Comparison {
 }
 
 /// What the log keeps of a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct LoggedCall {
-    pub fingerprint: u64,
-    pub summary: PackedSummary,
-    pub location: &'static Location<'static>,
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct LoggedCall {
+    fingerprint: u64,
+    summary: PackedSummary,
+    location: &'static Location<'static>,
+    label: Option<Arc<str>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl LoggedCall {
+    #[inline]
+    fn new(summary: PackedSummary, fingerprint: u64, call: &Call<'_>) -> Self {
+        Self { fingerprint, summary, location: call.location, label: call.label_text().cloned() }
+    }
+}
+
+#[derive(Debug)]
 struct Entry {
     call: LoggedCall,
     /// The channel's running hash after this call.
@@ -120,26 +129,29 @@ impl CallLog {
 
     /// Logs a collective.
     #[inline]
-    pub fn add_collective(&self, op: &Op<'_>, call: LoggedCall) {
+    pub fn add_collective(
+        &self,
+        op: &Op<'_>,
+        summary: PackedSummary,
+        fingerprint: u64,
+        call: &Call<'_>,
+    ) {
         // Without the check, the flight recorder has all that is needed to explain a mismatch.
         if self.has_desync_check {
-            self.append(&mut self.channels.lock().collectives, call, None);
+            let logged = LoggedCall::new(summary, fingerprint, call);
+            self.append(&mut self.channels.lock().collectives, logged, None);
         }
         if matches!(
             op.kind(),
             OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven
         ) {
-            self.add_uneven_parts(op, call.location);
+            self.add_uneven_parts(op, call);
         }
     }
 
     /// Logs each transfer in its own channel, and returns the last one's number there.
-    pub fn add_transfers(
-        &self,
-        transfers: &[Transfer],
-        composite: Option<Composite>,
-        location: &'static Location<'static>,
-    ) -> u64 {
+    pub fn add_transfers(&self, transfers: &[Transfer], call: &Call<'_>) -> u64 {
+        let composite = call.composite;
         let mut channels = self.channels.lock();
         let mut number = 0;
         for &Transfer { direction, peer, buffer, fingerprint, .. } in transfers {
@@ -149,26 +161,24 @@ impl CallLog {
             let summary =
                 Summary::Transfer { direction, peer, shape: Shape::of(buffer), composite };
             let log = channels.get(Channel::transfers(direction, peer));
-            self.append(log, LoggedCall { fingerprint, summary: summary.pack(), location }, None);
+            self.append(log, LoggedCall::new(summary.pack(), fingerprint, call), None);
             number = log.head.count;
         }
         number
     }
 
     /// Logs the counts that only two ranks know, as if each part were a transfer between them.
-    fn add_uneven_parts(&self, op: &Op<'_>, location: &'static Location<'static>) {
+    fn add_uneven_parts(&self, op: &Op<'_>, call: &Call<'_>) {
         let mut channels = self.channels.lock();
         let mut add_part = |direction, peer, part: RawBuffer| {
             if peer == self.rank {
                 return;
             }
             let shape = Shape::of(part);
-            let call = LoggedCall {
-                fingerprint: fingerprint::of_transfer(part, NO_COLLECTIVE),
-                summary: Summary::Transfer { direction, peer, shape, composite: None }.pack(),
-                location,
-            };
-            self.append(channels.get(Channel::parts(direction, peer)), call, Some(op.kind()));
+            let summary = Summary::Transfer { direction, peer, shape, composite: None }.pack();
+            let logged =
+                LoggedCall::new(summary, fingerprint::of_transfer(part, NO_COLLECTIVE), call);
+            self.append(channels.get(Channel::parts(direction, peer)), logged, Some(op.kind()));
         };
         let mut add_all_parts = |direction, buffer, parts: Parts<'_>| {
             for (peer, part) in parts.split(buffer, self.size).enumerate() {
@@ -260,7 +270,7 @@ impl ChannelLog {
             ChannelDump { channel, count: self.head.count, latest: Vec::new(), calls: Vec::new() };
         let mut indices = HashMap::new();
         for entry in &self.entries {
-            let index = *indices.entry(entry.call).or_insert(dump.calls.len());
+            let index = *indices.entry(&entry.call).or_insert(dump.calls.len());
             if index == dump.calls.len() {
                 dump.calls.push(entry.dump());
             }
@@ -276,6 +286,6 @@ impl Entry {
         if let Some(summary) = self.call.summary.unpack() {
             text += &summary.to_string();
         }
-        CallDump::new(self.call.fingerprint, text, self.call.location)
+        CallDump::new(self.call.fingerprint, text, self.call.label.as_deref(), self.call.location)
     }
 }

@@ -107,14 +107,22 @@ impl ChannelDump {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CallDump {
     pub fingerprint: String,
-    /// Such as `all_reduce(sum) f32[1024]`.
+    /// Such as `all_reduce(sum) f32[1024]`, followed by its label if it has one.
     pub call: String,
     /// The source file and line.
     pub site: String,
 }
 
 impl CallDump {
-    pub fn new(fingerprint: u64, call: String, location: &Location<'_>) -> Self {
+    pub fn new(
+        fingerprint: u64,
+        mut call: String,
+        label: Option<&str>,
+        location: &Location<'_>,
+    ) -> Self {
+        if let Some(label) = label {
+            call += &format!(" {label:?}");
+        }
         let site = format!("{}:{}", location.file(), location.line());
         Self { fingerprint: format!("{fingerprint:016x}"), call, site }
     }

@@ -8,7 +8,7 @@ mod channel;
 mod group_dump;
 mod recorder;
 
-pub(crate) use self::call_log::{CallLog, Comparison, Head, LoggedCall};
+pub(crate) use self::call_log::{CallLog, Comparison, Head};
 pub(crate) use self::channel::{CallDump, Channel, ChannelDump, Position};
 pub(crate) use self::group_dump::{DUMP_VERSION, OwnFailure};
 pub use self::group_dump::{GroupDump, OperationDump, OperationState};

@@ -123,7 +123,7 @@ impl FlightRecorder {
     pub fn begin(&self, new: NewRecord<'_>) -> u64 {
         let sequence = self.last_begun.load(Relaxed) + 1;
         let options = new.call.options;
-        if let Some(label) = &options.label {
+        if let Some(label) = new.call.label_text() {
             self.add_label(sequence, label);
         }
         let timeout_ns = options.timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());

@@ -102,10 +102,16 @@ impl<'a> Round<'a> {
     }
 
     fn is_over_for_this_process(&self) -> Result<bool> {
-        if self.config.store.get(&self.keys().rendezvous_result())?.is_none() {
+        let Some(RankRecord { process: holder, .. }) = self.record_of(self.config.rank)? else {
             return Ok(false);
+        };
+        if holder.has_ended(&self.process) {
+            // This process replaces one that died in this round, which can therefore never succeed.
+            let _ = self.propose(Err(&ended_while_waiting(&holder, self.job_rank())))?;
+            return Ok(true);
         }
-        Ok(self.record_of(self.config.rank)?.is_some_and(|record| record.process == self.process))
+        let has_result = self.config.store.get(&self.keys().rendezvous_result())?.is_some();
+        Ok(has_result && holder == self.process)
     }
 
     fn run(&self) -> Result<u64> {
@@ -131,10 +137,18 @@ impl<'a> Round<'a> {
         let record = RankRecord::new(self.process.clone(), store.is_served_by_this_process());
         let holder = store::propose(store, &self.keys().rank_record(rank), &record)?;
         if holder != record {
-            let message = format!(
-                "{} and {} both claim one rank; give each its own, and each job a new store",
-                holder.process, self.process
-            );
+            let message = if holder.process == self.process {
+                format!(
+                    "two threads of {} both claim one rank; give each its own, or give their groups \
+                     different names",
+                    self.process
+                )
+            } else {
+                format!(
+                    "{} and {} both claim one rank; give each its own, and each job a new store",
+                    holder.process, self.process
+                )
+            };
             let error = Error::new(ErrorKind::InvalidConfig, message);
             return Ok(Some(error.with_ranks([self.job_rank()])));
         }
@@ -183,8 +197,7 @@ impl<'a> Round<'a> {
         if !record.process.has_ended(&self.process) {
             return Ok(None);
         }
-        let message = format!("{} ended while it waited for the others", record.process);
-        Ok(Some(Error::new(ErrorKind::PeerLost, message).with_ranks([self.config.members[rank]])))
+        Ok(Some(ended_while_waiting(&record.process, self.config.members[rank])))
     }
 
     /// Names the ranks that never arrived.
@@ -208,4 +221,9 @@ impl<'a> Round<'a> {
         let message = format!("{} waiting for ranks that never joined", timeout.message());
         self.propose(Err(&Error::new(ErrorKind::Timeout, message).with_ranks(absent)))
     }
+}
+
+fn ended_while_waiting(process: &Process, job_rank: usize) -> Error {
+    let message = format!("{process} ended while it waited for the others");
+    Error::new(ErrorKind::PeerLost, message).with_ranks([job_rank])
 }

@@ -14,6 +14,7 @@ use std::time::Instant;
 use rankwise_backend::{Error, ErrorKind, Result};
 
 use super::{ErrorOrigin, GroupState};
+use crate::util::error::invalid_argument;
 
 pub(crate) type CallResult<T> = Result<T, CallError>;
 
@@ -44,6 +45,8 @@ impl CallError {
             Self::Final(error) => Some(error.clone()),
             Self::Group(failure) => {
                 let root_cause = failure.wait_for_root_cause(deadline)?;
+                // If the rank leaves its other groups now, this is why.
+                failure.group.job.note_failure(root_cause.clone());
                 failure.group.has_returned_failure.store(true, Ordering::Relaxed);
                 Some(root_cause)
             }
@@ -84,9 +87,26 @@ impl GroupFailure {
 }
 
 impl GroupState {
-    /// Fails if the group was destroyed or has failed. It does not block.
+    /// Fails in a forked child. It shares the parent's memory segments and sockets, so its calls would
+    /// be mixed up with the parent's. Check this before any lock, which another thread may have held.
+    #[inline]
+    pub fn check_not_inherited(&self) -> Result<()> {
+        if self.owning_process.is_current() { Ok(()) } else { Err(self.inherited_error()) }
+    }
+
+    #[cold]
+    fn inherited_error(&self) -> Error {
+        invalid_argument(format!(
+            "group {:?} belongs to the process that this one was forked from; use it only there, \
+             or build a new group here",
+            self.info.name
+        ))
+    }
+
+    /// Fails if the group was destroyed or has failed, or in a forked child. It does not block.
     #[inline]
     pub fn check_not_ended(self: &Arc<Self>) -> CallResult<()> {
+        self.check_not_inherited()?;
         if self.has_ended() { Err(self.end_as_call_error()) } else { Ok(()) }
     }
 

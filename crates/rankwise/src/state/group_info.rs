@@ -1,14 +1,19 @@
 //! The facts about a group that never change.
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rankwise_backend::{DeviceId, Error};
 
 use crate::op::RankInfo;
 use crate::store::GroupKeys;
+use crate::util::hash;
+
+/// A longer name is shortened in the names of its children, since names become keys of the store.
+const MAX_PARENT_NAME_BYTES: usize = 200;
 
 /// Identifies a group within this process. Between ranks, groups are identified by name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct GroupId(u64);
 
 impl GroupId {
@@ -23,8 +28,8 @@ impl GroupId {
 pub(crate) struct Ancestry {
     /// The root first and the parent last. A group in between may be destroyed while this one lives.
     ancestors: Vec<GroupId>,
-    /// For a direction of a link, the name of the group that made it. That group's failure is the
-    /// link's too, and the job's event log announces failures by name.
+    /// For a direction of a link, the name of the group that made it. That group's failure may be
+    /// the link's too, and the job's event log announces failures by name.
     pub fails_with: Option<String>,
 }
 
@@ -65,6 +70,15 @@ impl GroupInfo {
         let job_ranks: Vec<_> =
             error.ranks().iter().filter_map(|&rank| self.members.get(rank).copied()).collect();
         error.with_ranks(job_ranks)
+    }
+
+    /// The name of a group or link that derives from this group. It is the same on all ranks.
+    pub fn name_of_child(&self, own_part: impl Display) -> String {
+        if self.name.len() <= MAX_PARENT_NAME_BYTES {
+            return format!("{}/{own_part}", self.name);
+        }
+        let root = self.name.split('/').next().unwrap_or_default();
+        format!("{root}/...{:016x}/{own_part}", hash::of_text(&self.name))
     }
 
     /// The ancestry of a group that `split` or `subgroup` makes from this one.

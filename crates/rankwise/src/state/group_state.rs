@@ -13,6 +13,8 @@ use super::{CommControl, GroupInfo};
 use crate::config::timeouts::{ABORT_TIMEOUT, DUMP_WRITE_TIMEOUT, ROOT_CAUSE_TIMEOUT};
 use crate::job::JobState;
 use crate::record::{CallLog, FlightRecorder};
+use crate::util::error::left_after;
+use crate::util::fork::OwningProcess;
 use crate::util::sync::{AtomicBool, Condvar, Mutex};
 use crate::util::wait_flag::WaitFlag;
 use crate::util::{clock, log, thread};
@@ -26,6 +28,7 @@ pub(crate) struct GroupState {
     pub recorder: FlightRecorder,
     pub call_log: CallLog,
     pub control: Weak<dyn CommControl>,
+    pub owning_process: OwningProcess,
     save_dumps: SaveDumps,
 
     lifecycle: Mutex<Lifecycle>,
@@ -64,6 +67,7 @@ impl GroupState {
             recorder: FlightRecorder::new(),
             call_log,
             control,
+            owning_process: OwningProcess::current(),
             save_dumps,
             lifecycle: Mutex::new(lifecycle),
             lifecycle_changed: Condvar::default(),
@@ -97,10 +101,22 @@ impl GroupState {
     /// A failure of another group since this one was last used. If the rank leaves this group now,
     /// that is probably why, and the rank is not to blame.
     pub fn reason_to_leave(&self) -> Option<Error> {
-        if self.failure().is_some() {
+        let lifecycle = self.lifecycle();
+        // The application has never heard of the failure of a link on standby.
+        if lifecycle.failure().is_some() && !lifecycle.is_on_standby() {
             return None;
         }
         self.job.failure_since(self.recorder.last_used_unix_ns())
+    }
+
+    /// What a peer that is waiting for this end of a link is told, when this rank closes it unconnected.
+    pub fn closed_link_error(&self) -> Error {
+        let rank = self.info.job_rank();
+        match self.reason_to_leave() {
+            Some(reason) => left_after(rank, &reason),
+            None => Error::new(ErrorKind::PeerLost, "a rank left before the link had connected")
+                .with_ranks([rank]),
+        }
     }
 
     /// Has `key` deleted from the store when the last member has left this group.
@@ -120,12 +136,13 @@ impl GroupState {
         self.carry_out(self.transition(Lifecycle::connected));
     }
 
-    pub fn leave_standby(&self) {
-        self.transition(Lifecycle::leave_standby);
+    pub fn leave_standby(self: &Arc<Self>) {
+        self.carry_out(self.transition(Lifecycle::leave_standby));
     }
 
     pub fn cancel_if_on_standby(self: &Arc<Self>) {
-        self.carry_out(self.transition(Lifecycle::cancel_if_on_standby));
+        let reason = self.reason_to_leave();
+        self.carry_out(self.transition(|lifecycle| lifecycle.cancel_if_on_standby(reason)));
     }
 
     pub fn begin_destroy(&self) {
@@ -192,7 +209,7 @@ impl GroupState {
 
     fn log_and_dump(self: &Arc<Self>, root_cause: Error) {
         self.job.note_failure(root_cause.clone());
-        tracing::warn!(rank = self.info.job_rank(), "{root_cause}");
+        log::warn_subscriber(self.info.job_rank(), &root_cause);
         if self.job.settings.dump_dir.is_none() {
             return self.finish_dumps();
         }

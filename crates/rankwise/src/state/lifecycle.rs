@@ -35,9 +35,10 @@ use rankwise_backend::Error;
 /// - **The backend's abort** starts exactly once, as soon as the group has both failed and connected.
 ///   Those two can happen in either order. `abort_returned` ends it.
 /// - **Standby.** A link's direction is on standby until `leave_standby`, at its first transfer. No
-///   caller depends on it before that, so `set_error` takes it straight to `Explained`, and neither the
-///   other ranks nor the log hear of the error. `cancel_if_on_standby` takes it from `Connecting` or
-///   `Active` straight to `Destroyed`, and aborts the backend as a failure does.
+///   caller depends on it before that, so neither the other ranks nor the log hear of its failure. It
+///   stays `Failed` without a diagnosis until it is used, and `set_root_cause` takes it straight to
+///   `Explained`. `cancel_if_on_standby` takes it from `Connecting` or `Active` straight to `Destroyed`,
+///   and aborts the backend as a failure does.
 /// - **Release.** After `release`, the application has no more use for the group. The monitor forgets
 ///   it as soon as no failure is being diagnosed or dumped.
 #[derive(Clone, Debug)]
@@ -46,7 +47,7 @@ pub(crate) struct Lifecycle {
     backend: BackendState,
     is_on_standby: bool,
     is_released: bool,
-    /// Set by `begin_destroy`, and kept if the group fails afterwards.
+    /// Set by `begin_destroy` or `cancel_if_on_standby`, and kept if the group fails afterwards.
     departure: Option<Departure>,
 }
 
@@ -154,11 +155,7 @@ impl Lifecycle {
         if self.has_ended() {
             return Effects::default();
         }
-        self.phase = if self.is_on_standby {
-            Phase::Explained { root_cause: first.error.clone(), first }
-        } else {
-            Phase::Failed(first)
-        };
+        self.phase = Phase::Failed(first);
         Effects {
             wake_monitor: !self.is_on_standby,
             start_abort: self.take_abort(),
@@ -169,6 +166,10 @@ impl Lifecycle {
     pub(super) fn set_root_cause(&mut self, root_cause: &Error) -> Effects {
         let Phase::Failed(first) = &self.phase else { return Effects::default() };
         self.phase = Phase::Diagnosed { first: first.clone(), root_cause: root_cause.clone() };
+        if self.is_on_standby {
+            self.finish_dumps();
+            return Effects::default();
+        }
         Effects { log_and_dump: Some(root_cause.clone()), ..Effects::default() }
     }
 
@@ -184,15 +185,18 @@ impl Lifecycle {
         }
     }
 
-    pub(super) fn leave_standby(&mut self) {
+    pub(super) fn leave_standby(&mut self) -> Effects {
+        let has_failed_unheard = self.is_on_standby && matches!(self.phase, Phase::Failed(_));
         self.is_on_standby = false;
+        Effects { wake_monitor: has_failed_unheard, ..Effects::default() }
     }
 
-    pub(super) fn cancel_if_on_standby(&mut self) -> Effects {
+    pub(super) fn cancel_if_on_standby(&mut self, after: Option<Error>) -> Effects {
         if !self.is_on_standby || !matches!(self.phase, Phase::Connecting | Phase::Active) {
             return Effects::default();
         }
         self.phase = Phase::Destroyed;
+        self.departure = Some(Departure { after });
         Effects { start_abort: self.take_abort(), ..Effects::default() }
     }
 
@@ -245,12 +249,12 @@ impl Lifecycle {
     }
 
     pub fn needs_diagnosis(&self) -> bool {
-        matches!(self.phase, Phase::Failed(_))
+        matches!(self.phase, Phase::Failed(_)) && !self.is_on_standby
     }
 
     /// Whether a failure has yet to be diagnosed, or its dumps to be written.
     pub fn is_diagnosing_or_dumping(&self) -> bool {
-        matches!(self.phase, Phase::Failed(_) | Phase::Diagnosed { .. })
+        self.needs_diagnosis() || matches!(self.phase, Phase::Diagnosed { .. })
     }
 
     pub fn is_aborting(&self) -> bool {

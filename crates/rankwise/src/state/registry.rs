@@ -3,10 +3,10 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use rankwise_util::ProcessLocal;
 
 use super::GroupState;
 use crate::job::JobState;
-use crate::util::process_local::ProcessLocal;
 
 /// One for each job that this process is a rank of.
 static REGISTRIES: ProcessLocal<Mutex<Vec<Weak<GroupRegistry>>>> = ProcessLocal::new();

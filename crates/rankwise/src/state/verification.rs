@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rankwise_backend::Result;
+use rankwise_backend::{OpKind, Result};
 
 use super::GroupState;
 use crate::config::timeouts::{CALL_LOG_FULL_TIMEOUT, DESYNC_POLL_PERIOD, MISMATCH_GRACE};
@@ -33,8 +33,13 @@ impl GroupState {
     /// Call this when the backend has found that two ranks disagree about a collective, before failing
     /// the group. A failed group would refuse the other ranks' calls, and those show who is wrong.
     #[cold]
-    pub fn wait_for_other_ranks_calls(&self) {
-        if self.call_log.has_desync_check() && self.info.size() > 2 && !self.has_ended() {
+    pub fn wait_for_other_ranks_calls(&self, kind: OpKind) {
+        // A backend that compares calls itself has seen all ranks' calls, except for counts that only
+        // two ranks know.
+        let is_between_pairs =
+            matches!(kind, OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven);
+        let may_lack_calls = self.call_log.has_desync_check() || is_between_pairs;
+        if may_lack_calls && self.info.size() > 2 && !self.has_ended() {
             std::thread::sleep(self.job.poll_rate().scale(MISMATCH_GRACE));
         }
     }

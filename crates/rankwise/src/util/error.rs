@@ -19,3 +19,9 @@ pub(crate) fn as_seen_by_peers(mut error: Error, rank: usize) -> Error {
     }
     if error.ranks().is_empty() { error.with_ranks([rank]) } else { error }
 }
+
+/// The error for the peers of `rank`, which has left because of `reason`. It passes the blame on.
+pub(crate) fn left_after(rank: usize, reason: &Error) -> Error {
+    let message = format!("rank {rank} left after this: {}", reason.message());
+    Error::new(ErrorKind::PeerLost, message).with_ranks(reason.ranks().iter().copied())
+}

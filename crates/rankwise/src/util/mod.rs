@@ -2,6 +2,7 @@
 
 pub(crate) mod clock;
 pub(crate) mod error;
+pub(crate) mod fork;
 pub(crate) mod hash;
 pub(crate) mod log;
 #[cfg(test)]
@@ -9,7 +10,6 @@ mod model_threads;
 pub(crate) mod panic;
 pub(crate) mod poller;
 pub(crate) mod process;
-pub(crate) mod process_local;
 pub(crate) mod sync;
 pub(crate) mod thread;
 pub(crate) mod wait_flag;

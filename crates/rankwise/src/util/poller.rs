@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_backend::Result;
+use rankwise_util::ProcessLocal;
 
-use super::process_local::ProcessLocal;
 use super::thread;
 
 /// Enforces the timeouts of all groups and stores, so that no call has to time itself.

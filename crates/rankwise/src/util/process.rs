@@ -30,7 +30,7 @@ impl Process {
 
     /// Whether the process has certainly ended. `observer` is the calling process.
     pub fn has_ended(&self, observer: &Self) -> bool {
-        if self.scope.is_none() || self.scope != observer.scope || self.id == observer.id {
+        if !self.is_visible_to(observer) {
             return false;
         }
         let Some(stat) = stat(self.id) else {
@@ -42,6 +42,15 @@ impl Process {
         let is_exiting = stat.flags & StatFlags::PF_EXITING.bits() != 0;
         let is_replaced = self.started.is_some_and(|started| started != stat.starttime);
         matches!(stat.state, 'Z' | 'X') || is_exiting || is_replaced
+    }
+
+    /// Whether a debugger has stopped the process. `observer` is the calling process.
+    pub fn is_held_by_debugger(&self, observer: &Self) -> bool {
+        self.is_visible_to(observer) && stat(self.id).is_some_and(|stat| stat.state == 't')
+    }
+
+    fn is_visible_to(&self, observer: &Self) -> bool {
+        self.scope.is_some() && self.scope == observer.scope && self.id != observer.id
     }
 }
 

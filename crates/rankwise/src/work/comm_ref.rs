@@ -28,6 +28,9 @@ impl Deref for CommRef {
 impl Drop for CommRef {
     fn drop(&mut self) {
         let Some(last) = self.0.take().and_then(Arc::into_inner) else { return };
+        if !last.state.owning_process.is_current() {
+            return std::mem::forget(last);
+        }
         last.stash.release_finished();
         // If no thread can be started, it is freed here after all.
         let _ = thread::spawn("free", move || drop(last));

@@ -4,6 +4,7 @@
 //! after the operation, and whatever it queues there becomes part of the work.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 
 use rankwise_backend::Result;
 
@@ -90,6 +91,11 @@ fn add_end_of_continuation(in_flight: &mut Vec<InFlight>, device: &Device) -> Re
     for part in in_flight.iter_mut() {
         part.is_covered = true;
     }
+    // The parts before stay only to report a failure, and a group's latest operation does that for all
+    // of its earlier ones. Without this, a long chain would take quadratic time.
+    in_flight.retain(|part| part.end.sequence.is_some());
+    in_flight.sort_by_key(|part| (part.comm.state.info.id, Reverse(part.end.sequence)));
+    in_flight.dedup_by_key(|part| part.comm.state.info.id);
     in_flight.push(InFlight { comm, end, is_covered: false });
     Ok(())
 }

@@ -1,12 +1,13 @@
 //! Passes the result of a launch from a group's worker thread to the `Work` that waits for it.
 
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
 use super::launched::Launched;
-use crate::state::CallResult;
+use crate::state::{CallResult, GroupState};
 
 /// How to wait for an operation that the worker thread has not got through yet.
 #[derive(Clone, Copy)]
@@ -23,8 +24,9 @@ pub(super) struct Outcome {
     pub result: CallResult<()>,
 }
 
-#[derive(Default)]
 pub(super) struct Slot {
+    /// A forked child has no worker thread, so it would wait for ever.
+    pub group: Arc<GroupState>,
     contents: Mutex<Contents>,
     filled: Condvar,
 }
@@ -36,6 +38,10 @@ struct Contents {
 }
 
 impl Slot {
+    pub fn new(group: Arc<GroupState>) -> Self {
+        Self { group, contents: Mutex::default(), filled: Condvar::new() }
+    }
+
     pub fn fill(&self, outcome: Outcome) {
         let mut contents = self.contents.lock();
         contents.outcome = Some(outcome);

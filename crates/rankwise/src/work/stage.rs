@@ -135,8 +135,10 @@ impl Stage {
             Ok(Continued { result: mut inner, earlier }) => {
                 // The work that the continuation returned takes this one's place, with its steps first.
                 inner.add_step(Step::Attach(earlier));
-                inner.steps.append(&mut self.steps);
-                *self = inner;
+                while let Some(step) = inner.steps.pop_back() {
+                    self.steps.push_front(step);
+                }
+                self.progress = inner.progress;
             }
             Err(error) => self.progress = Progress::Failed(error),
         }
@@ -157,10 +159,15 @@ impl Progress {
 
     fn wait_for_launch(self, wait: Wait<'_>) -> Self {
         match self {
-            Self::Queued(slot) => match slot.take(wait) {
-                Some(outcome) => Self::after_launch(outcome),
-                None => Self::Queued(slot),
-            },
+            Self::Queued(slot) => {
+                if let Err(error) = slot.group.check_not_inherited() {
+                    return Self::Failed(error.into());
+                }
+                match slot.take(wait) {
+                    Some(outcome) => Self::after_launch(outcome),
+                    None => Self::Queued(slot),
+                }
+            }
             Self::Joining { launched, rest } => Self::join(launched, rest, Some(wait)),
             other => other,
         }

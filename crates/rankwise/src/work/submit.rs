@@ -29,6 +29,9 @@ pub(crate) fn submit(
     call: &Call<'_>,
     request: Box<dyn OwnedRequest>,
 ) -> Submitted {
+    if let Err(error) = comm.state.check_not_inherited() {
+        return Err(Rejected { error, buffers: request.into_value() });
+    }
     let caller = &call.options.device;
     let is_captured = caller.is_capturing();
     if !is_captured {
@@ -110,7 +113,7 @@ impl StartedOp {
         let comm = Arc::clone(&self.comm);
         let deferred =
             (!self.options.device.is_host()).then(|| comm.context.deferred_launches.add());
-        let slot = Arc::new(Slot::default());
+        let slot = Arc::new(Slot::new(Arc::clone(&comm.state)));
         let stage = Stage::queued(Arc::clone(&slot));
         comm.host_queue.push(Box::new(move || {
             let outcome = self.launch_from_host_queue(&inputs_ready);

@@ -22,7 +22,9 @@ const SEED: u64 = 1;
 const SCHEDULES: usize = 500;
 /// The PCT scheduler finds any bug that needs this many orderings, with a known probability.
 const BUG_DEPTH: usize = 4;
-const TIMEOUT: Duration = Duration::from_secs(600);
+/// Two polls of the watchdog are enough to see it pass.
+const TIMEOUT: Duration = Duration::from_millis(1);
+const LONG: Duration = Duration::from_secs(600);
 
 /// Runs `race` under many schedules. A failure prints the schedule, which `shuttle::replay` takes.
 pub(super) fn check(race: fn()) {
@@ -97,7 +99,7 @@ fn context(backend: &ModelBackend) -> Arc<SharedContext> {
         id: 0,
         rank: 0,
         size: 1,
-        rank_zero_hosts_store: false,
+        store_host: None,
         pytorch: None,
     };
     let job = JobState::new(info, Overrides::default().resolve(1).unwrap());
@@ -114,7 +116,7 @@ fn context(backend: &ModelBackend) -> Arc<SharedContext> {
 /// Takes the first error for the root cause. It acts only when woken, so a lost wake-up is a deadlock.
 fn stand_in_monitor(group: &Arc<GroupState>) {
     while !group.lifecycle().can_be_forgotten() {
-        group.job.monitor_wakeup.wait_and_clear(TIMEOUT);
+        group.job.monitor_wakeup.wait_and_clear(LONG);
         group.skip_diagnosis();
     }
 }
@@ -129,7 +131,7 @@ pub(super) fn start_watchdog(
         wait_to_start();
         let now = Instant::now();
         let _ = watchdog.poll_at(now);
-        let _ = watchdog.poll_at(now + 2 * TIMEOUT);
+        let _ = watchdog.poll_at(now + LONG);
     };
     thread::Builder::new().name(WATCHDOG_THREAD.into()).spawn(poll_twice).unwrap()
 }

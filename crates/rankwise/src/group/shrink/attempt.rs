@@ -1,10 +1,11 @@
 //! One attempt to shrink a group: the requests to the store that carry out the agreement.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rankwise_backend::{Deadline, Error, ErrorKind, Result};
 use rankwise_store::Store;
+use rankwise_util::Stopwatch;
 use serde::de::DeserializeOwned;
 
 use super::agreement::{CheckIn, Lateness, Members, SurvivorSearch, Survivors};
@@ -36,7 +37,7 @@ pub(super) fn excluded(old_group: &GroupState) -> Error {
 impl<'a> Attempt<'a> {
     /// `number` counts this rank's attempts on `old_group`, from 1.
     pub fn new(old_group: &'a GroupState, number: u64, timeout: Option<Duration>) -> Self {
-        let name = format!("{}/shrink {number}", old_group.info.name);
+        let name = old_group.info.name_of_child(format_args!("shrink {number}"));
         // The keys last as long as the old group's, since a rank that was left out may read them late.
         for key in ShrinkKeys(&name).written_by(old_group.info.rank) {
             old_group.delete_with_group(key);
@@ -55,7 +56,7 @@ impl<'a> Attempt<'a> {
     /// Checks in, and returns the survivors that the ranks have agreed on.
     pub fn find_survivors(&self, check_in: CheckIn) -> Result<Survivors> {
         let info = &self.old_group.info;
-        let start = Instant::now();
+        let mut stopwatch = Stopwatch::for_timeout(self.timeout.unwrap_or(Duration::MAX));
         self.check_store()?;
         store::write(self.store(), &self.keys().check_in(info.rank), &check_in)?;
 
@@ -65,7 +66,7 @@ impl<'a> Attempt<'a> {
             if let Some(survivors) = self.wait_briefly(&key)? {
                 return Ok(survivors);
             }
-            let lateness = Lateness::after(start.elapsed(), self.timeout, info.size());
+            let lateness = Lateness::after(stopwatch.read(), self.timeout, info.size());
             if let Some(proposal) = search.advance(self, lateness)? {
                 return store::propose(self.store(), &key, &proposal);
             }

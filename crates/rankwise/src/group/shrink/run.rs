@@ -79,6 +79,7 @@ impl GroupHandle {
     }
 
     fn check_shrinkable(&self) -> Result<()> {
+        self.comm.state.check_not_inherited()?;
         self.check_not_pytorch_job()?;
         if self.owner.closer.was_destroyed() {
             let message = "the group was destroyed; shrink it before that";

@@ -1,13 +1,15 @@
-use std::panic::Location;
-
 use rankwise_backend::{DType, Direction, Op, RawBuffer, Transfer};
 
 use super::protocol::{DesyncProtocol, FAN_OUT, Finding, PublishedHeads};
-use crate::op::Summary;
-use crate::record::{CallLog, Channel, LoggedCall};
+use crate::memory::Device;
+use crate::op::{CallOptions, Summary};
+use crate::record::{CallLog, Channel};
 
 /// A group of three levels: rank 0, its eight children, and their children.
 const THREE_LEVELS: usize = 30;
+
+static OPTIONS: CallOptions =
+    CallOptions { device: Device::host(), timeout: None, label: None, location: None };
 
 struct Rank {
     log: CallLog,
@@ -39,15 +41,18 @@ impl Group {
 
     fn collectives(&self, rank: usize, fingerprints: &[u64]) {
         for &fingerprint in fingerprints {
-            let summary = Summary::Barrier.pack();
-            let call = LoggedCall { fingerprint, summary, location: Location::caller() };
-            self.0[rank].log.add_collective(&Op::Barrier, call);
+            self.0[rank].log.add_collective(
+                &Op::Barrier,
+                Summary::Barrier.pack(),
+                fingerprint,
+                &OPTIONS.call(),
+            );
         }
     }
 
     fn transfer(&self, rank: usize, direction: Direction, peer: usize, fingerprint: u64) {
         let transfer = Transfer::new(direction, peer, RawBuffer::empty(DType::U8), fingerprint);
-        self.0[rank].log.add_transfers(&[transfer], None, Location::caller());
+        self.0[rank].log.add_transfers(&[transfer], &OPTIONS.call());
     }
 
     /// Runs enough ticks on every rank for news to travel up the tree and down again.

@@ -16,12 +16,12 @@ fn apply(lifecycle: &mut Lifecycle, transition: &str) -> Effects {
         "connected" => return lifecycle.connected(),
         "set_error" => return lifecycle.set_error(first("symptom")),
         "set_root_cause" => return lifecycle.set_root_cause(&error("cause")),
-        "cancel_if_on_standby" => return lifecycle.cancel_if_on_standby(),
+        "cancel_if_on_standby" => return lifecycle.cancel_if_on_standby(Some(error("cancelled"))),
         "begin_destroy" => lifecycle.begin_destroy(None),
         "finish_destroy" => lifecycle.finish_destroy(),
         "finish_dumps" => lifecycle.finish_dumps(),
         "abort_returned" => lifecycle.abort_returned(),
-        "leave_standby" => lifecycle.leave_standby(),
+        "leave_standby" => return lifecycle.leave_standby(),
         "release" => lifecycle.release(),
         _ => unreachable!("{transition}"),
     }
@@ -101,14 +101,16 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once
             let effects: Vec<_> = path.iter().map(|step| apply(&mut lifecycle, step)).collect();
 
             let aborts = effects.iter().filter(|effects| effects.start_abort).count();
-            let was_cancelled = lifecycle.is_destroyed() && !lifecycle.has_begun_destroy();
+            let was_cancelled = lifecycle.is_destroyed() && lifecycle.left_after().is_some();
             let has_ended_early = lifecycle.failure().is_some() || was_cancelled;
             let must_abort = has_ended_early && path.contains(&"connected");
             assert_eq!(aborts, usize::from(must_abort), "{path:?}");
 
             let dumps = effects.iter().filter(|effects| effects.log_and_dump.is_some()).count();
             let was_diagnosed = lifecycle.root_cause() == Some(&error("cause"));
-            assert_eq!(dumps, usize::from(was_diagnosed), "{path:?}");
+            // A root cause that came on standby is not logged.
+            assert!(dumps <= usize::from(was_diagnosed), "{path:?}");
+            assert!(dumps == usize::from(was_diagnosed) || start.is_on_standby(), "{path:?}");
         }
     }
 }
@@ -138,17 +140,26 @@ fn an_error_while_connecting_aborts_the_backend_when_it_has_connected() {
 }
 
 #[test]
-fn an_error_on_standby_is_neither_diagnosed_nor_logged() {
+fn an_error_on_standby_is_diagnosed_only_once_the_link_is_used() {
     let mut lifecycle = Lifecycle::on_standby();
     assert_eq!(lifecycle.set_error(first("unused")), Effects::default());
+    assert!(lifecycle.has_ended() && !lifecycle.is_diagnosing_or_dumping());
+    assert!(lifecycle.leave_standby().wake_monitor && lifecycle.needs_diagnosis());
+}
+
+#[test]
+fn a_root_cause_on_standby_is_neither_logged_nor_dumped() {
+    let mut lifecycle = Lifecycle::on_standby();
+    let _ = lifecycle.set_error(first("unused"));
+    assert_eq!(lifecycle.set_root_cause(&error("cause")), Effects::default());
     assert_eq!(phase_name(&lifecycle), "Explained");
-    assert_eq!(lifecycle.root_cause(), Some(&error("unused")));
+    assert_eq!(lifecycle.leave_standby(), Effects::default());
 }
 
 #[test]
 fn an_error_after_standby_is_diagnosed() {
     let mut lifecycle = Lifecycle::on_standby();
-    lifecycle.leave_standby();
+    assert_eq!(lifecycle.leave_standby(), Effects::default());
     assert!(lifecycle.set_error(first("used")).wake_monitor);
     assert_eq!(phase_name(&lifecycle), "Failed");
 }
@@ -156,13 +167,13 @@ fn an_error_after_standby_is_diagnosed() {
 #[test]
 fn cancelling_on_standby_is_a_clean_end_that_aborts_the_backend() {
     let mut lifecycle = Lifecycle::on_standby();
-    assert_eq!(lifecycle.cancel_if_on_standby(), Effects::default());
+    assert_eq!(lifecycle.cancel_if_on_standby(None), Effects::default());
     assert!(lifecycle.is_destroyed() && lifecycle.failure().is_none());
     assert!(lifecycle.connected().start_abort);
 
     let mut lifecycle = Lifecycle::on_standby();
     let _ = lifecycle.connected();
-    assert!(lifecycle.cancel_if_on_standby().start_abort && lifecycle.is_destroyed());
+    assert!(lifecycle.cancel_if_on_standby(None).start_abort && lifecycle.is_destroyed());
 }
 
 #[test]

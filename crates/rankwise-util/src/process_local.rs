@@ -8,23 +8,28 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 ///
 /// `fork` copies memory but not threads. An ordinary static would give the child a list of the
 /// parent's groups, a record of a thread that is not there, or a lock that nobody will release.
-pub(crate) struct ProcessLocal<T> {
+#[derive(Debug)]
+pub struct ProcessLocal<T> {
     /// Null, or an entry that is never freed.
     current: AtomicPtr<Entry<T>>,
     /// Threads share the value, so this type is `Sync` only if `T` is.
     shared: PhantomData<T>,
 }
 
+#[derive(Debug)]
 struct Entry<T> {
     process: u32,
     value: T,
 }
 
 impl<T: Default> ProcessLocal<T> {
+    /// Each process makes its value at its first [`get`](Self::get).
+    #[allow(clippy::new_without_default, reason = "it is only ever a static")]
     pub const fn new() -> Self {
         Self { current: AtomicPtr::new(ptr::null_mut()), shared: PhantomData }
     }
 
+    /// The value of the calling process.
     pub fn get(&self) -> &T {
         let process = std::process::id();
         loop {

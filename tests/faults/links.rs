@@ -1,0 +1,80 @@
+//! What another rank's fault does to a link.
+
+use rankwise::ErrorKind::{Aborted, PeerLost};
+use rankwise::{Link, ProcessGroup, Result};
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+on_every_backend! {
+    a_link_outlives_the_death_of_a_third_rank
+    a_hub_that_leaves_because_one_peer_died_is_not_blamed
+}
+
+fn receive(group: &ProcessGroup, link: &Link) -> Result<u32> {
+    let mut value = buffer(group, &[0_u32]);
+    link.recv(&mut value)?;
+    link.synchronize()?;
+    Ok(value.to_vec()?[0])
+}
+
+fn a_link_outlives_the_death_of_a_third_rank(make_ranks: MakeRanks) {
+    make_ranks(3).losing(&[2]).run(|| {
+        let group = world();
+        if rank() == 2 {
+            wait_for_flag("linked", [0, 1]);
+            mark_fault_and_raise(Signal::KILL);
+        }
+        let link = group.link(1 - rank()).unwrap();
+        let exchange = |value: u32| {
+            link.send(&buffer(&group, &[value]))?;
+            receive(&group, &link)
+        };
+        assert_eq!(exchange(1), Ok(1));
+        set_flag("linked");
+        wait_until(|| group.check().is_err());
+        assert_blames(group.check(), PeerLost, &[2], &[]);
+        // The monitor gets time to fail the link, which it must not do.
+        sleep_ms(300);
+        assert_eq!(exchange(2), Ok(2));
+    });
+}
+
+fn a_hub_that_leaves_because_one_peer_died_is_not_blamed(make_ranks: MakeRanks) {
+    make_ranks(4).losing(&[1]).run(|| {
+        let group = world();
+        let peers = if rank() == 0 { vec![1, 2, 3] } else { vec![0] };
+        let links: Vec<_> = peers.into_iter().map(|peer| group.link(peer).unwrap()).collect();
+        if rank() == 1 {
+            kill_self_after_ms(1000);
+        }
+        let result = repeat_until_error(|| {
+            for link in &links {
+                link.send(&buffer(&group, &[1_u32]))?;
+                receive(&group, link)?;
+            }
+            Ok(())
+        });
+        assert_blames(result, PeerLost, &[1], &["rank 1 is lost"]);
+    });
+}
+
+#[test]
+fn a_direction_that_is_first_used_after_an_abort_has_the_aborts_reason() {
+    // The backend's own error and the monitor's news race, so one job would often pass by luck.
+    let ranks = rankwise_tests::Ranks::processes(&[2; 20]);
+    ranks.run(|| {
+        let group = world();
+        let link = group.link(1 - rank()).unwrap();
+        if rank() == 0 {
+            sleep_ms(100);
+            group.abort("on purpose");
+            wait_for_flag("checked", [1]);
+            return;
+        }
+        assert_blames(receive(&group, &link), Aborted, &[0], &["on purpose"]);
+        let sent = link.send(&[1]).and_then(|()| link.synchronize());
+        assert_blames(sent, Aborted, &[0], &["on purpose"]);
+        set_flag("checked");
+    });
+}

@@ -78,3 +78,56 @@ fn a_direction_that_is_first_used_after_an_abort_has_the_aborts_reason() {
         set_flag("checked");
     });
 }
+
+/// Rank 2 dies while rank 0 waits to receive from rank 1, which never sends. `release` runs on rank 1.
+fn kill_third_rank_during_a_receive(
+    is_linked_by_both: bool,
+    release: fn(&ProcessGroup),
+    check: fn(&ProcessGroup, Result<u32>),
+) {
+    simulated(3).losing(&[2]).run(|| {
+        let group = world();
+        match rank() {
+            0 => check(&group, receive(&group, &group.link(1).unwrap())),
+            1 => {
+                let _link = is_linked_by_both.then(|| group.link(0).unwrap());
+                wait_until(|| group.check().is_err());
+                release(&group);
+            }
+            _ => {
+                sleep_ms(1000);
+                mark_fault_and_raise(Signal::KILL);
+            }
+        }
+        set_flag("done");
+        wait_for_flag("done", [0, 1]);
+    });
+}
+
+fn assert_shrinks(group: &ProcessGroup) {
+    assert_eq!(group.shrink().unwrap().members(), [0, 1]);
+}
+
+fn assert_released_and_shrinks(group: &ProcessGroup, received: Result<u32>) {
+    assert_blames(received, PeerLost, &[2], &[]);
+    assert_shrinks(group);
+}
+
+#[test]
+fn a_link_that_the_peer_can_no_longer_make_fails_with_its_group() {
+    kill_third_rank_during_a_receive(false, assert_shrinks, assert_released_and_shrinks);
+}
+
+#[test]
+fn a_shrink_releases_a_peer_that_waits_in_a_link() {
+    kill_third_rank_during_a_receive(true, assert_shrinks, assert_released_and_shrinks);
+}
+
+#[test]
+fn an_abort_of_a_group_that_has_failed_still_fails_its_links() {
+    kill_third_rank_during_a_receive(
+        true,
+        |group| group.abort("on purpose"),
+        |_, received| drop(assert_blames(received, Aborted, &[1], &["on purpose"])),
+    );
+}

@@ -146,3 +146,24 @@ fn ranks_must_have_one_heartbeat_timeout_and_can_try_again() {
         world();
     });
 }
+
+#[test]
+fn a_rank_that_has_just_failed_in_another_group_is_not_blamed_for_a_missing_call() {
+    shm(3).run(|| {
+        let group = world();
+        if rank() == 1 {
+            wait_for_flag("dropped the pair", [0, 2]);
+            let result = group.with_timeout(SHORT_TIMEOUT).barrier();
+            assert_blames(result, Timeout, &[2], &["made no call after this"]);
+            return;
+        }
+        let pair = group.subgroup(&[0, 2]).unwrap().with_timeout(SHORT_TIMEOUT);
+        if rank() == 2 {
+            wait_until(|| pair.check().is_err());
+        }
+        assert_blames(pair.barrier(), Timeout, &[2], &[]);
+        drop(pair);
+        set_flag("dropped the pair");
+        wait_until(|| group.check().is_err());
+    });
+}

@@ -11,8 +11,8 @@ use crate::{Error, Result};
 /// A timeout, together with the group's other reasons to stop waiting, such as an abort.
 ///
 /// The timeout runs from the first [`check`](Self::check), so a call that never waits never reads the
-/// clock. A long gap between two checks is taken for time in which the process was stopped, and only
-/// 0.25 to 2 seconds of it count.
+/// clock. A long gap between two checks is taken for time in which the process was stopped, and only a
+/// tenth of the timeout counts: at least 0.25 seconds, and at most 10.
 pub struct Deadline<'a> {
     timeout: Option<Duration>,
     stopwatch: Mutex<Option<Stopwatch>>,

@@ -15,7 +15,7 @@ pub(crate) fn retry<T>(
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
     // One attempt may itself take as long as a connection may.
-    let mut stopwatch = Stopwatch::new(CONNECT_TIMEOUT.min(timeout / 2).max(MAX_RETRY_INTERVAL));
+    let mut stopwatch = Stopwatch::new(CONNECT_TIMEOUT);
     stopwatch.read();
     let mut interval = MIN_RETRY_INTERVAL;
     let mut warn_after = RETRY_WARNING_DELAY;

@@ -15,7 +15,7 @@ pub const MAX_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// looks like a silent hang.
 pub const RETRY_WARNING_DELAY: Duration = Duration::from_secs(30);
 
-/// How long one TCP connection attempt may take before the client tries the next address.
+/// How long one attempt to connect, or its first reply, may take before the client tries the next address.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The client waits at least this long for a reply. A user's short timeout is meant for slow peers,

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 /// Waiters read their stopwatch at least every 100 ms, so a gap of this length is still a real wait.
 const SHORTEST_MAX_GAP: Duration = Duration::from_millis(250);
-/// A job of many thousands of ranks polls as rarely as this.
-const LONGEST_MAX_GAP: Duration = Duration::from_secs(2);
+/// A job of a hundred thousand ranks polls as rarely as this.
+const LONGEST_MAX_GAP: Duration = Duration::from_secs(10);
 
 /// A stopwatch for a thread that reads it again and again while it waits.
 ///
@@ -59,6 +59,6 @@ mod tests {
         let start = Instant::now();
         let mut stopwatch = Stopwatch::for_timeout(Duration::from_secs(600));
         let mut read = |seconds| stopwatch.read_at(start + Duration::from_secs(seconds)).as_secs();
-        assert_eq!([read(0), read(1), read(2), read(3600), read(3601)], [0, 1, 2, 4, 5]);
+        assert_eq!([read(0), read(1), read(2), read(3600), read(3601)], [0, 1, 2, 12, 13]);
     }
 }

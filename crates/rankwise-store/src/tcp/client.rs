@@ -63,7 +63,7 @@ impl TcpStore {
     fn connect_to_first(addresses: &[SocketAddr], reply_timeout: Duration) -> io::Result<Self> {
         let mut last_error = io::Error::other("its name has no address");
         for &address in addresses {
-            match Connection::open(address, reply_timeout) {
+            match Connection::open(address, CONNECT_TIMEOUT, reply_timeout) {
                 Ok(connection) => {
                     return Ok(Self { address, reply_timeout, idle: Mutex::new(vec![connection]) });
                 }
@@ -119,7 +119,7 @@ impl TcpStore {
     fn take_connection(&self, repeat: Repeat) -> io::Result<Connection> {
         loop {
             let Some(connection) = self.idle.lock().pop() else {
-                return Connection::open(self.address, self.reply_timeout);
+                return Connection::open(self.address, self.reply_timeout, self.reply_timeout);
             };
             // An idle connection is readable only if it has been closed or reset.
             if repeat == Repeat::IsHarmless || !connection.poll_for_reply(Duration::ZERO)? {
@@ -198,7 +198,11 @@ struct Connection {
 }
 
 impl Connection {
-    fn open(address: SocketAddr, reply_timeout: Duration) -> io::Result<Self> {
+    fn open(
+        address: SocketAddr,
+        first_reply_timeout: Duration,
+        reply_timeout: Duration,
+    ) -> io::Result<Self> {
         let socket = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
         // If nothing listens on a local port, the kernel may pick that port as the source, and the
         // socket then connects to itself.
@@ -206,7 +210,7 @@ impl Connection {
             return Err(ErrorKind::ConnectionRefused.into());
         }
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(reply_timeout))?;
+        socket.set_read_timeout(Some(first_reply_timeout))?;
         socket.set_write_timeout(Some(reply_timeout))?;
         let mut connection = Self { socket: BufReader::with_capacity(1 << 10, socket) };
         // A proxy accepts a connection even while the server is down, so only a reply proves it is up.
@@ -217,8 +221,10 @@ impl Connection {
                 "it closed the connection, as a proxy with no server behind it does, or the private \
                  store of another user",
             ),
+            ErrorKind::WouldBlock => io::Error::other("it accepts connections but does not reply"),
             _ => cause,
         })?;
+        connection.socket.get_ref().set_read_timeout(Some(reply_timeout))?;
         Ok(connection)
     }
 

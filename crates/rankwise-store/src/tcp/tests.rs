@@ -346,3 +346,11 @@ fn every_request_works_after_the_connections_have_broken() {
         assert_eq!(waiter.join().unwrap(), Ok(Some(b"here".to_vec())));
     });
 }
+
+#[test]
+fn a_port_that_never_replies_is_given_up_at_the_timeout() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let error =
+        TcpStore::connect(silent.local_addr().unwrap(), Duration::from_secs(1)).unwrap_err();
+    assert!(error.message().contains("does not reply"), "{error}");
+}

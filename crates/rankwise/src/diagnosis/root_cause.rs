@@ -50,7 +50,7 @@ fn pass_blame_on(evidence: &Evidence<'_>, error: Error) -> Error {
     let (ErrorKind::Aborted | ErrorKind::PeerLost, &[rank]) = (error.kind(), error.ranks()) else {
         return error;
     };
-    let dump = evidence.group_dumps().find(|dump| dump.job_rank() == rank);
+    let dump = evidence.group_dumps().find(|dump| dump.job_rank() == rank && dump.is_closed);
     match dump.and_then(|dump| dump.left_after.as_ref()) {
         Some(reason) => left_after(rank, &reason.to_error()),
         None => error,

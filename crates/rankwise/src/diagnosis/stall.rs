@@ -80,14 +80,15 @@ fn explain_absence(evidence: &Evidence<'_>, rank: usize, blocker: &Blocker<'_>) 
         return Absence { text, is_gone: true, at_fault: vec![rank] };
     }
     let dump = blocker.dumps.iter().find(|dump| dump.group == blocker.group);
-    // A rank that left because of another failure passes the blame on to that failure's ranks.
+    let has_left = dump.is_some_and(|dump| dump.is_closed);
+    // A rank that stopped because of another failure passes the blame on to that failure's ranks.
     if let Some(reason) = dump.and_then(|dump| dump.left_after.as_ref()) {
         let reason = reason.to_error();
-        let text = format!("left after this: {}", reason.message().replace('\n', "\n  "));
+        let what = if has_left { "left" } else { "made no call" };
+        let text = format!("{what} after this: {}", reason.message().replace('\n', "\n  "));
         let at_fault = if reason.ranks().is_empty() { vec![rank] } else { reason.ranks().into() };
-        return Absence { text, is_gone: true, at_fault };
+        return Absence { text, is_gone: has_left, at_fault };
     }
-    let has_left = dump.is_some_and(|dump| dump.is_closed);
     let what = if has_left { "left with no matching call" } else { "no matching call" };
     let text = format!("{what}; {}", describe_last_call(&blocker.dumps));
     Absence { text, is_gone: has_left, at_fault: vec![rank] }

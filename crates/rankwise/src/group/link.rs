@@ -79,6 +79,7 @@ impl<B: CommBackend> Link<B> {
     /// Copies pile up if the peer falls behind. [`start`](Self::start) sends without one.
     #[track_caller]
     pub fn send(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
+        self.handle.state.check_not_inherited()?;
         let device = &self.handle.options.device;
         self.handle.send_copy(buffer.with_raw(|memory| DeviceBuffer::copy_of(device, memory)))
     }

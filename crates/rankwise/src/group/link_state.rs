@@ -56,13 +56,17 @@ impl LinkState {
         Ok(Self { peer, outgoing, incoming, closer: Closer::new(comms, options, monitor_guard) })
     }
 
+    pub fn check_not_inherited(&self) -> Result<()> {
+        self.outgoing.comm.state.check_not_inherited()
+    }
+
     fn directions(&self) -> [&LinkDirection; 2] {
         [&self.outgoing, &self.incoming]
     }
 
     /// Waits for all transfers so far. `device` has the stream of the caller's handle.
     pub fn synchronize(&self, device: &Device) -> Result<()> {
-        self.outgoing.comm.state.check_not_inherited()?;
+        self.check_not_inherited()?;
         for direction in self.directions() {
             if direction.is_used() {
                 direction.comm.synchronize_and_release(device)?;

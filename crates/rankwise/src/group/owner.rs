@@ -80,6 +80,14 @@ impl GroupOwner {
 
     /// Fails the group and its links. It waits neither for the backend nor for the other ranks.
     pub fn fail(&self, root_cause: &Error) {
+        // The other ranks hear of only one failure of the group, which its links may have outlived.
+        if self.state.failure().is_some() {
+            self.state.job.fail_links_of(&self.state.info.name, root_cause);
+        }
+        self.fail_on_this_rank(root_cause);
+    }
+
+    fn fail_on_this_rank(&self, root_cause: &Error) {
         self.state.set_error(root_cause, ErrorOrigin::Cause);
         for link in self.links() {
             link.fail(root_cause);
@@ -90,7 +98,7 @@ impl GroupOwner {
 impl Drop for GroupOwner {
     fn drop(&mut self) {
         if self.closer.is_dropped_by_panic() {
-            self.fail(&panic_error(&self.state));
+            self.fail_on_this_rank(&panic_error(&self.state));
         }
         let links = std::mem::take(self.links.get_mut());
         self.closer.drop_first(Box::new(links));

@@ -63,6 +63,8 @@ pub(crate) struct JobState {
     lost_ranks: Mutex<BTreeMap<usize, String>>,
     /// The latest failure of any of this rank's groups.
     recent_failure: Mutex<Option<RecentFailure>>,
+    /// The failures that the monitor has yet to announce for the links of each of these groups.
+    link_failures: Mutex<BTreeMap<String, Error>>,
     /// Cuts the monitor's pause short.
     pub monitor_wakeup: WaitFlag,
     monitor_stop: OnceLock<MonitorStop>,
@@ -78,6 +80,7 @@ impl JobState {
             settings,
             lost_ranks: Mutex::default(),
             recent_failure: Mutex::default(),
+            link_failures: Mutex::default(),
             monitor_wakeup: WaitFlag::default(),
             monitor_stop: OnceLock::new(),
             has_store_host_left: AtomicBool::new(false),
@@ -142,6 +145,23 @@ impl JobState {
         let recent = self.recent_failure.lock();
         let recent = recent.as_ref().filter(|recent| recent.unix_ns >= unix_ns)?;
         Some(recent.root_cause.clone())
+    }
+
+    /// Has the links of `group` fail on all ranks, though they have outlived that group's own failure.
+    pub fn fail_links_of(&self, group: &str, error: &Error) {
+        self.link_failures.lock().insert(group.to_owned(), error.clone());
+        self.monitor_wakeup.set();
+    }
+
+    /// Forgets the requests of [`fail_links_of`](Self::fail_links_of) that are announced, and returns the
+    /// others.
+    pub fn unannounced_link_failures(
+        &self,
+        is_announced: impl Fn(&str) -> bool,
+    ) -> BTreeMap<String, Error> {
+        let mut failures = self.link_failures.lock();
+        failures.retain(|group, _| !is_announced(group));
+        failures.clone()
     }
 
     /// Notes that the monitor has stopped. Only the first call counts.

@@ -14,6 +14,11 @@ pub(super) enum JobEvent {
     StoreHostLeft,
     /// Starts a diagnosis round.
     DiagnosisRequest(DiagnosisRequest),
+    /// A group that had failed already was aborted or is being shrunk, so its links now fail too.
+    LinksFailed {
+        group: String,
+        error: WireError,
+    },
     /// Ends the diagnosis round of a group that is only slow.
     Warning {
         group: String,

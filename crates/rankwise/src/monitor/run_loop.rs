@@ -18,7 +18,8 @@ use super::silence::Silence;
 use super::stop::stop;
 use crate::config::timeouts::MIN_MONITOR_PAUSE;
 use crate::job::JobState;
-use crate::state::{GroupId, GroupRegistry, GroupState};
+use crate::state::{GroupId, GroupInfo, GroupRegistry, GroupState, Lifecycle};
+use crate::store::WireError;
 use crate::util::log;
 
 /// The store counts as failed after this many failed ticks in a row. A single one may be this
@@ -44,6 +45,8 @@ struct Monitor<'a> {
     desync_checks: HashMap<GroupId, DesyncCheck>,
     /// By group name. They are kept, since one can arrive before this rank has made its end of a link.
     root_causes: HashMap<String, Error>,
+    /// The errors of the `LinksFailed` events, by the name of the links' group.
+    link_failures: HashMap<String, Error>,
 }
 
 impl<'a> Monitor<'a> {
@@ -58,6 +61,7 @@ impl<'a> Monitor<'a> {
             diagnosis_rounds: DiagnosisRounds::new(job),
             desync_checks: HashMap::new(),
             root_causes: HashMap::new(),
+            link_failures: HashMap::new(),
         }
     }
 
@@ -128,6 +132,9 @@ impl<'a> Monitor<'a> {
             self.check_calls_and_leave_if_done(group, is_leaving)?;
         }
         if event.is_none() {
+            event = self.unannounced_link_failure();
+        }
+        if event.is_none() {
             event = self.diagnosis_rounds.coordinate(&mut self.heartbeat)?;
         }
         let Some(event) = event else { return Ok(has_read_event) };
@@ -139,11 +146,20 @@ impl<'a> Monitor<'a> {
         Ok(true)
     }
 
+    fn unannounced_link_failure(&self) -> Option<JobEvent> {
+        let is_announced = |group: &str| self.link_failures.contains_key(group);
+        let (group, error) = self.job.unannounced_link_failures(is_announced).pop_first()?;
+        Some(JobEvent::LinksFailed { group, error: WireError::from(&error) })
+    }
+
     fn handle(&mut self, LogEntry { number, event }: LogEntry) -> Result<()> {
         match event {
             JobEvent::RankLost(lost) => self.job.mark_lost(lost.rank, lost.how),
             JobEvent::StoreHostLeft => self.job.mark_store_host_left(),
             JobEvent::DiagnosisRequest(request) => self.diagnosis_rounds.answer(number, request)?,
+            JobEvent::LinksFailed { group, error } => {
+                self.link_failures.entry(group).or_insert_with(|| error.to_error());
+            }
             JobEvent::Warning { group, text } => {
                 self.diagnosis_rounds.close_unless_for_failure(&group);
                 if self.registry.groups().iter().any(|own| own.info.name == group) {
@@ -173,9 +189,7 @@ impl<'a> Monitor<'a> {
         }
         let info = &group.info;
         let own_cause = self.root_causes.get(&info.name);
-        let parents_cause =
-            info.ancestry.fails_with.as_ref().and_then(|name| self.root_causes.get(name));
-        let parents_cause = parents_cause.filter(|cause| concerns_link(cause, &info.members));
+        let parents_cause = self.inherited_failure(info, &lifecycle);
         if let Some(root_cause) = own_cause.or(parents_cause) {
             group.set_root_cause(root_cause);
         } else if let Err(loss) = self.job.check_none_lost(&info.members) {
@@ -188,6 +202,20 @@ impl<'a> Monitor<'a> {
         } else {
             self.diagnosis_rounds.fail_if_under_diagnosis(group);
         }
+    }
+
+    /// For a direction of a link, the failure that it gets from the group that made it.
+    fn inherited_failure(&self, link: &GroupInfo, lifecycle: &Lifecycle) -> Option<&Error> {
+        let parent = link.ancestry.fails_with.as_ref()?;
+        if let Some(error) = self.link_failures.get(parent) {
+            return Some(error);
+        }
+        let root_cause = self.root_causes.get(parent)?;
+        let is_third_ranks_fault = root_cause.kind() != ErrorKind::Aborted
+            && !root_cause.ranks().is_empty()
+            && root_cause.ranks().iter().all(|rank| !link.members.contains(rank));
+        // The peer cannot make its end once the group has failed, so only a connected link lives on.
+        if is_third_ranks_fault && lifecycle.has_connected() { None } else { Some(root_cause) }
     }
 
     fn check_calls_and_leave_if_done(
@@ -207,14 +235,6 @@ impl<'a> Monitor<'a> {
         }
         Ok(())
     }
-}
-
-/// Whether a group's failure is that of its link between `ends` too. An abort is meant for the whole
-/// group, but another rank's fault leaves the link alone.
-fn concerns_link(root_cause: &Error, ends: &[usize]) -> bool {
-    root_cause.kind() == ErrorKind::Aborted
-        || root_cause.ranks().is_empty()
-        || root_cause.ranks().iter().any(|rank| ends.contains(rank))
 }
 
 /// Puts the group's name, and this rank's oldest unfinished call in it, before the message of `error`.

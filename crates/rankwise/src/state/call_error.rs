@@ -45,9 +45,11 @@ impl CallError {
             Self::Final(error) => Some(error.clone()),
             Self::Group(failure) => {
                 let root_cause = failure.wait_for_root_cause(deadline)?;
-                // If the rank leaves its other groups now, this is why.
-                failure.group.job.note_failure(root_cause.clone());
-                failure.group.has_returned_failure.store(true, Ordering::Relaxed);
+                let had_returned = failure.group.has_returned_failure.swap(true, Ordering::Relaxed);
+                if !had_returned {
+                    // If the rank leaves its other groups now, this is why.
+                    failure.group.job.note_failure(root_cause.clone());
+                }
                 Some(root_cause)
             }
         }

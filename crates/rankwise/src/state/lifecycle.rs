@@ -257,6 +257,10 @@ impl Lifecycle {
         self.needs_diagnosis() || matches!(self.phase, Phase::Diagnosed { .. })
     }
 
+    pub fn has_connected(&self) -> bool {
+        self.backend != BackendState::NotConnected
+    }
+
     pub fn is_aborting(&self) -> bool {
         self.backend == BackendState::Aborting
     }

@@ -13,20 +13,22 @@ pub(crate) fn warn(rank: usize, message: impl fmt::Display) {
         // A single write keeps the line whole when several ranks share a stderr.
         let line = format!("rankwise: rank {rank}: warning: {message}\n");
         log_thread::submit(move || drop(std::io::stderr().write_all(line.as_bytes())));
-    } else {
-        warn_subscriber(rank, message);
     }
+    warn_subscriber(rank, message);
 }
 
 /// Sends a warning only to `tracing`. It is for what the application also gets as an error.
 pub(crate) fn warn_subscriber(rank: usize, message: impl fmt::Display) {
     // The calling thread may have a subscriber of its own.
     let subscriber = dispatcher::get_default(Dispatch::clone);
-    if subscriber.is::<NoSubscriber>() {
-        return;
-    }
     let message = message.to_string();
     log_thread::submit(move || {
-        dispatcher::with_default(&subscriber, || tracing::warn!(rank, "{message}"));
+        let warn = || tracing::warn!(rank, "{message}");
+        // Setting a subscriber, even an empty one, would turn off tracing's fallback to the `log` crate.
+        if subscriber.is::<NoSubscriber>() {
+            warn()
+        } else {
+            dispatcher::with_default(&subscriber, warn)
+        }
     });
 }

@@ -103,6 +103,10 @@ impl GroupHandle {
         for group in self.comm.context.registry.groups() {
             if group.info.is_descendant_of(self.comm.state.info.id) {
                 group.set_error(failure, ErrorOrigin::Cause);
+                // A link on standby tells nobody of its failure, but its peer may be waiting in it.
+                if let Some(parent) = &group.info.ancestry.fails_with {
+                    group.job.fail_links_of(parent, failure);
+                }
             }
         }
     }

@@ -158,11 +158,13 @@ fn a_mismatch_names_the_rank() {
 fn a_killed_rank_is_named_where_the_launcher_lets_the_others_live() {
     if is_rank() {
         let group = world();
-        group.barrier().unwrap();
+        // Rank 1 may leave the barrier and die while a peer is still in it, so that can fail too.
+        let barrier = group.barrier();
         if group.rank() == 1 {
             raise(Signal::KILL);
         }
-        let result = (0..).try_for_each(|_| group.all_reduce(&mut [1], ReduceOp::Max));
+        let all_reduce = |_| group.all_reduce(&mut [1], ReduceOp::Max);
+        let result = barrier.and_then(|()| (0..).try_for_each(all_reduce));
         println!("blamed {:?}", assert_error(result, PeerLost, "was killed").ranks());
         return;
     }

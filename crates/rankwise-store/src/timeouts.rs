@@ -32,11 +32,23 @@ pub const STALLED_CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often `FileStore::wait` rereads the file. Shared file systems do not report changes.
 pub const FILE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// How often a `FileStore` retries the file lock. A blocking `flock` would have no timeout.
+/// How often a `FileStore` retries the file lock. A blocking call would have no timeout.
 pub const FILE_LOCK_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
-/// The file lock is normally held for microseconds, so after this long its holder must be frozen.
-pub const FILE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+/// A longer gap between two looks at the file means that the waiter itself was held up, and the rest
+/// of the gap does not count against the process that it waits for.
+pub const MAX_FILE_LOCK_POLL_GAP: Duration = Duration::from_millis(50);
+
+/// The file lock is normally held for microseconds, so after this long the waiter takes over from its
+/// holder. That stops every rank's heartbeat meanwhile, so it is under the shortest heartbeat timeout.
+pub const FILE_LOCK_TIMEOUT: Duration = Duration::from_millis(400);
+
+/// The same on NFS. Appends are not atomic there, so taking over from a holder that is only slow could
+/// damage the log.
+pub const NFS_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An incomplete record that has not grown for this long was left by a writer that was killed.
+pub const TORN_RECORD_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// How often rank 0 of a torchrun job looks for ranks that ask for the current attempt's name.
 pub const ATTEMPT_POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -53,3 +65,5 @@ const _: () =
     assert!(STALLED_CLIENT_TIMEOUT.as_nanos().is_multiple_of(STALL_CHECK_INTERVAL.as_nanos()));
 // A writer retries the lock more often than the polling readers take it.
 const _: () = assert!(FILE_LOCK_POLL_INTERVAL.as_nanos() < FILE_POLL_INTERVAL.as_nanos());
+// A repair ends before the waiters take over from the process that makes it.
+const _: () = assert!(TORN_RECORD_TIMEOUT.as_nanos() < FILE_LOCK_TIMEOUT.as_nanos());

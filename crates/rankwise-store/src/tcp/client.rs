@@ -121,6 +121,11 @@ impl TcpStore {
             let Some(connection) = self.idle.lock().pop() else {
                 return Connection::open(self.address, self.reply_timeout, self.reply_timeout);
             };
+            // A forked child must leave its parent's connections alone, or each would get the other's
+            // replies.
+            if connection.process != std::process::id() {
+                continue;
+            }
             // An idle connection is readable only if it has been closed or reset.
             if repeat == Repeat::IsHarmless || !connection.poll_for_reply(Duration::ZERO)? {
                 return Ok(connection);
@@ -195,6 +200,8 @@ impl Store for TcpStore {
 #[derive(Debug)]
 struct Connection {
     socket: BufReader<TcpStream>,
+    /// The id of the process that opened it.
+    process: u32,
 }
 
 impl Connection {
@@ -212,7 +219,7 @@ impl Connection {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(first_reply_timeout))?;
         socket.set_write_timeout(Some(reply_timeout))?;
-        let mut connection = Self { socket: BufReader::with_capacity(1 << 10, socket) };
+        let mut connection = Self { socket: BufReader::with_capacity(1 << 10, socket), process: std::process::id() };
         // A proxy accepts a connection even while the server is down, so only a reply proves it is up.
         connection
             .send(&[Request::Validate { magic: MAGIC }, Request::Check { keys: vec![b"/"] }])?;

@@ -16,5 +16,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         let _ = rankwise::__private::diagnose(&dump.group, &dumps).map(|error| error.to_string());
     }
     let _ = straggler::find(&Vec::from_iter(&dumps)).map(|found| found.to_string());
-    perfetto::timeline(&dumps);
+    perfetto::write_timeline(&dumps, std::io::sink()).unwrap();
 });

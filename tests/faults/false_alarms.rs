@@ -1,10 +1,9 @@
 //! Healthy jobs that are stopped, debugged, or cannot write their warnings.
 
-use std::process::Command;
 use std::time::Duration;
 
 use rankwise::{Device, FileStore, ProcessGroup, Store};
-use rankwise_tests::Ranks;
+use rankwise_tests::{Ranks, stop_job_for};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -24,9 +23,7 @@ fn stop_job_during(call: impl FnOnce()) {
     file_barrier("ready to stop");
     if rank() == 1 {
         sleep_ms(200);
-        let both = format!("{} {}", process_of(0), process_of(1));
-        let script = format!("kill -STOP {both}; sleep 4; kill -CONT {both}");
-        assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+        stop_job_for(2, Duration::from_secs(4));
         sleep_ms(200);
     }
     call();
@@ -70,6 +67,21 @@ fn a_subscriber_that_blocks_does_not_stop_the_heartbeats() {
         let other = group.subgroup(&[0, 1]).unwrap();
         other.abort("on purpose");
         sleep_ms(4000);
+        assert_eq!(sum(&group, 1), Ok(2));
+        group.destroy().unwrap();
+    });
+}
+
+#[test]
+fn a_program_that_holds_the_lock_of_stderr_does_not_stop_the_heartbeats() {
+    shm(2).env(HEARTBEAT_TIMEOUT, "3s").env("RANKWISE_LOG", "warn").run(|| {
+        let group = world();
+        let other = group.subgroup(&[0, 1]).unwrap();
+        let lock = std::io::stderr().lock();
+        // The monitor logs this failure's root cause.
+        other.abort("on purpose");
+        sleep_ms(4000);
+        drop(lock);
         assert_eq!(sum(&group, 1), Ok(2));
         group.destroy().unwrap();
     });

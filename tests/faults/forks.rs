@@ -1,28 +1,13 @@
 //! Ranks that fork, as a data loader does.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use rankwise::ErrorKind::{InvalidArgument, PeerLost, Store};
-use rankwise::{Error, ReduceOp};
-use rankwise_tests::assert_error;
-use rustix::process::{Pid, Signal, WaitOptions, waitpid};
+use rankwise::{Error, FileStore, ReduceOp};
+use rankwise_tests::{DEADLINE, assert_error, fork};
+use rustix::process::Signal;
 
 use crate::harness::*;
-
-/// Runs `body` in a forked child, which then exits in the normal way, with 1 if `body` has panicked.
-fn fork(body: impl FnOnce()) -> Pid {
-    // SAFETY: the child has only this thread, so it must not rely on what other threads held. It only
-    // uses inherited handles and exits, and rankwise promises that this works after a fork.
-    match unsafe { libc::fork() } {
-        0 => std::process::exit(catch_unwind(AssertUnwindSafe(body)).is_err().into()),
-        child => Pid::from_raw(child).unwrap(),
-    }
-}
-
-fn assert_succeeds(child: Pid) {
-    let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
-    assert_eq!(status.exit_status(), Some(0));
-}
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T, impl Into<Error>>) {
@@ -33,7 +18,7 @@ fn assert_refused<T>(result: Result<T, impl Into<Error>>) {
 fn a_forked_child_that_drops_its_copy_of_a_group_is_no_fault() {
     shm(2).run(|| {
         let mut group = Some(world());
-        assert_succeeds(fork(|| drop(group.take())));
+        fork(|| drop(group.take())).assert_succeeds();
         let group = group.unwrap();
         sleep_ms(300);
         assert_eq!(sum(&group, 1), Ok(2));
@@ -52,7 +37,7 @@ fn every_call_on_an_inherited_handle_is_refused_and_leaves_the_parent_alone() {
         }
         let mut work = Some(group.start().all_reduce([1], ReduceOp::Sum).unwrap());
         if rank() == 1 {
-            assert_succeeds(fork(|| {
+            fork(|| {
                 assert_refused(group.all_reduce(&mut [100], ReduceOp::Sum));
                 assert_refused(group.start().barrier());
                 assert_refused(group.broadcast_bytes(b"", 0));
@@ -71,7 +56,8 @@ fn every_call_on_an_inherited_handle_is_refused_and_leaves_the_parent_alone() {
                 assert_refused(work.take().unwrap().wait());
                 assert_refused(group.destroy());
                 group.abort("from the child");
-            }));
+            })
+            .assert_succeeds();
             set_flag("the child has ended");
         }
         assert_eq!(work.unwrap().wait(), Ok([2]));
@@ -107,5 +93,26 @@ fn a_child_does_not_hide_the_death_of_the_stores_host() {
     let ranks = shm(2).with_the_store_in_rank_zero().env("RANKWISE_HEARTBEAT_TIMEOUT", "600s");
     ranks.losing(&[0]).run(|| {
         assert_blames(barrier_after_a_forking_rank_is_killed(), Store, &[0], &["has died"]);
+    });
+}
+
+#[test]
+fn a_parent_and_its_child_can_use_one_store_at_once() {
+    shm(1).run(|| {
+        let file_store = Arc::new(FileStore::open(job_file("store")).unwrap());
+        let tcp_server = rankwise::TcpServer::bind("127.0.0.1:0").unwrap();
+        let tcp_store =
+            Arc::new(rankwise::TcpStore::connect(tcp_server.address(), DEADLINE).unwrap());
+        let stores: [Arc<dyn rankwise::Store>; 2] = [tcp_store, file_store];
+        for store in stores {
+            let count = |key| {
+                for expected in 1..=2000 {
+                    assert_eq!(store.add(key, 1), Ok(expected));
+                }
+            };
+            let child = fork(|| count("child"));
+            count("parent");
+            child.assert_succeeds();
+        }
     });
 }

@@ -22,28 +22,45 @@ macro_rules! on_every_backend {
             fn on_shm() {
                 super::$name(crate::harness::shm);
             }
-            #[test]
-            fn on_a_simulated_accelerator() {
-                super::$name(crate::harness::simulated);
-            }
-            #[test]
-            fn on_cuda_ipc_over_a_stand_in() {
-                super::$name(|size| crate::harness::cuda_ipc(size).on_the_stand_in_driver());
-            }
-            #[test]
-            #[ignore = "needs a GPU"]
-            fn on_cuda_ipc() {
-                super::$name(crate::harness::cuda_ipc);
-            }
-            #[test]
-            #[ignore = "needs a GPU"]
-            fn on_nccl() {
-                super::$name(crate::harness::nccl);
-            }
+            crate::harness::device_tests!($name);
         }
     )*};
 }
 pub(crate) use on_every_backend;
+
+/// The same, for the backends that work on a device.
+macro_rules! on_every_device_backend {
+    ($($name:ident)*) => {$(
+        mod $name {
+            crate::harness::device_tests!($name);
+        }
+    )*};
+}
+pub(crate) use on_every_device_backend;
+
+macro_rules! device_tests {
+    ($name:ident) => {
+        #[test]
+        fn on_a_simulated_accelerator() {
+            super::$name(crate::harness::simulated);
+        }
+        #[test]
+        fn on_cuda_ipc_over_a_stand_in() {
+            super::$name(|size| crate::harness::cuda_ipc(size).on_the_stand_in_driver());
+        }
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn on_cuda_ipc() {
+            super::$name(crate::harness::cuda_ipc);
+        }
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn on_nccl() {
+            super::$name(crate::harness::nccl);
+        }
+    };
+}
+pub(crate) use device_tests;
 
 /// Describes a job of the given size on one backend.
 pub type MakeRanks = fn(usize) -> Ranks;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankwise::ErrorKind::{Aborted, Mismatch, PeerLost, System, Timeout};
 use rankwise::ReduceOp::{Max, Sum};
 use rankwise::{Device, Error, MemoryStore, OperationState, ProcessGroup, Result, Shm, Store};
-use rankwise_tests::{assert_error, threads, within_deadline};
+use rankwise_tests::{InterceptedStore, assert_error, threads, within_deadline};
 
 type Group = ProcessGroup<Shm>;
 type Call = fn(&Group) -> Result<()>;
@@ -201,42 +201,6 @@ fn a_link_that_the_peer_never_makes_matters_only_once_it_is_used() {
     });
 }
 
-/// A store that blocks requests for some of a link's keys while `gate` is locked for writing, as if
-/// the requesting thread were never scheduled.
-#[derive(Debug)]
-struct BlockingStore {
-    store: Arc<MemoryStore>,
-    key_suffix: &'static str,
-    gate: Arc<RwLock<()>>,
-}
-
-impl BlockingStore {
-    fn wait_at_gate(&self, key: &str) -> &MemoryStore {
-        if key.contains("/link ") && key.ends_with(self.key_suffix) {
-            drop(self.gate.read());
-        }
-        &self.store
-    }
-}
-
-impl Store for BlockingStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.wait_at_gate(key).set(key, value)
-    }
-    fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.wait_at_gate(key).wait(key, timeout)
-    }
-    fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.wait_at_gate(key).add(key, amount)
-    }
-    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.wait_at_gate(key).compare_set(key, expected, desired)
-    }
-    fn delete(&self, key: &str) -> Result<bool> {
-        self.store.delete(key)
-    }
-}
-
 #[test]
 fn a_rank_that_leaves_before_its_link_has_connected_is_named() {
     // Its link gets stuck before the rendezvous, or in the backend's set-up.
@@ -248,11 +212,16 @@ fn a_rank_that_leaves_before_its_link_has_connected_is_named() {
                 let builder = ProcessGroup::builder(Device::host()).rank(rank, 2, store);
                 builder.timeout(Duration::from_secs(60)).build().unwrap()
             };
-            let blocking_store =
-                BlockingStore { store: store.clone(), key_suffix, gate: gate.clone() };
+            // The link's request blocks, as if its thread were never scheduled.
+            let stores_gate = Arc::clone(&gate);
+            let blocking_store = InterceptedStore::with_hook(store.clone(), move |key| {
+                if key.contains("/link ") && key.ends_with(key_suffix) {
+                    drop(stores_gate.read());
+                }
+            });
             let _closed_gate = gate.write();
             let leaving_rank = std::thread::spawn(move || {
-                let group = join(1, Arc::new(blocking_store));
+                let group = join(1, blocking_store);
                 group.link(0).unwrap();
                 group.barrier().unwrap();
             });

@@ -5,51 +5,19 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use rankwise::{
-    CommBackend, Device, DeviceBuffer, ErrorKind, MemoryStore, ProcessGroup, ReduceOp, Result, Shm,
-    Store,
+    CommBackend, Device, DeviceBuffer, ErrorKind, MemoryStore, ProcessGroup, ReduceOp, Shm,
 };
 use rankwise_sim_accelerator::Sim;
-use rankwise_tests::{assert_error, block_on, within_deadline};
-
-/// A store that answers nothing while `pause` is locked for writing. No diagnosis can finish then.
-#[derive(Debug, Default)]
-struct PausableStore {
-    store: MemoryStore,
-    pause: RwLock<()>,
-}
-
-impl PausableStore {
-    fn when_running(&self) -> &MemoryStore {
-        drop(self.pause.read().unwrap());
-        &self.store
-    }
-}
-
-impl Store for PausableStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.when_running().set(key, value)
-    }
-
-    fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.when_running().wait(key, timeout)
-    }
-
-    fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.when_running().add(key, amount)
-    }
-
-    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.when_running().compare_set(key, expected, desired)
-    }
-
-    fn delete(&self, key: &str) -> Result<bool> {
-        self.when_running().delete(key)
-    }
-}
+use rankwise_tests::{InterceptedStore, assert_error, block_on, within_deadline};
 
 fn assert_failed_work_is_pending_until_diagnosed<B: CommBackend + Clone>(backend: B) {
     within_deadline(move || {
-        let store = Arc::new(PausableStore::default());
+        // The store answers nothing while this is locked for writing, so no diagnosis can finish.
+        let pause = Arc::new(RwLock::new(()));
+        let stores_pause = Arc::clone(&pause);
+        let store = InterceptedStore::with_hook(Arc::new(MemoryStore::new()), move |_| {
+            drop(stores_pause.read());
+        });
         let join = |rank| {
             let builder = ProcessGroup::builder(Device::for_backend(&backend, rank).unwrap());
             builder.rank(rank, 2, store.clone()).build_with(backend.clone()).unwrap()
@@ -60,7 +28,7 @@ fn assert_failed_work_is_pending_until_diagnosed<B: CommBackend + Clone>(backend
         let buffer = DeviceBuffer::from_slice(group.device(), &[1_u32]).unwrap();
         let mut work = group.start().all_reduce(buffer, ReduceOp::Sum).unwrap();
 
-        let paused = store.pause.write().unwrap();
+        let paused = pause.write().unwrap();
         group.abort("on purpose");
         // A call that blocked here would give up on the diagnosis in the end, and return an error.
         assert_eq!(work.wait_for(Duration::from_millis(100)), Ok(false));

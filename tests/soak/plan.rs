@@ -23,6 +23,31 @@ impl Fault {
     }
 }
 
+/// Where the fault happens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    /// Before the operation of this step.
+    Step(usize),
+    /// While the links of this step's group connect.
+    Links(usize),
+    /// In the `split` or `subgroup` that forms this group.
+    Forming(usize),
+}
+
+/// Something that happens to a job, and must not change how it ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Disturbance {
+    None,
+    /// A rank forks a child that tries to take part.
+    Fork,
+    /// All ranks are stopped for longer than their timeouts.
+    Stop,
+    /// A rank's warnings go to a pipe that nobody reads, for longer than the heartbeat timeout.
+    BlockedOutput,
+    /// A rank's connections to the store break, this many microseconds after it has begun to join.
+    BrokenConnections(u64),
+}
+
 /// One operation of a job.
 #[derive(Debug)]
 pub struct Step {
@@ -40,13 +65,19 @@ pub struct Plan {
     pub groups: Vec<Vec<usize>>,
     pub steps: Vec<Step>,
     pub fault: Fault,
-    /// The step before which the fault happens.
-    pub at_step: usize,
-    /// The global rank that causes the fault. It is a member of that step's group.
+    pub place: Place,
+    /// While groups form or links connect, the fault comes after this many requests to the store.
+    pub after_requests: usize,
+    /// The job rank that causes the fault. It is a member of the group at that place.
     pub culprit: usize,
+    pub disturbance: Disturbance,
+    /// The step before which a disturbance happens, unless it has a time of its own.
+    pub disturbed_step: usize,
+    /// A member of that step's group.
+    pub disturbed_rank: usize,
 }
 
-/// A fixed generator, so that a seed gives the same job in every release.
+/// A fixed generator, so that a seed gives the same job on every machine.
 struct Rng(u64);
 
 impl Rng {
@@ -58,6 +89,16 @@ impl Rng {
 
     fn pick<T: Copy>(&mut self, all: &[T]) -> T {
         all[self.below(all.len())]
+    }
+
+    fn disturbance(&mut self) -> Disturbance {
+        match self.below(20) {
+            0 => Disturbance::Stop,
+            1 => Disturbance::BlockedOutput,
+            2..6 => Disturbance::Fork,
+            6..12 => Disturbance::BrokenConnections(self.below(100_000) as u64),
+            _ => Disturbance::None,
+        }
     }
 
     fn workload(&mut self, ranks: usize) -> Workload {
@@ -103,13 +144,47 @@ impl Plan {
             Fault::NeverCalls,
             Fault::Abort,
         ];
-        let fault = rng.pick(&faults);
+        let disturbance = rng.disturbance();
+        // Those two shorten timeouts, so a fault would have more than one right outcome.
+        let is_long = matches!(disturbance, Disturbance::Stop | Disturbance::BlockedOutput);
+        let fault = if is_long { Fault::None } else { rng.pick(&faults) };
+
         let at_step = rng.below(steps.len());
+        let can_happen_anywhere = !matches!(fault, Fault::Mismatch | Fault::KillAfter(_));
+        let place = match rng.below(3) {
+            0 if can_happen_anywhere && groups.len() > 1 => {
+                Place::Forming(1 + rng.below(groups.len() - 1))
+            }
+            1 if can_happen_anywhere => Place::Links(at_step),
+            _ => Place::Step(at_step),
+        };
         // A collective against a transfer is reported as a deadlock, not as a mismatch.
         if fault == Fault::Mismatch && steps[at_step].workload.operation == Operation::SendRecv {
             steps[at_step].workload.operation = Operation::AllReduce;
         }
-        let culprit = rng.pick(&groups[steps[at_step].group]);
-        Self { size, is_on_a_device: rng.below(3) == 0, groups, steps, fault, at_step, culprit }
+        let faulty_group =
+            if let Place::Forming(group) = place { group } else { steps[at_step].group };
+        let disturbed_step = rng.below(steps.len());
+        Self {
+            size,
+            is_on_a_device: rng.below(3) == 0,
+            fault,
+            place,
+            after_requests: rng.below(if place == Place::Links(at_step) { 24 } else { 9 }),
+            culprit: rng.pick(&groups[faulty_group]),
+            disturbance,
+            disturbed_step,
+            disturbed_rank: rng.pick(&groups[steps[disturbed_step].group]),
+            groups,
+            steps,
+        }
+    }
+
+    /// The plan without its steps, for a failed assertion.
+    pub fn summary(&self) -> String {
+        let Self { fault, culprit, place, disturbance, disturbed_rank, groups, .. } = self;
+        format!(
+            "{fault:?} by rank {culprit} at {place:?}, {disturbance:?} of rank {disturbed_rank}, in {groups:?}"
+        )
     }
 }

@@ -5,6 +5,8 @@
 mod cuda_stand_in;
 mod fixtures;
 mod flags;
+mod forks;
+mod intercepted_store;
 mod libraries;
 mod ranks;
 mod threads;
@@ -12,8 +14,10 @@ mod timeouts;
 
 pub use crate::fixtures::{OneRank, assert_error, buffer};
 pub use crate::flags::{announce, await_news, wait_until};
+pub use crate::forks::{ForkedChild, fork};
+pub use crate::intercepted_store::{InterceptedStore, StoreRequest};
 pub use crate::libraries::{broken_libraries, compile_library, plugin};
-pub use crate::ranks::{Ranks, job_folder, raise, signal};
+pub use crate::ranks::{Ranks, job_folder, raise, signal, stop_job_for};
 pub use crate::threads::{block_on, threads, within_deadline};
 pub use crate::timeouts::DEADLINE;
 

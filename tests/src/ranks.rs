@@ -4,6 +4,8 @@
 //! runs once as the launcher and once in each rank, and [`Ranks::run`] tells the two cases apart.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
 use rankwise_launch::Job;
 use rustix::process::{Pid, Signal, kill_process};
@@ -39,6 +41,15 @@ pub fn raise(signal: Signal) {
 pub fn signal(rank: usize, signal: Signal) {
     let id = std::fs::read_to_string(pid_file(&job_folder().unwrap(), rank)).unwrap();
     let _ = kill_process(Pid::from_raw(id.parse().unwrap()).unwrap(), signal);
+}
+
+/// Stops all `size` ranks of this job, as Ctrl-Z does, and continues them after `duration`.
+pub fn stop_job_for(size: usize, duration: Duration) {
+    let folder = job_folder().unwrap();
+    let id_of = |rank| std::fs::read_to_string(pid_file(&folder, rank)).unwrap();
+    let ids = Vec::from_iter((0..size).map(id_of)).join(" ");
+    let script = format!("kill -STOP {ids}; sleep {}; kill -CONT {ids}", duration.as_secs_f64());
+    assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
 }
 
 /// Runs a test's body in processes, which are copies of the test program that run only that test.

@@ -5,6 +5,8 @@ mod perfetto;
 mod report;
 mod straggler;
 
+use std::fs::File;
+use std::io::BufWriter;
 use std::path::PathBuf;
 
 use rankwise::{Error, Result};
@@ -35,7 +37,8 @@ pub fn main(args: &Args) -> Result<bool> {
         print_line(&report)?;
     }
     if let Some(file) = &args.perfetto {
-        std::fs::write(file, perfetto::timeline(&dumps).to_string())
+        File::create(file)
+            .and_then(|out| perfetto::write_timeline(&dumps, BufWriter::new(out)))
             .map_err(|cause| Error::system(format_args!("write {}", file.display()), cause))?;
     }
     Ok(report.is_healthy())

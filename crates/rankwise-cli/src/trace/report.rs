@@ -95,7 +95,7 @@ impl GroupReport {
         }
         if let Some(divergence) = &self.divergence {
             findings.push(divergence.text.clone());
-        } else if self.failure.is_none() {
+        } else if self.failure.is_none() && self.members.len() > self.missing.len() + 1 {
             findings.push("the calls match".into());
         }
         if let Some(failure) = &self.failure {

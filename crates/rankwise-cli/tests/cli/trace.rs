@@ -99,3 +99,27 @@ fn it_names_the_late_rank_of_a_healthy_job_and_draws_a_timeline() {
     );
     assert_eq!(events.iter().filter(|event| event["args"]["label"] == "<\"step\">").count(), 36);
 }
+
+#[test]
+fn a_timeline_takes_memory_in_proportion_to_its_dumps() {
+    const RANKS: usize = 400;
+    let folder = tempfile::tempdir().unwrap();
+    let group = ProcessGroup::builder(Device::host()).build().unwrap();
+    for _ in 0..256 {
+        group.barrier().unwrap();
+    }
+    let mut dump = group.dump();
+    dump.members = Vec::from_iter(0..RANKS);
+    for rank in 0..RANKS {
+        dump.rank = rank;
+        std::fs::write(folder.path().join(format!("rank-{rank}.world.json")), dump.to_json())
+            .unwrap();
+    }
+    let limit_kib = 4 * RANKS * dump.to_json().len() / 1024;
+    let script = format!(r#"ulimit -d {limit_kib}; exec "$0" trace . --perfetto timeline"#);
+    let mut command = std::process::Command::new("sh");
+    let output =
+        command.args(["-c", &script, crate::PROGRAM]).current_dir(&folder).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(folder.path().join("timeline").metadata().unwrap().len() > 10 << 20);
+}

@@ -22,7 +22,8 @@ impl<'a> FileLock<'a> {
         loop {
             match set_lock(file, number, libc::F_WRLCK) {
                 Ok(()) => return Ok(Some(Self { file, number })),
-                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {}
+                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+                }
                 Err(cause) => return Err(cause),
             }
             if stopwatch.read() >= timeout {

@@ -219,7 +219,8 @@ impl Connection {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(first_reply_timeout))?;
         socket.set_write_timeout(Some(reply_timeout))?;
-        let mut connection = Self { socket: BufReader::with_capacity(1 << 10, socket), process: std::process::id() };
+        let mut connection =
+            Self { socket: BufReader::with_capacity(1 << 10, socket), process: std::process::id() };
         // A proxy accepts a connection even while the server is down, so only a reply proves it is up.
         connection
             .send(&[Request::Validate { magic: MAGIC }, Request::Check { keys: vec![b"/"] }])?;

@@ -17,13 +17,16 @@ use rankwise_store::{Env, MemoryStore, Store};
 use crate::config::limits::MAX_RANKS;
 use crate::config::timeouts::FAILED_RENDEZVOUS_LINGER;
 use crate::config::{Overrides, Settings};
-use crate::engine::{CommConfig, DeferredLaunches, Interrupt, OwnedComm, SharedContext};
+use crate::engine::{
+    CommConfig, DeferredLaunches, Interrupt, OwnedComm, SharedContext, VoidResults,
+};
 use crate::group::GroupHandle;
 use crate::job::{JobInfo, JobState, PyTorchStore, StoreIdentity};
 use crate::memory::Device;
 use crate::monitor::{MonitorGuard, close_groups_at_exit};
 use crate::op::CallOptions;
-use crate::rendezvous::{self, JoinConfig, RankRecord};
+use crate::record::{SetupWait, SetupWaitGuard};
+use crate::rendezvous::{JoinConfig, RankRecord, Round, WaitChecks};
 use crate::state::{Ancestry, CallError, GroupRegistry, Lifecycle};
 use crate::util::error::invalid_config;
 
@@ -93,11 +96,12 @@ impl FirstGroup {
         self.rank_source.check_range()?;
         let settings = self.overrides.resolve(self.rank_source.size())?;
 
+        let waiting = self.begin_wait(&settings);
         let job_info = if self.joins_pytorch {
             self.hints.push((PYTORCH_HINT.into(), "1".into()));
             self.join_pytorch_job(&backend_info, &settings)?
         } else {
-            self.join_job(&backend_info, &settings, interrupt)?
+            self.join_job(&backend_info, &settings, &waiting.wait, interrupt)?
         };
 
         let registry = Arc::new(GroupRegistry::new(Arc::new(JobState::new(job_info, settings))));
@@ -109,13 +113,31 @@ impl FirstGroup {
             device: self.device.clone(),
             registry,
             deferred_launches: DeferredLaunches::default(),
+            void_results: VoidResults::default(),
         });
         let comm = connect(&context, interrupt)?;
+        drop(waiting);
         close_groups_at_exit(&context.backend_info);
 
         let timeout = Some(context.job().settings.timeout);
         let options = CallOptions { device: self.device, timeout, label: None, location: None };
         Ok(GroupHandle::new(comm, options, Some(monitor_guard)))
+    }
+
+    fn begin_wait(&self, settings: &Settings) -> SetupWaitGuard {
+        let source = &self.rank_source;
+        let waiting = SetupWaitGuard::default();
+        let call = format!("the build of group {:?}", self.name);
+        waiting.wait.begin(source.rank(), call, Some(settings.timeout));
+        // Other ranks may be waiting for this one in a group that it has built before.
+        for registry in GroupRegistry::all() {
+            if registry.job.is_rank(source.store_identity(), source.rank(), source.size())
+                && let Some(group) = registry.groups().first()
+            {
+                group.add_setup_wait(&waiting.wait);
+            }
+        }
+        waiting
     }
 
     fn check_backend(&self, backend: &BackendInfo) -> Result<()> {
@@ -156,31 +178,35 @@ impl FirstGroup {
         &self,
         backend: &BackendInfo,
         settings: &Settings,
+        wait: &SetupWait,
         interrupt: Interrupt<'_>,
     ) -> Result<JobInfo> {
         let rank = self.rank_source.rank();
         let size = self.rank_source.size();
         let store = self.open_store(settings.timeout)?;
-        let joined = rendezvous::join(&JoinConfig {
+        let config = JoinConfig {
             store: &*store,
             backend,
             settings,
             name: &self.name,
             rank,
             members: &Vec::from_iter(0..size),
-            deadline: &Deadline::new(Some(settings.timeout)).or_when(interrupt),
+            wait,
             why_absent: &|other| self.exit_reported_by_launcher(&*store, other),
-        });
+        };
+        let round = Round::find(&config)?;
+        let deadline = Deadline::new(Some(settings.timeout));
+        let joined = round.join(&WaitChecks { timeout: &|| deadline.check(), interrupt });
         if joined.is_err() && rank == 0 && store.is_served_by_this_process() {
             std::thread::sleep(settings.poll_rate.scale(FAILED_RENDEZVOUS_LINGER));
         }
-        let joined = joined?;
-        let rank_zero = RankRecord::read(&*store, &joined.name, 0)?;
+        let id = joined?;
+        let rank_zero = RankRecord::read(&*store, &round.name, 0)?;
         Ok(JobInfo {
-            store,
+            store: Arc::clone(&store),
             store_identity: self.rank_source.store_identity(),
-            name: joined.name,
-            id: joined.id,
+            name: round.name,
+            id,
             rank,
             size,
             store_host: rank_zero.filter(|record| record.hosts_store).map(|record| record.process),

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::timeouts::{HEARTBEATS_PER_TIMEOUT, STORE_POLL_PERIOD, STORE_READ_ALLOWANCE};
+use rankwise_util::Stopwatch;
+
+use super::timeouts::{
+    HEARTBEATS_PER_TIMEOUT, MAX_WATCHDOG_GAP, STORE_POLL_PERIOD, STORE_READ_ALLOWANCE,
+};
 
 /// Up to this size a job polls at the full rate, which takes about half a core of its store.
 const MAX_RANKS_AT_FULL_RATE: f64 = 1024.0;
@@ -26,6 +30,11 @@ impl PollRate {
     /// The time between two polls.
     pub fn period(self) -> Duration {
         self.scale(STORE_POLL_PERIOD)
+    }
+
+    /// A stopwatch for a thread that reads it at each poll.
+    pub fn stopwatch(self) -> Stopwatch {
+        Stopwatch::new(self.scale(MAX_WATCHDOG_GAP))
     }
 
     /// Lengthens a timeout by as much as polling has slowed down.

@@ -111,7 +111,7 @@ assert_ascending!(STORE_POLL_PERIOD, MISMATCH_GRACE, CALL_LOG_FULL_TIMEOUT);
 
 // Diagnosing a failure
 
-/// How long the coordinator of a diagnosis round waits for a rank's report. Scaled.
+/// How long the coordinator of a diagnosis or an abort round waits for a rank's answer. Scaled.
 pub(crate) const RANK_REPORT_TIMEOUT: Duration = Duration::from_millis(1200);
 
 /// How long the other monitors wait for the coordinator's result. Scaled.
@@ -123,12 +123,21 @@ pub(crate) const ROOT_CAUSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a dump waits for the backend's part, before it is written without it.
 pub(crate) const BACKEND_DUMP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How much longer than [`ROOT_CAUSE_TIMEOUT`] a caller waits for dumps to reach a slow disk.
+/// How long the dumps wait for the rank's other groups that are about to fail too.
+pub(crate) const DUMP_DELAY_LIMIT: Duration = Duration::from_millis(500);
+
+/// How long a destroy, a drop or an exit waits for dumps to reach a slow disk.
 pub(crate) const DUMP_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 // Each party must give up before the one that waits for it, or ranks would get different errors.
 assert_ascending!(RANK_REPORT_TIMEOUT, COORDINATOR_TIMEOUT, ROOT_CAUSE_TIMEOUT);
-assert_ascending!(BACKEND_DUMP_TIMEOUT, DUMP_WRITE_TIMEOUT);
+assert_ascending!(BACKEND_DUMP_TIMEOUT.saturating_add(DUMP_DELAY_LIMIT), DUMP_WRITE_TIMEOUT);
+
+/// How long the abort of a group on a device is held at most. Scaled.
+pub(crate) const ABORT_HOLD_TIMEOUT: Duration = Duration::from_secs(3);
+
+// A silent rank delays both the diagnosis round and the abort round.
+assert_ascending!(RANK_REPORT_TIMEOUT.saturating_mul(2), ABORT_HOLD_TIMEOUT);
 
 // Teardown
 

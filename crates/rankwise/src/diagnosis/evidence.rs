@@ -1,17 +1,42 @@
 //! The input of a diagnosis.
 
 use std::collections::BTreeSet;
+use std::ops::Deref;
 
 use rankwise_backend::{Error, ErrorKind};
 
 use crate::record::{GroupDump, OwnFailure};
+
+/// One rank's dump of one group. The members come separately, so that all ranks' dumps can share them.
+pub(crate) struct RankDump<'a> {
+    dump: &'a GroupDump,
+    pub members: &'a [usize],
+}
+
+impl<'a> RankDump<'a> {
+    pub fn new(dump: &'a GroupDump, members: &'a [usize]) -> Self {
+        Self { dump, members }
+    }
+
+    pub fn job_rank(&self) -> usize {
+        self.members.get(self.rank).copied().unwrap_or(self.rank)
+    }
+}
+
+impl Deref for RankDump<'_> {
+    type Target = GroupDump;
+
+    fn deref(&self) -> &GroupDump {
+        self.dump
+    }
+}
 
 /// What is known about one group.
 pub(crate) struct Evidence<'a> {
     /// The group that is being diagnosed.
     pub group: &'a str,
     /// The dumps of that group and of the ranks' other groups, in which they may be stuck.
-    pub dumps: &'a [GroupDump],
+    pub dumps: Vec<RankDump<'a>>,
     /// The ranks that were heard from. One that has left the job may have no dumps.
     pub heard_from: BTreeSet<usize>,
     /// What a diagnosis says about a rank that was not heard from.
@@ -27,18 +52,18 @@ pub(super) struct RankFailure<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    pub fn new(group: &'a str, dumps: &'a [GroupDump], text_for_silent_rank: &'a str) -> Self {
-        let heard_from = dumps.iter().map(GroupDump::job_rank).collect();
+    pub fn new(group: &'a str, dumps: Vec<RankDump<'a>>, text_for_silent_rank: &'a str) -> Self {
+        let heard_from = dumps.iter().map(RankDump::job_rank).collect();
         Self { group, dumps, heard_from, text_for_silent_rank, waiting_rank: None }
     }
 
     /// The dumps of the group that is being diagnosed.
-    pub(super) fn group_dumps(&self) -> impl Iterator<Item = &'a GroupDump> {
+    pub(super) fn group_dumps(&self) -> impl Iterator<Item = &RankDump<'a>> {
         self.dumps.iter().filter(|dump| dump.group == self.group)
     }
 
     /// The failure that is least likely to be an effect of another, and the earliest of those.
-    pub(super) fn primary_failure(&self) -> Option<RankFailure<'a>> {
+    pub(super) fn primary_failure(&self) -> Option<RankFailure<'_>> {
         let failures = self.group_dumps().filter_map(|dump| {
             Some(RankFailure { rank: dump.job_rank(), failure: dump.own_failure.as_ref()? })
         });

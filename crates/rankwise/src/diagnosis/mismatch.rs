@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use rankwise_backend::{Error, ErrorKind, RankList};
 use rankwise_util::strict_plurality;
 
-use super::Evidence;
-use crate::record::{CallDump, Channel, ChannelDump, GroupDump};
+use super::{Evidence, RankDump};
+use crate::record::{CallDump, Channel, ChannelDump};
 
 /// Columns are padded to this width at most, so that one long entry does not inflate every row.
 const MAX_COLUMN_WIDTH: usize = 200;
@@ -69,7 +69,7 @@ fn between_two_ranks(evidence: &Evidence<'_>) -> Option<Error> {
     Some(Error::new(ErrorKind::Mismatch, message).with_ranks([culprit]))
 }
 
-fn pair_mismatches<'a>(evidence: &Evidence<'a>) -> Vec<PairMismatch<'a>> {
+fn pair_mismatches<'a>(evidence: &'a Evidence<'_>) -> Vec<PairMismatch<'a>> {
     let by_group_rank: HashMap<_, _> =
         evidence.group_dumps().map(|dump| (dump.rank, dump)).collect();
     let mut pairs = Vec::new();
@@ -93,7 +93,7 @@ fn pair_mismatches<'a>(evidence: &Evidence<'a>) -> Vec<PairMismatch<'a>> {
     pairs
 }
 
-fn end_of(dump: &GroupDump, channel: Channel) -> Option<ChannelEnd<'_>> {
+fn end_of<'a>(dump: &'a RankDump<'_>, channel: Channel) -> Option<ChannelEnd<'a>> {
     Some(ChannelEnd { rank: dump.job_rank(), calls: dump.channel(channel)? })
 }
 

@@ -9,7 +9,7 @@ mod root_cause;
 mod stall;
 mod wait_graph;
 
-pub(crate) use self::evidence::Evidence;
+pub(crate) use self::evidence::{Evidence, RankDump};
 pub use self::root_cause::diagnose;
 pub(crate) use self::root_cause::find_root_cause;
 pub(crate) use self::stall::find_stall;

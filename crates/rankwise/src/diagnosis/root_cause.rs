@@ -2,9 +2,9 @@
 
 use rankwise_backend::{Error, ErrorKind};
 
-use super::Evidence;
 use super::mismatch::find_mismatch;
 use super::stall::find_stall;
+use super::{Evidence, RankDump};
 use crate::record::GroupDump;
 use crate::util::error::left_after;
 
@@ -63,6 +63,7 @@ fn pass_blame_on(evidence: &Evidence<'_>, error: Error) -> Error {
 ///
 /// `dumps` may hold several groups of one job, which shows a deadlock between groups.
 pub fn diagnose(group: &str, dumps: &[GroupDump]) -> Option<Error> {
+    let dumps = dumps.iter().map(|dump| RankDump::new(dump, &dump.members)).collect();
     let evidence = Evidence::new(group, dumps, "no dump");
     let recorded = evidence.group_dumps().find_map(|dump| dump.root_cause.as_ref());
     let recorded = recorded.map(|error| error.to_error());

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use rankwise_backend::RankList;
 
-use super::Evidence;
-use super::wait_graph::{Blocker, Wait, WaitGraph};
-use crate::record::GroupDump;
+use super::wait_graph::{Blocker, Wait, WaitGraph, WaitingCall};
+use super::{Evidence, RankDump};
 
 /// Why a group makes no progress.
 #[derive(Default)]
@@ -28,7 +27,7 @@ pub(crate) fn find_stall(evidence: &Evidence<'_>) -> Option<Stall> {
         lines.add(wait.rank(), describe_wait(wait));
     }
     if graph.blockers.is_empty() {
-        return Some(deadlock(&graph.cycle(), &lines));
+        return Some(deadlock(evidence.group, &graph.cycle(), &lines));
     }
     let mut stall = Stall::default();
     for (&rank, blocker) in &graph.blockers {
@@ -43,13 +42,30 @@ pub(crate) fn find_stall(evidence: &Evidence<'_>) -> Option<Stall> {
     Some(stall)
 }
 
-fn deadlock(cycle: &[&Wait<'_>], lines: &Lines) -> Stall {
+fn deadlock(diagnosed_group: &str, cycle: &[&Wait<'_>], lines: &Lines) -> Stall {
     let mut details = format!("; these calls wait on each other, in a cycle:{}", lines.text());
-    if cycle.iter().all(|wait| wait.operation.transfer.is_some()) {
+    let is_transfer = |wait: &&Wait<'_>| match wait.call {
+        WaitingCall::Operation(operation) => operation.transfer.is_some(),
+        WaitingCall::Setup(_) => false,
+    };
+    if cycle.iter().all(is_transfer) {
         details += "\n  transfers run one after another, started ones too; put those that must \
                     progress together in one batch, or use links";
     }
-    let groups: BTreeSet<_> = cycle.iter().map(|wait| wait.dump.group.clone()).collect();
+    let is_setup = |wait: &&&Wait<'_>| matches!(wait.call, WaitingCall::Setup(_));
+    // If the diagnosed group has failed to form, that alone breaks the cycle, and the other groups go on.
+    if let Some(wait) =
+        cycle.iter().filter(is_setup).find(|wait| wait.dump.group == diagnosed_group)
+        && cycle.iter().all(|wait| is_setup(&wait) || wait.dump.group != diagnosed_group)
+    {
+        return Stall {
+            details,
+            at_fault: Vec::from_iter(wait.on.ranks.clone()),
+            ..Stall::default()
+        };
+    }
+    let operations = cycle.iter().filter(|wait| !is_setup(wait));
+    let groups: BTreeSet<_> = operations.map(|wait| wait.dump.group.clone()).collect();
     Stall {
         details,
         at_fault: cycle.iter().map(|wait| wait.rank()).collect(),
@@ -58,13 +74,16 @@ fn deadlock(cycle: &[&Wait<'_>], lines: &Lines) -> Stall {
     }
 }
 
-fn describe_wait(Wait { dump, operation, on }: &Wait<'_>) -> String {
-    let on: Vec<_> = on.iter().copied().collect();
+fn describe_wait(Wait { dump, call, on }: &Wait<'_>) -> String {
+    let operation = match call {
+        WaitingCall::Operation(operation) => operation,
+        WaitingCall::Setup(setup) => return format!("waiting for {} in {}", on.text, setup.call),
+    };
     let place = match operation.collective {
         Some(number) => format!(", operation {number} of"),
         None => " in".to_owned(),
     };
-    format!("waiting for {} in {operation}{place} group {:?}", RankList(&on), dump.group)
+    format!("waiting for {} in {operation}{place} group {:?}", on.text, dump.group)
 }
 
 /// What a rank did in place of the call that others are waiting for.
@@ -82,7 +101,12 @@ fn explain_absence(evidence: &Evidence<'_>, rank: usize, blocker: &Blocker<'_>) 
     let dump = blocker.dumps.iter().find(|dump| dump.group == blocker.group);
     let has_left = dump.is_some_and(|dump| dump.is_closed);
     // A rank that stopped because of another failure passes the blame on to that failure's ranks.
-    if let Some(reason) = dump.and_then(|dump| dump.left_after.as_ref()) {
+    let reason = match dump {
+        Some(dump) => dump.left_after.as_ref(),
+        // It has not joined the group, so only its other groups can show that.
+        None => blocker.dumps.iter().find_map(|dump| dump.left_after.as_ref()),
+    };
+    if let Some(reason) = reason {
         let reason = reason.to_error();
         let what = if has_left { "left" } else { "made no call" };
         let text = format!("{what} after this: {}", reason.message().replace('\n', "\n  "));
@@ -94,7 +118,7 @@ fn explain_absence(evidence: &Evidence<'_>, rank: usize, blocker: &Blocker<'_>) 
     Absence { text, is_gone: has_left, at_fault: vec![rank] }
 }
 
-fn describe_last_call(dumps: &[&GroupDump]) -> String {
+fn describe_last_call(dumps: &[&RankDump<'_>]) -> String {
     let last = dumps
         .iter()
         .flat_map(|dump| dump.operations.iter().map(|operation| (&dump.group, operation)))

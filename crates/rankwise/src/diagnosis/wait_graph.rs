@@ -4,17 +4,39 @@
 //! search starts at the stuck rank and follows those waits, also into other groups. It ends at ranks
 //! that wait for nobody, or finds none because the waits form a cycle.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
 
-use super::Evidence;
-use crate::record::{Channel, GroupDump, OperationDump, OperationState, Position};
+use rankwise_backend::RankList;
 
-/// One rank's unfinished operation in one group.
+use super::{Evidence, RankDump};
+use crate::record::{Channel, OperationDump, OperationState, Position, SetupWaitDump};
+
+/// One rank's unfinished call in one group.
 pub(super) struct Wait<'a> {
-    pub dump: &'a GroupDump,
-    pub operation: &'a OperationDump,
-    /// The ranks whose matching call is missing. It is never empty.
-    pub on: BTreeSet<usize>,
+    pub dump: &'a RankDump<'a>,
+    pub call: WaitingCall<'a>,
+    /// It is never empty. All who wait in one collective share it, or memory would grow with ranks squared.
+    pub on: Rc<MissingRanks>,
+}
+
+pub(super) enum WaitingCall<'a> {
+    Operation(&'a OperationDump),
+    Setup(&'a SetupWaitDump),
+}
+
+/// The ranks whose matching call is missing.
+pub(super) struct MissingRanks {
+    pub ranks: BTreeSet<usize>,
+    /// Such as `ranks 1-3`.
+    pub text: String,
+}
+
+impl MissingRanks {
+    fn new(ranks: BTreeSet<usize>) -> Rc<Self> {
+        let text = RankList(&Vec::from_iter(ranks.iter().copied())).to_string();
+        Rc::new(Self { ranks, text })
+    }
 }
 
 impl Wait<'_> {
@@ -28,7 +50,7 @@ pub(super) struct Blocker<'a> {
     /// The group in which its call is missing.
     pub group: &'a str,
     /// All of its dumps.
-    pub dumps: Vec<&'a GroupDump>,
+    pub dumps: Vec<&'a RankDump<'a>>,
 }
 
 pub(super) struct WaitGraph<'a> {
@@ -51,7 +73,7 @@ enum Counting {
 
 impl<'a> WaitGraph<'a> {
     /// Returns `None` if no rank of the group is waiting for another.
-    pub fn search(evidence: &Evidence<'a>) -> Option<Self> {
+    pub fn search(evidence: &'a Evidence<'a>) -> Option<Self> {
         // A call that was never made is the likelier explanation, so the devices' queues come second.
         Search::new(evidence, Counting::AllCalls)
             .run()
@@ -62,7 +84,9 @@ impl<'a> WaitGraph<'a> {
     pub fn cycle(&self) -> Vec<&Wait<'a>> {
         let mut waits: Vec<_> = self.waits.iter().collect();
         loop {
-            let awaited: BTreeSet<_> = waits.iter().flat_map(|wait| &wait.on).collect();
+            let mut seen = HashSet::new();
+            let distinct = waits.iter().filter(|wait| seen.insert(Rc::as_ptr(&wait.on)));
+            let awaited: BTreeSet<_> = distinct.flat_map(|wait| &wait.on.ranks).collect();
             let count_before = waits.len();
             waits.retain(|wait| awaited.contains(&wait.rank()));
             if waits.len() == count_before {
@@ -78,18 +102,18 @@ struct CollectiveId<'a> {
     number: u64,
 }
 
-struct Search<'e, 'a> {
-    evidence: &'e Evidence<'a>,
+struct Search<'a> {
+    evidence: &'a Evidence<'a>,
     counting: Counting,
-    dumps_by_rank: HashMap<usize, Vec<&'a GroupDump>>,
+    dumps_by_rank: HashMap<usize, Vec<&'a RankDump<'a>>>,
     /// The ranks that have yet to make each collective. All who wait in it need the same answer.
-    missing_from: HashMap<CollectiveId<'a>, Vec<usize>>,
+    missing_from: HashMap<CollectiveId<'a>, Rc<MissingRanks>>,
 }
 
-impl<'e, 'a> Search<'e, 'a> {
-    fn new(evidence: &'e Evidence<'a>, counting: Counting) -> Self {
+impl<'a> Search<'a> {
+    fn new(evidence: &'a Evidence<'a>, counting: Counting) -> Self {
         let mut dumps_by_rank: HashMap<_, Vec<_>> = HashMap::new();
-        for dump in evidence.dumps {
+        for dump in &evidence.dumps {
             dumps_by_rank.entry(dump.job_rank()).or_default().push(dump);
         }
         Self { evidence, counting, dumps_by_rank, missing_from: HashMap::new() }
@@ -114,10 +138,16 @@ impl<'e, 'a> Search<'e, 'a> {
         // The search is breadth first, and `waits` is its queue.
         let mut blockers = BTreeMap::new();
         let mut visited = BTreeSet::new();
+        let mut followed = HashSet::new();
         let mut next = 0;
         while let Some(wait) = waits.get(next) {
+            next += 1;
             let group = wait.dump.group.as_str();
-            for rank in wait.on.clone() {
+            let on = Rc::clone(&wait.on);
+            if !followed.insert(Rc::as_ptr(&on)) {
+                continue;
+            }
+            for &rank in &on.ranks {
                 let is_new = visited.insert(rank);
                 if !is_new {
                     continue;
@@ -128,13 +158,14 @@ impl<'e, 'a> Search<'e, 'a> {
                     blockers.insert(rank, Blocker { group, dumps: self.dumps_of(rank).to_vec() });
                 }
             }
-            next += 1;
         }
-        unvisited.retain(|wait| wait.on.is_subset(&visited));
+        unvisited.retain(|wait| {
+            followed.contains(&Rc::as_ptr(&wait.on)) || wait.on.ranks.is_subset(&visited)
+        });
         Some(WaitGraph { waits, also_waiting: unvisited, blockers })
     }
 
-    fn dumps_of(&self, rank: usize) -> &[&'a GroupDump] {
+    fn dumps_of(&self, rank: usize) -> &[&'a RankDump<'a>] {
         self.dumps_by_rank.get(&rank).map_or(&[], Vec::as_slice)
     }
 
@@ -142,7 +173,7 @@ impl<'e, 'a> Search<'e, 'a> {
     fn waits_in_other_groups(&mut self, rank: usize, needed_in: &str) -> Vec<Wait<'a>> {
         let mut dumps = self.dumps_of(rank).to_vec();
         // A rank that has left that group will never make the call, whatever it is doing now.
-        let has_left = |dump: &&'a GroupDump| dump.is_closed && self.unfinished(dump).is_none();
+        let has_left = |dump: &&'a RankDump<'a>| dump.is_closed && self.unfinished(dump).is_none();
         if dumps.iter().any(|dump| dump.group == needed_in && has_left(dump)) {
             return Vec::new();
         }
@@ -151,7 +182,7 @@ impl<'e, 'a> Search<'e, 'a> {
     }
 
     /// The oldest operation that has not completed.
-    fn unfinished(&self, dump: &'a GroupDump) -> Option<&'a OperationDump> {
+    fn unfinished(&self, dump: &'a RankDump<'a>) -> Option<&'a OperationDump> {
         // Nobody is waiting any longer in a group that has failed for an unrelated reason.
         if dump.group != self.evidence.group && dump.failure.is_some() && !dump.is_stalled {
             return None;
@@ -159,7 +190,16 @@ impl<'e, 'a> Search<'e, 'a> {
         dump.operations.iter().find(|operation| operation.state != OperationState::Completed)
     }
 
-    fn wait_in(&mut self, dump: &'a GroupDump) -> Option<Wait<'a>> {
+    fn wait_in(&mut self, dump: &'a RankDump<'a>) -> Option<Wait<'a>> {
+        if let Some(wait) = self.wait_in_operation(dump) {
+            return Some(wait);
+        }
+        let setup = dump.setup_wait.as_ref().filter(|setup| !setup.missing.is_empty())?;
+        let on = MissingRanks::new(setup.missing.iter().copied().collect());
+        Some(Wait { dump, call: WaitingCall::Setup(setup), on })
+    }
+
+    fn wait_in_operation(&mut self, dump: &'a RankDump<'a>) -> Option<Wait<'a>> {
         let operation = self.unfinished(dump)?;
         let needed_calls = match operation.position() {
             Some(position) => vec![position],
@@ -170,35 +210,51 @@ impl<'e, 'a> Search<'e, 'a> {
                 .map(|calls| Position { channel: calls.channel, number: calls.count })
                 .collect(),
         };
-        let mut on = BTreeSet::new();
+        let mut peers = BTreeSet::new();
+        let mut from_collective = None;
         for needed in needed_calls {
             match needed.channel.peer() {
                 Some(peer) => {
                     if let Some(&rank) = dump.members.get(peer)
                         && self.lacks_match(rank, dump, needed)
                     {
-                        on.insert(rank);
+                        peers.insert(rank);
                     }
                 }
-                None => on.extend(self.missing_from_collective(dump, needed)),
+                None => from_collective = Some(self.missing_from_collective(dump, needed)),
             }
         }
-        on.remove(&dump.job_rank());
-        if on.is_empty() { None } else { Some(Wait { dump, operation, on }) }
+        let own_rank = dump.job_rank();
+        let on = match from_collective {
+            Some(shared) if peers.is_subset(&shared.ranks) && !shared.ranks.contains(&own_rank) => {
+                shared
+            }
+            from_collective => {
+                peers.extend(from_collective.iter().flat_map(|shared| &shared.ranks));
+                peers.remove(&own_rank);
+                MissingRanks::new(peers)
+            }
+        };
+        let call = WaitingCall::Operation(operation);
+        if on.ranks.is_empty() { None } else { Some(Wait { dump, call, on }) }
     }
 
-    fn missing_from_collective(&mut self, waiter: &'a GroupDump, needed: Position) -> &[usize] {
+    fn missing_from_collective(
+        &mut self,
+        waiter: &'a RankDump<'a>,
+        needed: Position,
+    ) -> Rc<MissingRanks> {
         let id = CollectiveId { group: &waiter.group, number: needed.number };
         if !self.missing_from.contains_key(&id) {
             let members = waiter.members.iter().copied();
             let missing = members.filter(|&rank| self.lacks_match(rank, waiter, needed)).collect();
-            self.missing_from.insert(id, missing);
+            self.missing_from.insert(id, MissingRanks::new(missing));
         }
-        &self.missing_from[&id]
+        Rc::clone(&self.missing_from[&id])
     }
 
     /// Whether `rank` has yet to make the call that matches the waiter's call at `needed`.
-    fn lacks_match(&self, rank: usize, waiter: &GroupDump, needed: Position) -> bool {
+    fn lacks_match(&self, rank: usize, waiter: &RankDump<'_>, needed: Position) -> bool {
         self.calls_made(rank, &waiter.group, needed.channel.other_end(waiter.rank)) < needed.number
     }
 

@@ -27,7 +27,7 @@ impl DepartureRecord {
         let linked_peers = group.linked_peers.lock().clone();
         let record = Self { report: RankReport::on_leaving(group), extra_keys, linked_peers };
         store::write(
-            group.job.store(),
+            group.job.monitors_store(),
             &group.info.keys().departure_record(group.info.rank),
             &record,
         )

@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 use rankwise_backend::{Dump, Error, Result};
 use rankwise_util::ProcessLocal;
 
-use super::{full_dump, torch};
+use super::full_dump;
+use super::torch::{self, TorchRecords};
 use crate::config::timeouts::BACKEND_DUMP_TIMEOUT;
-use crate::state::{GroupInfo, GroupRegistry, GroupState};
+use crate::record::GroupDump;
+use crate::state::{DumpedState, GroupInfo, GroupRegistry, GroupState};
 use crate::util::error::invalid_config;
 use crate::util::{hash, thread};
 
@@ -19,7 +21,7 @@ use crate::util::{hash, thread};
 const MAX_GROUP_NAME_IN_FILE_NAME: usize = 100;
 
 /// Held from taking the dumps until they are written, or an older dump could replace a newer one.
-static WRITE_LOCK: ProcessLocal<Mutex<()>> = ProcessLocal::new();
+pub(super) static WRITE_LOCK: ProcessLocal<Mutex<()>> = ProcessLocal::new();
 
 /// Writes the dumps of all this rank's groups, and returns the path of the one for `group`.
 pub(crate) fn save_dumps(group: &Arc<GroupState>) -> Result<PathBuf> {
@@ -29,20 +31,59 @@ pub(crate) fn save_dumps(group: &Arc<GroupState>) -> Result<PathBuf> {
             "dumps have nowhere to go; set RANKWISE_DUMP_DIR or Builder::dump_dir",
         ));
     };
-    // The registry may have forgotten `group` already, and it matters most, so it goes first.
+    let groups = all_groups_starting_with(group);
+    let _writing = WRITE_LOCK.get().lock();
+    write_groups(folder, &groups, &groups)?;
+    Ok(folder.join(file_name(&group.info)))
+}
+
+/// The registry may have forgotten `group` already, and it matters most, so it goes first.
+pub(super) fn all_groups_starting_with(group: &Arc<GroupState>) -> Vec<Arc<GroupState>> {
     let mut groups = GroupRegistry::all_groups_of_rank(&group.job);
     groups.retain(|other| other.info.id != group.info.id);
     groups.insert(0, Arc::clone(group));
-    let backend_dumps = backend_dumps(&groups)?;
+    groups
+}
 
-    let _writing = WRITE_LOCK.get().lock();
-    for (group, backend_dump) in groups.iter().zip(backend_dumps) {
-        let json = full_dump(group, backend_dump).to_json();
-        write_atomically(&folder.join(file_name(&group.info)), json.as_bytes())?;
+/// Writes a file for each of `changed`, and PyTorch's file for `all`. The caller holds [`WRITE_LOCK`].
+pub(super) fn write_groups(
+    folder: &Path,
+    changed: &[Arc<GroupState>],
+    all: &[Arc<GroupState>],
+) -> Result<()> {
+    let Some(first) = changed.first() else { return Ok(()) };
+    for (group, backend_dump) in changed.iter().zip(backend_dumps(changed)?) {
+        // A file that cannot be written is not tried again for each further group that fails.
+        *group.dumped.lock() = Some(present_state(group));
+        write_json(folder, &file_name(&group.info), &full_dump(group, backend_dump))?;
     }
-    let torch_file = folder.join(format!("torch_trace_{}", group.info.job_rank()));
-    write_atomically(&torch_file, &torch::pickle(&groups)?)?;
-    Ok(folder.join(file_name(&group.info)))
+    let records = all.iter().map(|group| TorchRecords::of(group)).collect();
+    write_torch_file(folder, first.info.job_rank(), records)
+}
+
+/// Whether the group has made no call and found no root cause since its file was written.
+pub(super) fn is_file_current(group: &GroupState) -> bool {
+    let present = present_state(group);
+    *group.dumped.lock() == Some(present)
+}
+
+fn present_state(group: &GroupState) -> DumpedState {
+    DumpedState {
+        last_call: group.recorder.last_call().map_or(0, |call| call.sequence),
+        has_root_cause: group.lifecycle().root_cause().is_some(),
+    }
+}
+
+pub(super) fn write_json(folder: &Path, file_name: &str, dump: &GroupDump) -> Result<()> {
+    write_atomically(&folder.join(file_name), dump.to_json().as_bytes())
+}
+
+pub(super) fn write_torch_file(
+    folder: &Path,
+    rank: usize,
+    groups: Vec<TorchRecords>,
+) -> Result<()> {
+    write_atomically(&folder.join(format!("torch_trace_{rank}")), &torch::pickle(groups)?)
 }
 
 /// One entry for each group. A backend that is stuck must not keep our own records off the disk.
@@ -56,7 +97,7 @@ fn backend_dumps(groups: &[Arc<GroupState>]) -> Result<Vec<Option<Dump>>> {
 
 /// A group's name may hold any character. The file's name has its letters and digits, and if that
 /// loses anything, a hash of the whole name.
-fn file_name(group: &GroupInfo) -> String {
+pub(super) fn file_name(group: &GroupInfo) -> String {
     let words = group.name.split(|c: char| !c.is_ascii_alphanumeric());
     let mut stem = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
     stem.truncate(MAX_GROUP_NAME_IN_FILE_NAME);

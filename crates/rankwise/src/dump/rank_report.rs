@@ -1,9 +1,12 @@
 //! A small dump, which a rank sends through the store for a diagnosis.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::dump_from;
 use crate::config::limits::MAX_RANKS;
+use crate::diagnosis::RankDump;
 use crate::record::GroupDump;
 use crate::state::GroupState;
 use crate::store::WireError;
@@ -64,8 +67,39 @@ impl RankReport {
         report
     }
 
-    pub fn into_dump(self) -> GroupDump {
+    pub fn group(&self) -> &str {
+        &self.dump.group
+    }
+
+    pub(super) fn into_dump(self) -> GroupDump {
         GroupDump { members: expand(&self.members), ..self.dump }
+    }
+}
+
+/// Many ranks' reports. Each group's members are listed once, or memory would grow with ranks squared.
+#[derive(Default)]
+pub(crate) struct CollectedReports {
+    dumps: Vec<GroupDump>,
+    members_by_group: HashMap<String, Vec<usize>>,
+}
+
+impl CollectedReports {
+    pub fn extend(&mut self, reports: Vec<RankReport>) {
+        for RankReport { dump, members } in reports {
+            self.members_by_group.entry(dump.group.clone()).or_insert_with(|| expand(&members));
+            self.dumps.push(dump);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.dumps.is_empty()
+    }
+
+    pub fn dumps(&self) -> Vec<RankDump<'_>> {
+        self.dumps
+            .iter()
+            .map(|dump| RankDump::new(dump, &self.members_by_group[&dump.group]))
+            .collect()
     }
 }
 

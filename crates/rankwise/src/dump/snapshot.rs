@@ -34,6 +34,13 @@ pub(super) fn dump_from(group: &GroupState, first_sequence: u64) -> GroupDump {
     }
     channels.extend(group.call_log.dump());
 
+    let is_stalled = lifecycle.needs_diagnosis()
+        || failure.is_some_and(|failure| failure.kind() == ErrorKind::Timeout);
+    // A wait that has timed out is over, but the diagnosis is about that wait.
+    let has_timed_out_forming = is_stalled && !lifecycle.has_connected();
+    let mut waits =
+        group.setup_waits().into_iter().filter(|wait| has_timed_out_forming || !wait.has_ended());
+
     GroupDump {
         version: DUMP_VERSION,
         job: group.job.info.id,
@@ -53,10 +60,10 @@ pub(super) fn dump_from(group: &GroupState, first_sequence: u64) -> GroupDump {
         root_cause: lifecycle.root_cause().map(WireError::from),
         is_closed: lifecycle.has_begun_destroy(),
         left_after: lifecycle.left_after().map(WireError::from),
-        is_stalled: lifecycle.needs_diagnosis()
-            || failure.is_some_and(|failure| failure.kind() == ErrorKind::Timeout),
+        is_stalled,
         own_failure: own_failure(&lifecycle),
         channels,
+        setup_wait: waits.find_map(|wait| wait.dump()),
     }
 }
 

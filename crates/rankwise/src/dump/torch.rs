@@ -1,7 +1,5 @@
 //! A rank's records as PyTorch's flight recorder would have pickled them, for `torchfrtrace`.
 
-use std::sync::Arc;
-
 use rankwise_backend::{DType, DeviceId, Direction, Error, OpKind, Result};
 use serde_json::{Map, Value, json};
 
@@ -12,23 +10,46 @@ use crate::state::{GroupInfo, GroupState};
 /// The version of PyTorch's format that is written.
 const FORMAT_VERSION: &str = "2.10";
 
-pub(super) fn pickle(groups: &[Arc<GroupState>]) -> Result<Vec<u8>> {
-    let mut configs = Map::new();
-    let mut entries = Vec::new();
-    let mut overwritten = 0;
-    for (group_index, group) in groups.iter().enumerate() {
-        let name = &group.info.name;
-        let ranks = format!("{:?}", group.info.members);
-        configs.insert(name.clone(), json!({ "name": name, "desc": "rankwise", "ranks": ranks }));
+/// One group's part of the file.
+pub(super) struct TorchRecords {
+    name: String,
+    members: String,
+    entries: Vec<Value>,
+    /// How many older records the flight recorder no longer has.
+    overwritten: usize,
+}
 
+impl TorchRecords {
+    pub fn of(group: &GroupState) -> Self {
         let records = group.recorder.records_from(0);
         let calibration = group.recorder.calibrate();
-        overwritten += records.last().map_or(0, |last| last.sequence as usize - records.len());
+        let mut entries = Vec::new();
         for record in &records {
             if let Some(call) = TorchCall::of(record.summary, &group.info) {
                 let started_ns = calibration.unix_ns(record.started_ticks);
-                entries.push(entry(group, group_index, record, &call, started_ns));
+                entries.push(entry(group, record, &call, started_ns));
             }
+        }
+        Self {
+            name: group.info.name.clone(),
+            members: format!("{:?}", group.info.members),
+            entries,
+            overwritten: records.last().map_or(0, |last| last.sequence as usize - records.len()),
+        }
+    }
+}
+
+pub(super) fn pickle(groups: Vec<TorchRecords>) -> Result<Vec<u8>> {
+    let mut configs = Map::new();
+    let mut entries = Vec::new();
+    let mut overwritten = 0;
+    for (group_index, group) in groups.into_iter().enumerate() {
+        let config = json!({ "name": group.name, "desc": "rankwise", "ranks": group.members });
+        configs.insert(group.name, config);
+        overwritten += group.overwritten;
+        for mut entry in group.entries {
+            entry["pg_id"] = group_index.into();
+            entries.push(entry);
         }
     }
     // The tool lines the ranks up by `record_id`, as if each rank had one ring for all its groups.
@@ -110,19 +131,12 @@ fn torch_dtype(dtype: DType) -> &'static str {
     }
 }
 
-fn entry(
-    group: &GroupState,
-    group_index: usize,
-    record: &Record,
-    call: &TorchCall,
-    started_ns: u64,
-) -> Value {
+fn entry(group: &GroupState, record: &Record, call: &TorchCall, started_ns: u64) -> Value {
     let is_collective = record.summary.is_collective();
     let is_completed = record.sequence <= group.recorder.last_completed();
     // The tool accepts only the names of PyTorch's own backends.
     let backend = if group.info.device == DeviceId::HOST { "gloo" } else { "nccl" };
     json!({
-        "pg_id": group_index,
         "process_group": [group.info.name, "rankwise"],
         "thread_id": "0",
         "thread_name": "",

@@ -1,7 +1,7 @@
 //! A communicator's data, and how it fails.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use rankwise_backend::{AnyComm, CommBackend, Error, ErrorKind};
 
@@ -32,6 +32,7 @@ pub(crate) struct Communicator {
     pub(super) device_queue: Option<DeviceQueue>,
     /// Held for a whole launch, split, shrink or destroy, since those must not overlap in the backend.
     pub(super) launch_lock: Mutex<()>,
+    pub(super) has_spread_failure: Once,
     /// Whether strict mode or the check for NaNs is on.
     pub(super) has_launch_checks: bool,
 }
@@ -45,7 +46,7 @@ impl Communicator {
         }
     }
 
-    /// Fails if the group has ended, or another group in its launch order has failed.
+    /// Fails if the group has ended, or the failure of another has spread to its launch order.
     #[inline]
     pub(super) fn check_usable(&self) -> CallResult<()> {
         self.state.check_not_ended()?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rankwise_backend::{AnyBackend, BackendInfo};
 
+use super::VoidResults;
 use crate::job::JobState;
 use crate::memory::Device;
 use crate::state::GroupRegistry;
@@ -16,6 +17,7 @@ pub(crate) struct SharedContext {
     pub device: Device,
     pub registry: Arc<GroupRegistry>,
     pub deferred_launches: DeferredLaunches,
+    pub void_results: VoidResults,
 }
 
 impl SharedContext {

@@ -10,14 +10,18 @@ use crate::state::CommControl;
 use crate::util::{log, thread};
 
 impl CommControl for Communicator {
-    fn start_abort(&self) {
-        // Aborting unblocks the stream, so other groups' queued operations then run, perhaps on garbage.
-        // The launch order is therefore marked as failed first, unless this group never launched anything.
-        if let Some(queue) = &self.device_queue
-            && self.state.recorder.last_begun() > 0
-        {
-            queue.order().failed_group.get_or_init(|| Arc::clone(&self.state));
+    fn spread_failure(&self) {
+        if let Some(queue) = &self.device_queue {
+            self.has_spread_failure.call_once(|| self.mark_dependent_groups(queue));
         }
+    }
+
+    fn inherit_failure(&self) {
+        // The error is the group's failure, which its next call reports.
+        let _ = self.check_usable();
+    }
+
+    fn start_abort(&self) {
         let Some(backend_comm) = self.backend_comm.get() else {
             return self.state.abort_returned();
         };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rankwise_backend::{DeviceRuntime, Error, Result, Stream};
 
 use super::LaunchOrder;
@@ -43,6 +43,8 @@ pub(super) struct QueuedOp<'a> {
     /// The operation goes into this device's stream.
     pub device: &'a Device,
     pub timeout: Option<Duration>,
+    /// False if it only receives.
+    pub sends: bool,
     /// The operations up to this number are known to have succeeded, so their events are free.
     pub last_completed: u64,
 }
@@ -63,12 +65,33 @@ struct Pending {
     ops: VecDeque<PendingOp>,
     /// The events of finished operations. A `Work` may still hold one.
     spare_events: Vec<Arc<Event>>,
+    /// It includes every stream that an unfinished operation runs in or takes a buffer from.
+    streams: Vec<StreamUse>,
+}
+
+/// The sequence numbers of the latest operations that have used a stream. 0 means none.
+struct StreamUse {
+    stream: Stream,
+    last_op: u64,
+    last_send: u64,
 }
 
 impl Pending {
     fn retire_up_to(&mut self, sequence: u64) {
         let count = self.ops.partition_point(|op| op.completes_up_to <= sequence);
         self.spare_events.extend(self.ops.drain(..count).map(|op| op.end));
+    }
+
+    #[inline]
+    fn note_use(&mut self, stream: Stream, op: &QueuedOp<'_>) {
+        let last_send = if op.sends { op.sequence } else { 0 };
+        if let Some(known) = self.streams.iter_mut().find(|known| known.stream == stream) {
+            known.last_op = op.sequence;
+            known.last_send = known.last_send.max(last_send);
+            return;
+        }
+        self.streams.retain(|known| known.last_op > op.last_completed);
+        self.streams.push(StreamUse { stream, last_op: op.sequence, last_send });
     }
 }
 
@@ -118,21 +141,26 @@ impl DeviceQueue {
     pub fn enqueue(
         &self,
         op: &QueuedOp<'_>,
-        producers: impl Iterator<Item = Stream>,
+        producers: &[Stream],
         launch: impl FnOnce() -> Result<()>,
     ) -> LaunchOutcome<Error> {
         let stream = op.device.stream();
         let mut last = self.order().last.lock();
-        let prepare = || {
+        let mut prepare = || {
             self.runtime.bind()?;
             last.order_before(op.device)?;
-            for producer in producers {
+            for &producer in producers {
                 self.ordering_event.order_streams(producer, stream)?;
             }
             // The previous event has done its job, and letting go of it allows it to be used again.
             last.end = None;
             // Whatever can fail is done before the launch, while no work uses the buffers yet.
-            self.take_event(op.last_completed)
+            let mut pending = self.pending.lock();
+            pending.note_use(stream, op);
+            for &producer in producers {
+                pending.note_use(producer, op);
+            }
+            self.take_event(pending, op.last_completed)
         };
         let event = match prepare() {
             Ok(event) => event,
@@ -159,8 +187,11 @@ impl DeviceQueue {
     }
 
     #[inline]
-    fn take_event(&self, last_completed: u64) -> Result<Arc<Event>> {
-        let mut pending = self.pending.lock();
+    fn take_event(
+        &self,
+        mut pending: MutexGuard<'_, Pending>,
+        last_completed: u64,
+    ) -> Result<Arc<Event>> {
         if pending.spare_events.is_empty() {
             // If this were left to the watchdog, every call until its next poll would create an event.
             pending.retire_up_to(last_completed);
@@ -243,6 +274,20 @@ impl DeviceQueue {
         // They finish in order, so a binary search needs only a few queries for any number of them.
         let count = pending.ops.partition_point(|op| op.end.query() == Ok(true));
         Some(pending.ops[count.checked_sub(1)?].completes_up_to)
+    }
+
+    /// The streams that the operations after `sequence` run in or take buffers from.
+    pub fn streams_used_after(&self, sequence: u64) -> Vec<Stream> {
+        let pending = self.pending.lock();
+        let used = pending.streams.iter().filter(|known| known.last_op > sequence);
+        used.map(|known| known.stream).collect()
+    }
+
+    /// The sequence number of the latest operation that sends and uses one of `streams`, or 0.
+    pub fn last_send_from(&self, streams: &[Stream]) -> u64 {
+        let pending = self.pending.lock();
+        let used = pending.streams.iter().filter(|known| streams.contains(&known.stream));
+        used.map(|known| known.last_send).max().unwrap_or(0)
     }
 
     /// Forgets the operations up to `last_completed`, and returns the oldest of the rest.

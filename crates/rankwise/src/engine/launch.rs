@@ -6,8 +6,7 @@
 //! 2. [`Communicator::lock`] waits until earlier operations have been launched. It does not wait
 //!    for the device.
 //! 3. `LaunchGuard::record` enters it in the call log and the flight recorder.
-//! 4. On a device, [`DeviceQueue::enqueue`](super::device_queue::DeviceQueue::enqueue) orders its
-//!    stream, and records an event after the next step.
+//! 4. On a device, `LaunchGuard::enqueue` orders its stream, and records an event after the next step.
 //! 5. `LaunchGuard::call_backend` hands it to the backend, through a [`Dispatcher`].
 //! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
 
@@ -17,7 +16,6 @@ use std::time::Duration;
 use parking_lot::RwLockReadGuard;
 use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Op, Result, Stream};
 
-use super::device_queue::{DeviceQueue, QueuedOp};
 use super::dispatch::Dispatcher;
 use super::{Communicator, LaunchOutcome, OperationEnd, nan};
 use crate::config::timeouts::WATCHDOG_PERIOD;
@@ -37,8 +35,8 @@ pub(crate) struct LaunchGuard<'a> {
 
 /// An operation that has been recorded, and is on its way to the backend.
 pub(super) struct RecordedOp<'a> {
-    call: &'a Call<'a>,
-    op: &'a Op<'a>,
+    pub call: &'a Call<'a>,
+    pub op: &'a Op<'a>,
     pub sequence: u64,
     fingerprint: u64,
     is_collective: bool,
@@ -219,8 +217,7 @@ impl<'a> LaunchGuard<'a> {
         let Some(queue) = &self.comm.device_queue else {
             return LaunchOutcome { result: self.run_on_host(&op), end: OperationEnd::NotQueued };
         };
-        let producers = producers.iter().copied();
-        let outcome = queue.enqueue(&self.queued(&op), producers, || self.call_backend(&op));
+        let outcome = self.enqueue(queue, &op, producers, || self.call_backend(&op));
         LaunchOutcome { result: self.finish(&op, outcome.result), end: outcome.end }
     }
 
@@ -229,57 +226,6 @@ impl<'a> LaunchGuard<'a> {
         let result = self.call_backend(op);
         if result.is_ok() {
             self.comm.state.recorder.mark_completed_on_host(op.sequence);
-        }
-        self.finish(op, result)
-    }
-
-    /// The owner may free a buffer as soon as the call returns, even with an error. A free is work in
-    /// the buffer's owner stream, so each of those has to wait for whatever was queued.
-    #[inline(never)]
-    fn enqueue_borrowed(
-        &self,
-        queue: &DeviceQueue,
-        op: &RecordedOp<'_>,
-        validated: &ValidatedOp<'_>,
-    ) -> CallResult<()> {
-        let device = &op.call.options.device;
-        let other_streams = || validated.owner_streams().filter(|&owner| owner != device.stream());
-        let outcome = queue.enqueue(&self.queued(op), other_streams(), || self.call_backend(op));
-        let mut result = outcome.result;
-        let mut owners_wait = true;
-        for owner in other_streams() {
-            match &outcome.end {
-                OperationEnd::NotQueued => {}
-                OperationEnd::At(end) => {
-                    if let Err(error) = catch_backend_panic(|| end.event.stream_wait(owner)) {
-                        owners_wait = false;
-                        result = result.and(Err(error));
-                    }
-                }
-                OperationEnd::Unknown => owners_wait = false,
-            }
-        }
-        let result = self.finish(op, result);
-        // If an owner stream could not be made to wait, the host waits instead. `finish` has then failed
-        // the group, so the abort lets the stream drain.
-        if !owners_wait && let Some(buffer) = validated.any_buffer() {
-            // SAFETY: a `ValidatedOp`'s buffers are on the group's device, and are still borrowed.
-            unsafe { device.drain_stream(buffer) };
-        }
-        result
-    }
-
-    #[cold]
-    fn capture(
-        &self,
-        queue: &DeviceQueue,
-        op: &RecordedOp<'_>,
-        validated: &ValidatedOp<'_>,
-    ) -> CallResult<()> {
-        let stream = op.call.options.device.stream();
-        let result = queue.capture(stream, validated.owner_streams(), || self.call_backend(op));
-        if result.is_ok() && queue.complete_with_previous(op.sequence) {
-            self.comm.state.recorder.mark_completed(op.sequence);
         }
         self.finish(op, result)
     }
@@ -315,17 +261,7 @@ impl<'a> LaunchGuard<'a> {
     }
 
     #[inline]
-    pub(super) fn queued<'b>(&self, op: &RecordedOp<'b>) -> QueuedOp<'b> {
-        QueuedOp {
-            sequence: op.sequence,
-            device: &op.call.options.device,
-            timeout: op.call.options.timeout,
-            last_completed: self.comm.state.recorder.last_completed(),
-        }
-    }
-
-    #[inline]
-    fn call_backend(&self, op: &RecordedOp<'_>) -> Result<()> {
+    pub(super) fn call_backend(&self, op: &RecordedOp<'_>) -> Result<()> {
         if self.comm.has_launch_checks { self.dispatch_with_checks(op) } else { self.dispatch(op) }
     }
 
@@ -391,6 +327,8 @@ impl<'a> LaunchGuard<'a> {
         let state = &self.comm.state;
         state.recorder.mark_returned(op.sequence, op.needs_end_time.load(Ordering::Relaxed));
         let Err(error) = result else { return Ok(()) };
+        // If another group's failure has made this one unusable, that is the better explanation.
+        self.comm.check_usable()?;
         if error.kind() == ErrorKind::Mismatch && op.is_collective {
             state.wait_for_other_ranks_calls(op.op.kind());
         }

@@ -18,7 +18,7 @@ use crate::state::GroupState;
 pub(crate) struct LaunchOrder {
     /// It is locked for the whole of a launch.
     pub(super) last: Mutex<LastLaunch>,
-    /// The first of the groups to fail. Operations behind its own may have had garbage for input.
+    /// The first failed group whose void results these groups may read. It need not be one of them.
     pub(super) failed_group: OnceLock<Arc<GroupState>>,
     /// Launches share this lock, and a graph's replay takes it exclusively. A replay cannot just hold
     /// the other locks, since it runs the application's code, which may call the groups again.

@@ -12,6 +12,7 @@ mod connect;
 mod context;
 mod control;
 mod destroy;
+mod device_launch;
 mod device_queue;
 mod dispatch;
 mod host_queue;
@@ -21,6 +22,7 @@ mod nan;
 mod owned;
 mod replay;
 mod stash;
+mod void_results;
 mod watchdog;
 
 pub(crate) use self::communicator::Communicator;
@@ -31,5 +33,6 @@ pub(crate) use self::launch::LaunchGuard;
 pub(crate) use self::launch_order::LaunchOrder;
 pub(crate) use self::owned::{CommConfig, OwnedComm};
 pub(crate) use self::replay::QueueGraph;
+pub(crate) use self::void_results::VoidResults;
 #[cfg(test)]
 pub(crate) use self::watchdog::CommWatchdog;

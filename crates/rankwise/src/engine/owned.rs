@@ -1,7 +1,7 @@
 //! Makes a communicator, and frees it on a thread that may block.
 
 use std::ops::Deref;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Once, OnceLock, Weak};
 
 use rankwise_backend::Result;
 
@@ -11,7 +11,7 @@ use super::stash::Stash;
 use super::watchdog::CommWatchdog;
 use super::{Communicator, LaunchOrder, SharedContext};
 use crate::config::timeouts::{FREE_TIMEOUT, TEARDOWN_POLL_PERIOD};
-use crate::dump::save_dumps;
+use crate::dump::start_failure_dumps;
 use crate::memory::Device;
 use crate::op::Call;
 use crate::record::CallLog;
@@ -39,7 +39,7 @@ pub(crate) struct CommConfig {
 /// Freeing a communicator can block for seconds, so none of them may drop the last reference. Dropping
 /// this owner takes these steps:
 ///
-/// 1. It tells the monitor, and waits for an abort that is under way.
+/// 1. It tells the monitor, and waits for an abort and for dumps that are under way.
 /// 2. A new thread waits until no upgraded reference is left, and frees the communicator.
 /// 3. The streams have drained by then if they ever will. It drops the stashed buffers that the device
 ///    has finished with, and leaks the others.
@@ -100,6 +100,7 @@ impl OwnedComm {
             self.stash.release_finished();
         }
         self.state.release();
+        self.state.wait_for_dumps();
     }
 }
 
@@ -116,6 +117,7 @@ impl Drop for OwnedComm {
     fn drop(&mut self) {
         self.state.release();
         self.wait_for_abort();
+        self.state.wait_for_dumps();
     }
 }
 
@@ -160,17 +162,19 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
     let needs_desync_check = !context.backend_info.compares_calls && job.info.pytorch.is_none();
     let call_log = CallLog::new(info.rank, info.size(), needs_desync_check);
     let is_strict = job.settings.strict && call_log.has_desync_check();
+    let lifecycle =
+        if device.is_host() { config.lifecycle } else { config.lifecycle.with_held_abort() };
 
-    Ok(Arc::new_cyclic(|this: &Weak<Communicator>| Communicator {
+    let comm = Arc::new_cyclic(|this: &Weak<Communicator>| Communicator {
         context: Arc::clone(context),
         rank_info: info.rank_info(),
         state: Arc::new(GroupState::new(
             info,
             Arc::clone(job),
-            config.lifecycle,
+            lifecycle,
             call_log,
             this.clone(),
-            save_dumps,
+            start_failure_dumps,
         )),
         comm_stream,
         continuation_stream,
@@ -178,6 +182,11 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
         device_queue,
         backend_comm: OnceLock::new(),
         launch_lock: Mutex::new(()),
+        has_spread_failure: Once::new(),
         has_launch_checks: is_strict || job.settings.check_nan,
-    }))
+    });
+    if !device.is_host() {
+        context.void_results.add_comm(&comm);
+    }
+    Ok(comm)
 }

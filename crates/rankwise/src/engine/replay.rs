@@ -44,7 +44,7 @@ impl Communicator {
             self.state.recorder.mark_completed_on_host(op.sequence);
             return guard.finish(&op, Ok(()));
         };
-        let outcome = queue.enqueue(&guard.queued(&op), std::iter::empty(), || Ok(()));
+        let outcome = guard.enqueue(queue, &op, &[], || Ok(()));
         guard.finish(&op, outcome.result)
     }
 }

@@ -11,7 +11,7 @@ use rankwise_util::Stopwatch;
 use super::Communicator;
 use super::device_queue::DeviceQueue;
 use crate::config::timeouts::{
-    BACKEND_DEADLINE_GRACE, MAX_WATCHDOG_GAP, WARN_AFTER, WATCHDOG_PERIOD,
+    ABORT_HOLD_TIMEOUT, BACKEND_DEADLINE_GRACE, MAX_WATCHDOG_GAP, WARN_AFTER, WATCHDOG_PERIOD,
 };
 use crate::util::log;
 use crate::util::poller::Polled;
@@ -24,6 +24,7 @@ pub(crate) struct CommWatchdog {
     running_call: OperationTimer,
     /// Times the oldest operation on the device. Its time starts when those before it are over.
     oldest_queued: OperationTimer,
+    abort_hold: Stopwatch,
     /// The sequence number of the latest operation that got a warning.
     last_warned: u64,
 }
@@ -73,6 +74,7 @@ impl CommWatchdog {
             comm,
             running_call: OperationTimer::new(),
             oldest_queued: OperationTimer::new(),
+            abort_hold: Stopwatch::new(MAX_WATCHDOG_GAP),
             last_warned: 0,
         }
     }
@@ -84,8 +86,19 @@ impl CommWatchdog {
             if let Some(queue) = &comm.device_queue {
                 self.check_device(&comm, queue, now);
             }
+        } else if comm.device_queue.is_some() {
+            self.limit_abort_hold(&comm, now);
         }
         ControlFlow::Continue(())
+    }
+
+    /// The abort goes ahead without the monitor if that is stuck, or the other ranks do not settle.
+    fn limit_abort_hold(&mut self, comm: &Communicator, now: Instant) {
+        let state = &comm.state;
+        let timeout = state.job.poll_rate().scale_with_reads(ABORT_HOLD_TIMEOUT);
+        if state.lifecycle().is_abort_held() && self.abort_hold.read_at(now) >= timeout {
+            state.allow_abort();
+        }
     }
 
     fn check_running_call(&mut self, comm: &Communicator, now: Instant) {

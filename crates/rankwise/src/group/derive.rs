@@ -9,8 +9,9 @@ use super::{GroupHandle, ProcessGroup};
 use crate::dump::DepartureRecord;
 use crate::engine::{CommConfig, OwnedComm};
 use crate::op::Composite;
-use crate::rendezvous::{self, JoinConfig};
-use crate::state::{CallError, CallResult, Lifecycle};
+use crate::record::SetupWaitGuard;
+use crate::rendezvous::{JoinConfig, Round, WaitChecks};
+use crate::state::{CallError, CallResult, ErrorOrigin, Lifecycle};
 use crate::store::rendezvous_round_key;
 use crate::util::error::invalid_argument;
 use crate::util::hash;
@@ -61,11 +62,12 @@ impl SplitArguments {
 impl GroupHandle {
     #[track_caller]
     fn split(&self, own: SplitArguments) -> Result<Option<Self>> {
+        let call_text = self.options.call().describe("split");
         self.run_composite(Composite::Split, self.check_not_pytorch_job(), |call| {
             let all = own.all_gather(call)?;
             let parent = call.guard.backend_comm();
             let Some(color) = own.color else {
-                self.split_without_child(parent)?;
+                self.split_without_child(&call_text, parent)?;
                 return Ok(None);
             };
             let mut ranks: Vec<_> =
@@ -73,9 +75,8 @@ impl GroupHandle {
             ranks.sort_by_key(|&rank| all[rank].key);
             // The name lists the members, since ranks that finish one split early may start the next.
             let name = format!("color {color} of {}", name_of_ranks(&ranks));
-            let child =
-                self.derive(&name, &ranks, &|init| self.split_backend(parent, init, &ranks))?;
-            Ok(Some(child))
+            let make_comm = |init: &Init<'_>| self.split_backend(parent, init, &ranks);
+            Ok(Some(self.derive(&call_text, &name, &ranks, &make_comm)?))
         })
     }
 
@@ -91,7 +92,10 @@ impl GroupHandle {
     }
 
     /// The backend's `split` is collective, so a rank with no colour has to call it too.
-    fn split_without_child(&self, parent: &AnyComm) -> CallResult<()> {
+    fn split_without_child(&self, call_text: &str, parent: &AnyComm) -> CallResult<()> {
+        let waiting = SetupWaitGuard::default();
+        let own_rank = self.comm.state.info.job_rank();
+        waiting.wait.begin(own_rank, call_text.to_owned(), self.options.timeout);
         let interrupt = || self.comm.state.check_not_ended_unexplained();
         let deadline = Deadline::new(self.options.timeout).or_when(&interrupt);
         match self.comm.context.backend.split(parent, &Split::new(None, &deadline)) {
@@ -116,7 +120,8 @@ impl GroupHandle {
                  tell the two apart; form them one after the other"
             ))));
         }
-        let subgroup = self.derive(&name, ranks, &|init| self.comm.context.backend.create(init));
+        let create = |init: &Init<'_>| self.comm.context.backend.create(init);
+        let subgroup = self.derive(&call.describe("subgroup"), &name, ranks, &create);
         self.owner.forming_subgroups.lock().remove(&name);
         subgroup
     }
@@ -152,6 +157,7 @@ impl GroupHandle {
     /// Makes a child group of `ranks`, which include this rank. `make_comm` calls the backend.
     fn derive(
         &self,
+        call_text: &str,
         name: &str,
         ranks: &[usize],
         make_comm: &dyn Fn(&Init<'_>) -> Result<AnyComm>,
@@ -161,35 +167,64 @@ impl GroupHandle {
         let name = parent.info.name_of_child(name);
         let members: Vec<_> = ranks.iter().map(|&rank| parent.info.members[rank]).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != parent.info.rank).count();
-        let interrupt = || self.check_not_ended();
+        let waiting = SetupWaitGuard::default();
+        let call_text = format!("{call_text} for group {name:?}");
+        waiting.wait.begin(parent.info.job_rank(), call_text, self.options.timeout);
 
         parent.delete_with_group(rendezvous_round_key(&name));
-        let joined = rendezvous::join(&JoinConfig {
+        let join_config = JoinConfig {
             store,
             backend: &self.comm.context.backend_info,
             settings: &parent.job.settings,
             name: &name,
             rank,
             members: &members,
-            deadline: &Deadline::new(self.options.timeout).or_when(&interrupt),
+            wait: &waiting.wait,
             why_absent: &|child_rank| {
                 let departure_record =
                     DepartureRecord::read(store, &parent.info.name, ranks[child_rank])?;
                 Ok(departure_record.map(DepartureRecord::into_error))
             },
-        })?;
+        };
+        let round = Round::find(&join_config)?;
 
+        // The child exists from before the rendezvous, so that a diagnosis can see and fail its wait.
         let config = CommConfig {
-            name: joined.name,
+            name: round.name.clone(),
             rank,
-            members,
+            members: members.clone(),
             ancestry: parent.info.ancestry_of_child(),
             launch_order: self.comm.launch_order(),
             lifecycle: Lifecycle::new(),
         };
-        let comm = OwnedComm::new(&self.comm.context, config)?;
-        comm.connect(self.options.timeout, &interrupt, make_comm).map_err(CallError::explain)?;
-        Ok(self.new_child(comm))
+        let child = OwnedComm::new(&self.comm.context, config)?;
+        child.state.add_setup_wait(&waiting.wait);
+        self.join_and_connect(&child, &round, make_comm).map_err(CallError::explain)?;
+        Ok(self.new_child(child))
+    }
+
+    fn join_and_connect(
+        &self,
+        child: &OwnedComm,
+        round: &Round<'_>,
+        make_comm: &dyn Fn(&Init<'_>) -> Result<AnyComm>,
+    ) -> CallResult<()> {
+        let check_parent = || self.check_not_ended();
+        let check_both = || {
+            check_parent()?;
+            child.state.check_not_ended().map_err(CallError::explain)
+        };
+        let deadline = Deadline::new(self.options.timeout);
+        let checks = WaitChecks { timeout: &|| deadline.check(), interrupt: &check_both };
+        if let Err(error) = round.join(&checks) {
+            // The members have agreed on this error. Only their own timeout needs a diagnosis, since a
+            // missing rank may itself be waiting for another.
+            if error.kind() != ErrorKind::Timeout || self.comm.state.has_ended() {
+                child.state.set_root_cause(&error);
+            }
+            return Err(child.state.fail(&error, ErrorOrigin::Symptom));
+        }
+        child.connect(self.options.timeout, &check_parent, make_comm)
     }
 }
 

@@ -119,6 +119,7 @@ impl GroupHandle {
             location.file(),
             location.line()
         );
+        self.comm.state.note_failure_reported();
         self.fail(&Error::new(ErrorKind::Aborted, message).with_ranks([info.job_rank()]));
         self.comm.wait_for_abort();
     }

@@ -10,7 +10,8 @@ use crate::dump::DepartureRecord;
 use crate::engine::OwnedComm;
 use crate::memory::DeviceBuffer;
 use crate::op::{CallOptions, Transfers};
-use crate::rendezvous::{self, JoinConfig};
+use crate::record::SetupWaitGuard;
+use crate::rendezvous::{JoinConfig, Round, WaitChecks};
 use crate::state::{CallError, CallResult, GroupState};
 use crate::store::{self, WireError};
 use crate::util::panic::catch_backend_panic;
@@ -28,6 +29,7 @@ pub(super) struct ConnectTask {
     /// The deadline of the direction's first transfer. The peer may take any time to make its end
     /// before that, since nothing is waiting for it.
     pub first_use: Arc<OnceLock<Deadline<'static>>>,
+    pub waiting: SetupWaitGuard,
     pub options: CallOptions,
 }
 
@@ -40,29 +42,35 @@ impl ConnectTask {
 
     fn connect(&self) -> CallResult<()> {
         let state = &self.comm.state;
-        let interrupt = || self.check_still_wanted();
-        rendezvous::join(&JoinConfig {
+        let config = JoinConfig {
             store: state.job.store(),
             backend: &self.comm.context.backend_info,
             settings: &state.job.settings,
             name: &state.info.name,
             rank: state.info.rank,
             members: &state.info.members,
-            deadline: &Deadline::new(None).or_when(&interrupt),
+            wait: &self.waiting.wait,
             // This rank has arrived itself, so only an answer about the peer is ever used.
             why_absent: &|_| self.why_peer_is_absent(),
-        })?;
+        };
+        let checks = WaitChecks {
+            timeout: &|| self.check_timeout(),
+            interrupt: &|| self.check_still_wanted(),
+        };
+        Round::find(&config)?.join(&checks)?;
 
         // From here on the peer's device may be waiting for this thread.
         let _deferred = self.comm.context.deferred_launches.add();
+        let interrupt = || self.check_timeout().and_then(|()| self.check_still_wanted());
         self.comm.create(self.options.timeout, &interrupt)?;
         if self.options.device.is_host() { Ok(()) } else { self.warm_up() }
     }
 
+    fn check_timeout(&self) -> Result<()> {
+        self.first_use.get().map_or(Ok(()), Deadline::check)
+    }
+
     fn check_still_wanted(&self) -> Result<()> {
-        if let Some(deadline) = self.first_use.get() {
-            deadline.check()?;
-        }
         let state = &self.comm.state;
         match state.check_not_ended_unexplained() {
             Err(error) if error.kind() == ErrorKind::Destroyed => Err(state.closed_link_error()),

@@ -10,6 +10,7 @@ use crate::engine::{CommConfig, OwnedComm};
 use crate::memory::Device;
 use crate::monitor::MonitorGuard;
 use crate::op::{Call, CallOptions, Request};
+use crate::record::{SetupWait, SetupWaitGuard};
 use crate::state::{CallError, ErrorOrigin, Lifecycle};
 use crate::store::rendezvous_round_key;
 use crate::work::{self, OwnedRequest, Submitted};
@@ -45,6 +46,7 @@ impl LinkState {
                 parent: Arc::clone(&parent.state),
                 peer,
                 first_use: Arc::clone(&direction.first_use),
+                waiting: SetupWaitGuard { wait: Arc::clone(&direction.connect_wait) },
                 options: CallOptions {
                     device: direction.comm.comm_stream.clone(),
                     ..options.clone()
@@ -90,6 +92,8 @@ impl LinkState {
 pub(super) struct LinkDirection {
     comm: Arc<OwnedComm>,
     first_use: Arc<OnceLock<Deadline<'static>>>,
+    /// The wait for the peer's end. It begins with the first transfer.
+    connect_wait: Arc<SetupWait>,
 }
 
 impl LinkDirection {
@@ -109,7 +113,9 @@ impl LinkDirection {
         };
         let comm = OwnedComm::new(&parent.context, config)?;
         comm.host_queue.start_thread()?;
-        Ok(Self { comm, first_use: Arc::default() })
+        let connect_wait = Arc::default();
+        comm.state.add_setup_wait(&connect_wait);
+        Ok(Self { comm, first_use: Arc::default(), connect_wait })
     }
 
     fn is_used(&self) -> bool {
@@ -135,6 +141,9 @@ impl LinkDirection {
     fn note_use(&self, call: &Call<'_>, request: &mut dyn Request) {
         // A call with bad arguments changes nothing, so it must not end the standby either.
         if !self.is_used() && self.comm.with_validated(call, request, |_| Ok(())).is_ok() {
+            let info = &self.comm.state.info;
+            let call_text = format!("{} on link {:?}", call.describe(request.method()), info.name);
+            self.connect_wait.begin(info.job_rank(), call_text, call.options.timeout);
             self.comm.state.leave_standby();
             self.first_use.get_or_init(|| Deadline::new(call.options.timeout));
         }

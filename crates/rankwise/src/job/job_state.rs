@@ -1,7 +1,7 @@
 //! What one rank knows about its job. The monitor thread writes most of it, and groups read it.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -10,7 +10,8 @@ use rankwise_store::Store;
 use rankwise_util::log_thread;
 
 use super::PyTorchStore;
-use crate::config::timeouts::{LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT};
+use super::watched_store::{MonitorStop, WatchedStore};
+use crate::config::timeouts::{LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT, ROOT_CAUSE_TIMEOUT};
 use crate::config::{PollRate, Settings};
 use crate::store::JobKeys;
 use crate::util::clock;
@@ -44,12 +45,6 @@ pub(crate) enum StoreIdentity {
 }
 
 #[derive(Debug)]
-struct MonitorStop {
-    /// Set if the monitor stopped because the store failed.
-    store_failure: Option<Error>,
-}
-
-#[derive(Debug)]
 struct RecentFailure {
     root_cause: Error,
     unix_ns: u64,
@@ -67,7 +62,9 @@ pub(crate) struct JobState {
     link_failures: Mutex<BTreeMap<String, Error>>,
     /// Cuts the monitor's pause short.
     pub monitor_wakeup: WaitFlag,
-    monitor_stop: OnceLock<MonitorStop>,
+    watched_store: WatchedStore,
+    /// When the application last learnt of a failure of any group, in the ticks of the flight recorders.
+    pub last_reported_failure: AtomicU64,
     has_store_host_left: AtomicBool,
     is_leaving: AtomicBool,
     has_left: WaitFlag,
@@ -75,6 +72,11 @@ pub(crate) struct JobState {
 
 impl JobState {
     pub fn new(info: JobInfo, settings: Settings) -> Self {
+        let watched_store = WatchedStore {
+            store: Arc::clone(&info.store),
+            monitor_stop: OnceLock::new(),
+            monitor_timeout: settings.poll_rate.scale(ROOT_CAUSE_TIMEOUT),
+        };
         Self {
             info,
             settings,
@@ -82,14 +84,21 @@ impl JobState {
             recent_failure: Mutex::default(),
             link_failures: Mutex::default(),
             monitor_wakeup: WaitFlag::default(),
-            monitor_stop: OnceLock::new(),
+            watched_store,
+            last_reported_failure: AtomicU64::new(0),
             has_store_host_left: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
             has_left: WaitFlag::default(),
         }
     }
 
+    /// Its requests fail as soon as the monitor has found that the store has failed.
     pub fn store(&self) -> &dyn Store {
+        &self.watched_store
+    }
+
+    /// For the monitor's thread, which the watchdog leaves behind if a request does not return.
+    pub fn monitors_store(&self) -> &dyn Store {
         &*self.info.store
     }
 
@@ -103,9 +112,11 @@ impl JobState {
 
     /// Whether both are the same rank of one launch, as when a program calls `from_env` twice.
     pub fn is_same_rank_as(&self, other: &Self) -> bool {
-        self.info.store_identity == other.info.store_identity
-            && self.info.rank == other.info.rank
-            && self.info.size == other.info.size
+        self.is_rank(other.info.store_identity, other.info.rank, other.info.size)
+    }
+
+    pub fn is_rank(&self, store: StoreIdentity, rank: usize, size: usize) -> bool {
+        self.info.store_identity == store && self.info.rank == rank && self.info.size == size
     }
 
     pub fn mark_lost(&self, rank: usize, how: String) {
@@ -166,16 +177,16 @@ impl JobState {
 
     /// Notes that the monitor has stopped. Only the first call counts.
     pub fn mark_monitor_stopped(&self, store_failure: Option<Error>) {
-        let _ = self.monitor_stop.set(MonitorStop { store_failure });
+        let _ = self.watched_store.monitor_stop.set(MonitorStop { store_failure });
     }
 
     /// If so, no failure is diagnosed any longer, and each rank reports the error that it met itself.
     pub fn has_monitor_stopped(&self) -> bool {
-        self.monitor_stop.get().is_some()
+        self.watched_store.monitor_stop.get().is_some()
     }
 
     pub fn store_failure(&self) -> Option<&Error> {
-        self.monitor_stop.get()?.store_failure.as_ref()
+        self.watched_store.failure()
     }
 
     pub fn mark_store_host_left(&self) {

@@ -5,6 +5,7 @@
 
 mod job_state;
 mod pytorch;
+mod watched_store;
 
 pub(crate) use self::job_state::{JobInfo, JobState, StoreIdentity};
 pub(crate) use self::pytorch::PyTorchStore;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use rankwise_backend::Result;
 
 use super::event_log::{EventLog, JobEvent};
-use super::heartbeat::Heartbeat;
+use super::heartbeat::{Heartbeat, LatestHeartbeat};
 use crate::config::timeouts::{STORE_HOST_LINGER, TEARDOWN_POLL_PERIOD};
 use crate::dump::DepartureRecord;
 use crate::job::JobState;
@@ -19,11 +19,16 @@ pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> 
     // A link connects on its worker thread, which may not get to tell the peer before the process exits.
     if group.lifecycle().is_on_standby() {
         let error = WireError::from(&group.closed_link_error());
-        store::propose(job.store(), &info.keys().connect_error(), &error)?;
+        store::propose(job.monitors_store(), &info.keys().connect_error(), &error)?;
     }
     DepartureRecord::write(group)?;
     // The first group's keys serve the whole job, so `leave_job` deletes those.
-    if info.name != job.info.name && count_departure(job, &info.name)? == info.size() {
+    if info.name == job.info.name {
+        return Ok(());
+    }
+    let store = job.monitors_store();
+    let has_left = |rank| Ok(DepartureRecord::read(store, &info.name, rank)?.is_some());
+    if store::count_rank(store, &info.keys().left_count(), info.size(), has_left)? {
         delete_group_keys(job, &info.name, info.size(), heartbeat)?;
     }
     Ok(())
@@ -40,10 +45,12 @@ pub(super) fn leave_job(
         announce_end_of_store(log)?;
     }
     heartbeat.mark_left()?;
-    if count_departure(job, &job.info.name)? == job.info.size {
+    let left_count = GroupKeys(&job.info.name).left_count();
+    let has_left = |rank| Ok(LatestHeartbeat::read(job, rank)?.has_left());
+    if store::count_rank(job.monitors_store(), &left_count, job.info.size, has_left)? {
         EventLog::delete_all(job)?;
         for rank in 0..job.info.size {
-            job.store().delete(&job.keys().heartbeat(rank))?;
+            job.monitors_store().delete(&job.keys().heartbeat(rank))?;
         }
         return delete_group_keys(job, &job.info.name, job.info.size, heartbeat);
     }
@@ -51,11 +58,6 @@ pub(super) fn leave_job(
         wait_for_other_ranks(job, heartbeat)?;
     }
     Ok(())
-}
-
-/// Returns how many ranks have left `group`, including this one.
-fn count_departure(job: &JobState, group: &str) -> Result<usize> {
-    Ok(job.store().add(&GroupKeys(group).left_count(), 1)? as usize)
 }
 
 fn delete_group_keys(
@@ -67,16 +69,16 @@ fn delete_group_keys(
     let mut keys = BTreeSet::from_iter(GroupKeys(group).all(size));
     for rank in 0..size {
         heartbeat.keep_alive()?;
-        if let Some(record) = DepartureRecord::read(job.store(), group, rank)? {
+        if let Some(record) = DepartureRecord::read(job.monitors_store(), group, rank)? {
             keys.extend(record.extra_keys);
         }
     }
     for key in keys {
         heartbeat.keep_alive()?;
-        job.store().delete(&key)?;
+        job.monitors_store().delete(&key)?;
     }
     // The count goes last, since a rank that hosts the store takes its deletion as leave to exit.
-    job.store().delete(&GroupKeys(group).left_count())?;
+    job.monitors_store().delete(&GroupKeys(group).left_count())?;
     Ok(())
 }
 
@@ -97,7 +99,7 @@ fn wait_for_other_ranks(job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result
     let start = Instant::now();
     while start.elapsed() < job.poll_rate().scale(STORE_HOST_LINGER) {
         heartbeat.keep_alive()?;
-        let Some(left_count) = store::read::<usize>(job.store(), &key)? else { break };
+        let Some(left_count) = store::read_count(job.monitors_store(), &key)? else { break };
         // If a rank is lost, the count never reaches the job's size, and nobody deletes it.
         if lost_count > 0 && left_count + lost_count >= job.info.size {
             break;

@@ -14,14 +14,14 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use rankwise_backend::{ErrorKind, Result};
+use rankwise_util::Stopwatch;
 
 use super::event_log::{DiagnosisRequest, JobEvent};
 use super::heartbeat::{Heartbeat, LatestHeartbeat};
 use crate::config::timeouts::{COORDINATOR_TIMEOUT, RANK_REPORT_TIMEOUT, WARN_AFTER};
 use crate::diagnosis::{Evidence, find_root_cause, find_stall};
-use crate::dump::{DepartureRecord, Detail, RankReport};
+use crate::dump::{CollectedReports, DepartureRecord, Detail, RankReport};
 use crate::job::JobState;
-use crate::record::GroupDump;
 use crate::state::{ErrorOrigin, GroupRegistry, GroupState};
 use crate::store::{self, WireError};
 
@@ -76,7 +76,7 @@ impl<'a> DiagnosisRounds<'a> {
         let groups = GroupRegistry::all_groups_of_rank(self.job);
         let diagnosed = groups.iter().find(|group| group.info.name == name);
         let members = diagnosed.map(|group| group.info.members.clone()).unwrap_or_default();
-        self.open.insert(name.clone(), Round::new(number, request, members));
+        self.open.insert(name.clone(), Round::new(self.job, number, request, members));
         if let Some(group) = diagnosed {
             self.fail_if_under_diagnosis(group);
         }
@@ -87,20 +87,20 @@ impl<'a> DiagnosisRounds<'a> {
             reports.push(RankReport::new(group, detail));
         }
         store::write(
-            self.job.store(),
-            &self.job.keys().reports(number, self.job.info.rank),
+            self.job.monitors_store(),
+            &self.job.keys().answer(number, self.job.info.rank),
             &reports,
         )
     }
 
     /// Fails `group` if another rank has asked about its failure. If that coordinator is overdue, this
     /// also stops waiting for it.
-    pub fn fail_if_under_diagnosis(&self, group: &Arc<GroupState>) {
-        let Some(round) = self.open.get(&group.info.name) else { return };
+    pub fn fail_if_under_diagnosis(&mut self, group: &Arc<GroupState>) {
+        let Some(round) = self.open.get_mut(&group.info.name) else { return };
         let Some(symptom) = &round.request.symptom else { return };
         let symptom = symptom.to_error();
         group.set_error(&symptom, ErrorOrigin::Relayed);
-        if round.started.elapsed() >= self.job.poll_rate().scale_with_reads(COORDINATOR_TIMEOUT) {
+        if round.stopwatch.read() >= self.job.poll_rate().scale_with_reads(COORDINATOR_TIMEOUT) {
             match group.lifecycle().first_error() {
                 Some(own) if own.origin == ErrorOrigin::Cause => group.set_root_cause(&own.error),
                 _ => group.set_root_cause(&symptom),
@@ -136,18 +136,19 @@ struct Round {
     /// The request's number in the event log.
     number: u64,
     request: DiagnosisRequest,
-    started: Instant,
+    stopwatch: Stopwatch,
     /// The diagnosed group's members. It is empty on a rank that is not one of them.
     members: Vec<usize>,
-    /// Only the coordinator fills this and `dumps`.
+    /// Only the coordinator fills this and `reports`.
     heard_from: BTreeSet<usize>,
-    dumps: Vec<GroupDump>,
+    reports: CollectedReports,
 }
 
 impl Round {
-    fn new(number: u64, request: DiagnosisRequest, members: Vec<usize>) -> Self {
-        let started = Instant::now();
-        Self { number, request, started, members, heard_from: BTreeSet::new(), dumps: Vec::new() }
+    fn new(job: &JobState, number: u64, request: DiagnosisRequest, members: Vec<usize>) -> Self {
+        let stopwatch = job.poll_rate().stopwatch();
+        let reports = CollectedReports::default();
+        Self { number, request, stopwatch, members, heard_from: BTreeSet::new(), reports }
     }
 
     fn is_for_failure(&self) -> bool {
@@ -155,7 +156,8 @@ impl Round {
     }
 
     fn evidence(&self) -> Evidence<'_> {
-        let mut evidence = Evidence::new(&self.request.group, &self.dumps, TEXT_FOR_SILENT_RANK);
+        let mut evidence =
+            Evidence::new(&self.request.group, self.reports.dumps(), TEXT_FOR_SILENT_RANK);
         evidence.heard_from.extend(&self.heard_from);
         evidence
     }
@@ -163,9 +165,9 @@ impl Round {
     /// Reads the reports that have arrived since the last call, and returns whether there are enough.
     fn read_reports(&mut self, job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result<bool> {
         // The clock is read first, so that a coordinator that was held up still looks once more.
-        let is_overdue = self.started.elapsed() >= job.poll_rate().scale(RANK_REPORT_TIMEOUT);
+        let is_overdue = self.stopwatch.read() >= job.poll_rate().scale(RANK_REPORT_TIMEOUT);
         // The first pass reads the members' reports, which show whose else are needed.
-        let is_first_pass = self.dumps.is_empty();
+        let is_first_pass = self.reports.is_empty();
         let primary_kind = self.evidence().primary_error().map(|error| error.kind());
         let ranks = if is_first_pass || primary_kind == Some(ErrorKind::Mismatch) {
             self.members.clone()
@@ -180,10 +182,10 @@ impl Round {
                 continue;
             }
             heartbeat.keep_alive()?;
-            match self.read_dumps_of(job, rank)? {
-                Some(dumps) => {
+            match self.read_reports_of(job, rank)? {
+                Some(reports) => {
                     self.heard_from.insert(rank);
-                    self.dumps.extend(dumps);
+                    self.reports.extend(reports);
                 }
                 None => has_all = false,
             }
@@ -193,24 +195,23 @@ impl Round {
     }
 
     /// Returns `None` if `rank` is still in the job and has not answered yet.
-    fn read_dumps_of(&self, job: &JobState, rank: usize) -> Result<Option<Vec<GroupDump>>> {
-        let key = job.keys().reports(self.number, rank);
-        let reports: Vec<RankReport> = match store::read(job.store(), &key)? {
+    fn read_reports_of(&self, job: &JobState, rank: usize) -> Result<Option<Vec<RankReport>>> {
+        let key = job.keys().answer(self.number, rank);
+        let mut reports: Vec<RankReport> = match store::read(job.monitors_store(), &key)? {
             Some(reports) => reports,
             None if LatestHeartbeat::read(job, rank)?.has_left() => Vec::new(),
             None => return Ok(None),
         };
-        let mut dumps: Vec<_> = reports.into_iter().map(RankReport::into_dump).collect();
 
         // A member that has left the diagnosed group wrote its last report on it when it left.
         let group = &self.request.group;
-        if dumps.iter().all(|dump| dump.group != *group)
+        if reports.iter().all(|report| report.group() != group)
             && let Some(group_rank) = self.members.iter().position(|&member| member == rank)
-            && let Some(record) = DepartureRecord::read(job.store(), group, group_rank)?
+            && let Some(record) = DepartureRecord::read(job.monitors_store(), group, group_rank)?
         {
-            dumps.push(record.report.into_dump());
+            reports.push(record.report);
         }
-        Ok(Some(dumps))
+        Ok(Some(reports))
     }
 
     fn result(&self) -> JobEvent {

@@ -29,6 +29,12 @@ pub(super) enum JobEvent {
         groups: Vec<String>,
         error: WireError,
     },
+    /// Starts an abort round.
+    AbortRequest {
+        coordinator: usize,
+    },
+    /// Ends an abort round.
+    AbortsAllowed,
 }
 
 /// A rank that has died or frozen.
@@ -67,7 +73,8 @@ impl<'a> EventLog<'a> {
 
     pub fn read_next(&mut self) -> Result<Option<LogEntry>> {
         let number = self.next_number;
-        let Some(event) = store::read(self.job.store(), &self.job.keys().event(number))? else {
+        let Some(event) = store::read(self.job.monitors_store(), &self.job.keys().event(number))?
+        else {
             return Ok(None);
         };
         self.next_number += 1;
@@ -77,20 +84,20 @@ impl<'a> EventLog<'a> {
     /// Appends `event`, unless the log has an entry that this rank has not read. Either way, the next
     /// [`read_next`](Self::read_next) returns whichever event got that place.
     pub fn try_append(&self, event: &JobEvent) -> Result<()> {
-        store::propose(self.job.store(), &self.job.keys().event(self.next_number), event)?;
+        store::propose(self.job.monitors_store(), &self.job.keys().event(self.next_number), event)?;
         Ok(())
     }
 
-    /// Deletes the log, and the reports that answer its diagnosis requests.
+    /// Deletes the log, and the answers to its requests.
     pub fn delete_all(job: &JobState) -> Result<()> {
         let mut log = EventLog::new(job);
         while let Some(LogEntry { number, event }) = log.read_next()? {
-            if matches!(event, JobEvent::DiagnosisRequest(_)) {
+            if matches!(event, JobEvent::DiagnosisRequest(_) | JobEvent::AbortRequest { .. }) {
                 for rank in 0..job.info.size {
-                    job.store().delete(&job.keys().reports(number, rank))?;
+                    job.monitors_store().delete(&job.keys().answer(number, rank))?;
                 }
             }
-            job.store().delete(&job.keys().event(number))?;
+            job.monitors_store().delete(&job.keys().event(number))?;
         }
         Ok(())
     }

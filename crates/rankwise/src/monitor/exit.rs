@@ -1,14 +1,16 @@
 //! Closes a process's idle groups when it exits without dropping them, as with `process::exit`.
-//! Otherwise its peers would report it as killed.
+//! Otherwise its peers would report it as killed. It also sees to it that dumps are written by then.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 use rankwise_backend::BackendInfo;
 use rankwise_util::{ProcessLocal, log_thread};
 
-use crate::config::timeouts::{LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT};
+use crate::config::timeouts::{DUMP_WRITE_TIMEOUT, LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT};
+use crate::dump::{save_dumps_at_exit, wait_for_failure_dumps};
 use crate::state::GroupRegistry;
 use crate::util::thread;
 
@@ -35,8 +37,34 @@ extern "C" fn at_exit() {
         if let Some(timeout) = timeouts.max() {
             let _ = thread::run_with_timeout("exit", timeout, move || leave_jobs(jobs));
         }
+        wait_for_failure_dumps();
         log_thread::flush(LOG_FLUSH_TIMEOUT);
     });
+}
+
+/// Call this when a job has a folder for dumps. Only glibc tells a handler the status of an exit.
+pub(super) fn dump_if_exit_fails() {
+    static REGISTER: Once = Once::new();
+    REGISTER.call_once(|| {
+        #[cfg(target_env = "gnu")]
+        {
+            unsafe extern "C" {
+                fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
+            }
+            // SAFETY: this is glibc's signature. The handler ignores `data`, and catches every panic.
+            unsafe { on_exit(at_exit_with_status, std::ptr::null_mut()) };
+        }
+    });
+}
+
+#[cfg_attr(not(target_env = "gnu"), allow(dead_code, reason = "only glibc has `on_exit`"))]
+extern "C" fn at_exit_with_status(status: c_int, _: *mut c_void) {
+    if status != 0 {
+        let _ = std::panic::catch_unwind(|| {
+            let _ = thread::run_with_timeout("dump", DUMP_WRITE_TIMEOUT, save_dumps_at_exit);
+            log_thread::flush(LOG_FLUSH_TIMEOUT);
+        });
+    }
 }
 
 fn leave_jobs(mut jobs: Vec<Arc<GroupRegistry>>) {

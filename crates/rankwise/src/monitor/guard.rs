@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rankwise_backend::Result;
 
+use super::exit::dump_if_exit_fails;
 use super::run_loop;
 use super::silence::Silence;
 use super::stop::{StoreWatchdog, stop};
@@ -26,6 +27,9 @@ impl MonitorGuard {
             // PyTorch's ranks run no monitor, so there is nobody to talk to.
             stop(registry, None);
             return Ok(Self { job });
+        }
+        if job.settings.dump_dir.is_some() {
+            dump_if_exit_fails();
         }
         let store_silence = Arc::new(Mutex::new(Silence::new(&job.settings)));
         WATCHDOG.add(Box::new(StoreWatchdog::new(registry, &store_silence)))?;

@@ -19,14 +19,18 @@ pub(super) struct LatestHeartbeat(Option<Vec<u8>>);
 
 impl LatestHeartbeat {
     pub fn read(job: &JobState, rank: usize) -> Result<Self> {
-        job.store().get(&job.keys().heartbeat(rank)).map(Self)
+        job.monitors_store().get(&job.keys().heartbeat(rank)).map(Self)
     }
 
     /// Sends a heartbeat for `rank`, unless it has sent one itself since this was read.
     pub fn renew_for(&self, job: &JobState, rank: usize) -> Result<()> {
         let latest = self.0.as_deref().unwrap_or_default();
         let renewed = format!("held {}", hash::nonce());
-        job.store().compare_set(&job.keys().heartbeat(rank), latest, renewed.as_bytes())?;
+        job.monitors_store().compare_set(
+            &job.keys().heartbeat(rank),
+            latest,
+            renewed.as_bytes(),
+        )?;
         Ok(())
     }
 
@@ -74,6 +78,6 @@ impl<'a> Heartbeat<'a> {
     }
 
     fn write(&self, value: &[u8]) -> Result<()> {
-        self.job.store().set(&self.job.keys().heartbeat(self.job.info.rank), value)
+        self.job.monitors_store().set(&self.job.keys().heartbeat(self.job.info.rank), value)
     }
 }

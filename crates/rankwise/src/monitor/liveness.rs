@@ -130,7 +130,7 @@ enum Status {
 
 impl Neighbour {
     fn new(job: &JobState, rank: usize) -> Result<Self> {
-        let record = RankRecord::read(job.store(), &job.info.name, rank)?;
+        let record = RankRecord::read(job.monitors_store(), &job.info.name, rank)?;
         Ok(Self {
             rank,
             process: record.map(|record| record.process),

@@ -7,9 +7,10 @@
 //! - compares this rank's calls with those of a few other ranks ([`desync`]), and
 //! - looks for the next entry of the job's event log ([`event_log`]).
 //!
-//! Only after a failure does one rank read a report from all the others ([`diagnosis_round`]).
-//! Start reading at [`run_loop`].
+//! Only after a failure does one rank read a report from all the others ([`diagnosis_round`]), and
+//! on a device an answer that lets the aborts begin ([`abort_round`]). Start reading at [`run_loop`].
 
+mod abort_round;
 mod departure;
 mod desync;
 mod diagnosis_round;

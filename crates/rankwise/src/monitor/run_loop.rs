@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::__private::blame;
 
+use super::abort_round::{AbortRound, allow_aborts};
 use super::departure;
 use super::desync::DesyncCheck;
 use super::diagnosis_round::DiagnosisRounds;
@@ -17,6 +18,7 @@ use super::liveness::Liveness;
 use super::silence::Silence;
 use super::stop::stop;
 use crate::config::timeouts::MIN_MONITOR_PAUSE;
+use crate::dump::keep_for_exit;
 use crate::job::JobState;
 use crate::state::{GroupId, GroupInfo, GroupRegistry, GroupState, Lifecycle};
 use crate::store::WireError;
@@ -42,6 +44,8 @@ struct Monitor<'a> {
     heartbeat: Heartbeat<'a>,
     liveness: Liveness<'a>,
     diagnosis_rounds: DiagnosisRounds<'a>,
+    /// Set while the latest event is an `AbortRequest`.
+    abort_round: Option<AbortRound>,
     desync_checks: HashMap<GroupId, DesyncCheck>,
     /// By group name. They are kept, since one can arrive before this rank has made its end of a link.
     root_causes: HashMap<String, Error>,
@@ -59,6 +63,7 @@ impl<'a> Monitor<'a> {
             heartbeat: Heartbeat::new(job, store_silence),
             liveness: Liveness::new(job),
             diagnosis_rounds: DiagnosisRounds::new(job),
+            abort_round: None,
             desync_checks: HashMap::new(),
             root_causes: HashMap::new(),
             link_failures: HashMap::new(),
@@ -126,6 +131,9 @@ impl<'a> Monitor<'a> {
         let mut event = self.liveness.unannounced_loss().cloned().map(JobEvent::RankLost);
         for group in &groups {
             self.apply_known_failures(group);
+        }
+        let has_passed_failures_on = pass_failures_on(&groups);
+        for group in &groups {
             if event.is_none() {
                 event = self.diagnosis_rounds.request_for(group).map(JobEvent::DiagnosisRequest);
             }
@@ -137,10 +145,16 @@ impl<'a> Monitor<'a> {
         if event.is_none() {
             event = self.diagnosis_rounds.coordinate(&mut self.heartbeat)?;
         }
+        if event.is_none() && has_passed_failures_on {
+            event = match &mut self.abort_round {
+                Some(round) => round.advance(self.job, &mut self.heartbeat)?,
+                None => AbortRound::request(self.job, &groups),
+            };
+        }
         let Some(event) = event else { return Ok(has_read_event) };
         if let JobEvent::RootCause { error, .. } = &event {
             // The launcher is told first, since ranks may exit as soon as they have read the event.
-            blame(self.job.store(), error.to_error().ranks())?;
+            blame(self.job.monitors_store(), error.to_error().ranks())?;
         }
         self.log.try_append(&event)?;
         Ok(true)
@@ -153,10 +167,15 @@ impl<'a> Monitor<'a> {
     }
 
     fn handle(&mut self, LogEntry { number, event }: LogEntry) -> Result<()> {
+        self.abort_round = None;
         match event {
             JobEvent::RankLost(lost) => self.job.mark_lost(lost.rank, lost.how),
             JobEvent::StoreHostLeft => self.job.mark_store_host_left(),
             JobEvent::DiagnosisRequest(request) => self.diagnosis_rounds.answer(number, request)?,
+            JobEvent::AbortRequest { coordinator } => {
+                self.abort_round = Some(AbortRound::new(self.job, number, coordinator));
+            }
+            JobEvent::AbortsAllowed => allow_aborts(&self.registry.groups()),
             JobEvent::LinksFailed { group, error } => {
                 self.link_failures.entry(group).or_insert_with(|| error.to_error());
             }
@@ -228,13 +247,37 @@ impl<'a> Monitor<'a> {
             check.or_insert_with(|| DesyncCheck::new(&group.info)).run(group)?;
         }
         let lifecycle = group.lifecycle();
-        if lifecycle.can_be_forgotten() || (is_leaving && !lifecycle.is_diagnosing_or_dumping()) {
+        if lifecycle.can_be_forgotten() || (is_leaving && !lifecycle.is_handling_failure()) {
             departure::leave_group(group, &mut self.heartbeat)?;
             self.desync_checks.remove(&group.info.id);
+            keep_for_exit(group);
             self.registry.remove(group);
         }
         Ok(())
     }
+}
+
+/// Fails the groups that may send on the void results of one that has failed. Returns false if a failure
+/// has yet to be diagnosed, since it is passed on only after that.
+fn pass_failures_on(groups: &[Arc<GroupState>]) -> bool {
+    let mut is_complete = true;
+    for group in groups.iter().filter(|group| group.has_ended()) {
+        let lifecycle = group.lifecycle();
+        is_complete &= !lifecycle.needs_diagnosis();
+        // The thread that has failed the group does this too, but may not have got that far.
+        if lifecycle.is_abort_held()
+            && let Some(control) = group.control.upgrade()
+        {
+            control.spread_failure();
+        }
+    }
+    for group in groups {
+        if let Some(control) = group.control.upgrade() {
+            control.inherit_failure();
+        }
+        is_complete &= !group.lifecycle().needs_diagnosis();
+    }
+    is_complete
 }
 
 /// Puts the group's name, and this rank's oldest unfinished call in it, before the message of `error`.

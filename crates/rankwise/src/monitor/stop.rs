@@ -30,9 +30,12 @@ pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
             None => group.skip_diagnosis(),
         }
     }
+    for group in &groups {
+        group.allow_abort();
+    }
     // Each group's dump files cover all groups in the registry, so it is cleared only after them.
     let start = Instant::now();
-    while groups.iter().any(|group| group.lifecycle().is_diagnosing_or_dumping())
+    while groups.iter().any(|group| group.lifecycle().is_handling_failure())
         && start.elapsed() < LEAVE_TIMEOUT
     {
         std::thread::sleep(TEARDOWN_POLL_PERIOD);

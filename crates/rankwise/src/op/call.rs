@@ -68,9 +68,14 @@ impl Call<'_> {
         self.options.label.as_ref()?.hash
     }
 
+    /// Such as `subgroup at main.rs:9`.
+    pub fn describe(&self, method: &str) -> String {
+        format!("{method} at {}:{}", self.location.file(), self.location.line())
+    }
+
     /// Puts the method's name and the call's source line before the message of `error`.
     #[cold]
     pub fn add_context(&self, method: &str, error: Error) -> Error {
-        error.context(format_args!("{method} at {}:{}", self.location.file(), self.location.line()))
+        error.context(self.describe(method))
     }
 }

@@ -53,6 +53,17 @@ pub struct GroupDump {
     pub(crate) own_failure: Option<OwnFailure>,
     /// The call log, sorted by channel.
     pub(crate) channels: Vec<ChannelDump>,
+    /// The first release wrote none, and its reader skips this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) setup_wait: Option<SetupWaitDump>,
+}
+
+/// A call that waits for other ranks outside any operation, as `subgroup` does.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SetupWaitDump {
+    pub call: String,
+    /// The ranks of the job that it waits for.
+    pub missing: Vec<usize>,
 }
 
 /// The error that this rank met itself, before it was diagnosed.

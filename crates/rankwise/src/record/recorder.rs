@@ -194,11 +194,21 @@ impl FlightRecorder {
         self.clock.calibrate()
     }
 
-    /// When the latest operation other than a destroy began, or else when the recorder was made.
-    pub fn last_used_unix_ns(&self) -> u64 {
+    /// The present, in ticks. Those of all recorders of a process can be compared.
+    pub fn ticks(&self) -> u64 {
+        self.clock.ticks()
+    }
+
+    /// The latest operation other than a destroy.
+    pub fn last_call(&self) -> Option<Record> {
         let last_two = self.records_from(self.last_begun().saturating_sub(1));
-        let last_call = last_two.iter().rfind(|record| record.summary != Summary::Destroy);
-        let ticks = last_call.map_or(self.clock.start_ticks(), |record| record.started_ticks);
+        last_two.into_iter().rfind(|record| record.summary != Summary::Destroy)
+    }
+
+    /// When that operation began, or else when the recorder was made.
+    pub fn last_used_unix_ns(&self) -> u64 {
+        let ticks =
+            self.last_call().map_or(self.clock.start_ticks(), |record| record.started_ticks);
         self.calibrate().unix_ns(ticks)
     }
 

@@ -9,11 +9,12 @@
 //! A name can be used again. Each rendezvous under it is a *round*, with keys of its own: round 0 of
 //! `world` makes the group `world`, and round 1 makes `world#1`.
 
-use rankwise_backend::{BackendInfo, Deadline, Error, ErrorKind, Result};
+use rankwise_backend::{BackendInfo, Error, ErrorKind, Result};
 use rankwise_store::Store;
 
 use super::records::{RankRecord, Setup};
 use crate::config::{Settings, time_to_read_all};
+use crate::record::SetupWait;
 use crate::store::{self, GroupKeys, WireError, rendezvous_round_key};
 use crate::util::error::as_seen_by_peers;
 use crate::util::hash;
@@ -31,46 +32,60 @@ pub(crate) struct JoinConfig<'a> {
     pub rank: usize,
     /// Each member's rank in the job.
     pub members: &'a [usize],
-    pub deadline: &'a Deadline<'a>,
+    /// It is told which members are missing.
+    pub wait: &'a SetupWait,
     /// Given a rank of the new group, returns the reason why it will never arrive, if one is known.
     pub why_absent: &'a dyn Fn(usize) -> Result<Option<Error>>,
 }
 
-/// A group whose members have all arrived.
-pub(crate) struct Joined {
-    /// The name with its round, which is unique in the store.
-    pub name: String,
-    /// A random number that all members share.
-    pub id: u64,
-}
-
-/// Waits until all members have arrived.
-pub(crate) fn join(config: &JoinConfig<'_>) -> Result<Joined> {
-    join_open_round(config)
-        .map_err(|error| error.context(format_args!("cannot form group {:?}", config.name)))
-}
-
-fn join_open_round(config: &JoinConfig<'_>) -> Result<Joined> {
-    let mut round = Round::current(config)?;
-    // A failed round stays open, so that late ranks learn why it failed, until a member tries again.
-    while round.is_over_for_this_process()? {
-        round.close()?;
-        round = Round::current(config)?;
+impl JoinConfig<'_> {
+    fn add_context(&self, error: Error) -> Error {
+        error.context(format_args!("cannot form group {:?}", self.name))
     }
-    let id = round.run()?;
-    Ok(Joined { name: round.name, id })
 }
 
-struct Round<'a> {
+/// What a waiting rank checks in each pass. An error from either ends the rendezvous for all members.
+pub(crate) struct WaitChecks<'a> {
+    /// Its error blames the members that have not arrived.
+    pub timeout: &'a dyn Fn() -> Result<()>,
+    /// Its error is passed on as it is, even if it is another group's timeout.
+    pub interrupt: &'a dyn Fn() -> Result<()>,
+}
+
+/// One rendezvous.
+pub(crate) struct Round<'a> {
     config: &'a JoinConfig<'a>,
     process: Process,
     /// The round counter's value, as it is stored.
     counter: Vec<u8>,
     number: u64,
-    name: String,
+    /// The group's name with its round, which is unique in the store.
+    pub name: String,
 }
 
 impl<'a> Round<'a> {
+    /// The round that this rank should join. The other members do not hear of it yet.
+    pub fn find(config: &'a JoinConfig<'a>) -> Result<Self> {
+        Self::first_open(config).map_err(|error| config.add_context(error))
+    }
+
+    /// Waits until all members have arrived, and returns a random number that they all share.
+    pub fn join(&self, checks: &WaitChecks<'_>) -> Result<u64> {
+        let id = self.run(checks).map_err(|error| self.config.add_context(error))?;
+        self.config.wait.clear_missing();
+        Ok(id)
+    }
+
+    fn first_open(config: &'a JoinConfig<'a>) -> Result<Self> {
+        let mut round = Self::current(config)?;
+        // A failed round stays open, so that late ranks learn why it failed, until a member tries again.
+        while round.is_over_for_this_process()? {
+            round.close()?;
+            round = Self::current(config)?;
+        }
+        Ok(round)
+    }
+
     fn current(config: &'a JoinConfig<'a>) -> Result<Self> {
         let counter = config.store.compare_set(&rendezvous_round_key(config.name), b"", b"0")?;
         let number = String::from_utf8_lossy(&counter).parse().unwrap_or(0);
@@ -114,7 +129,7 @@ impl<'a> Round<'a> {
         Ok(has_result && holder == self.process)
     }
 
-    fn run(&self) -> Result<u64> {
+    fn run(&self, checks: &WaitChecks<'_>) -> Result<u64> {
         if let Some(conflict) = self.check_in()? {
             // This rank reports its own conflict, even if another error reached the store first.
             let _ = self.propose(Err(&conflict))?;
@@ -122,7 +137,7 @@ impl<'a> Round<'a> {
             return Err(conflict);
         }
         let is_last = self.count_arrival()?;
-        let outcome = if is_last { self.propose(Ok(hash::nonce()))? } else { self.wait()? };
+        let outcome = if is_last { self.propose(Ok(hash::nonce()))? } else { self.wait(checks)? };
         outcome.map_err(|error| error.to_error())
     }
 
@@ -159,23 +174,31 @@ impl<'a> Round<'a> {
 
     /// Returns whether this rank is the last to arrive.
     fn count_arrival(&self) -> Result<bool> {
-        let arrived = self.config.store.add(&self.keys().arrived_count(), 1)?;
-        let is_last = arrived == self.config.members.len() as i64;
+        let JoinConfig { store, members, .. } = *self.config;
+        let has_arrived = |rank| Ok(self.record_of(rank)?.is_some());
+        let is_last =
+            store::count_rank(store, &self.keys().arrived_count(), members.len(), has_arrived)?;
         if is_last {
             self.close()?;
         }
         Ok(is_last)
     }
 
-    fn wait(&self) -> Result<Outcome> {
-        let JoinConfig { store, settings, members, deadline, .. } = *self.config;
+    fn wait(&self, checks: &WaitChecks<'_>) -> Result<Outcome> {
+        let JoinConfig { store, settings, members, .. } = *self.config;
         let result_key = self.keys().rendezvous_result();
         let mut watched_rank = self.config.rank;
+        let mut loss = None;
         loop {
-            match deadline.check() {
-                Ok(()) => {}
-                Err(error) if error.kind() == ErrorKind::Timeout => return self.time_out(&error),
-                Err(error) => return self.propose(Err(&as_seen_by_peers(error, self.job_rank()))),
+            // An interruption goes before a loss, since it may be the reason why that rank has left.
+            if let Err(error) = (checks.interrupt)() {
+                return self.propose(Err(&as_seen_by_peers(error, self.job_rank())));
+            }
+            if let Some(loss) = loss {
+                return self.propose(Err(&loss));
+            }
+            if let Err(timeout) = (checks.timeout)() {
+                return self.time_out(&timeout);
             }
             if let Some(outcome) = store::wait(store, &result_key, settings.poll_rate.period())? {
                 return Ok(outcome);
@@ -183,9 +206,7 @@ impl<'a> Round<'a> {
             // Each waiting rank checks one other in each pass, starting from its own neighbour.
             // Between them they soon find a dead rank, at a constant cost for each.
             watched_rank = (watched_rank + 1) % members.len();
-            if let Some(loss) = self.check_for_loss(watched_rank)? {
-                return self.propose(Err(&loss));
-            }
+            loss = self.check_for_loss(watched_rank)?;
         }
     }
 
@@ -193,7 +214,9 @@ impl<'a> Round<'a> {
         // This is read before the record. Otherwise a rank that joined and finished between the two
         // reads would seem never to have come.
         let why_absent = (self.config.why_absent)(rank)?;
-        let Some(record) = self.record_of(rank)? else { return Ok(why_absent) };
+        let record = self.record_of(rank)?;
+        self.config.wait.set_missing(self.config.members[rank], record.is_none());
+        let Some(record) = record else { return Ok(why_absent) };
         if !record.process.has_ended(&self.process) {
             return Ok(None);
         }
@@ -204,8 +227,8 @@ impl<'a> Round<'a> {
     fn time_out(&self, timeout: &Error) -> Result<Outcome> {
         let JoinConfig { store, members, .. } = *self.config;
         // Only the first rank to time out reads every record. If all did, they would swamp the store.
-        let is_first = store.add(&self.keys().timed_out_count(), 1)? == 1;
-        if !is_first {
+        let timed_out_count = store.add(&self.keys().timed_out_count(), 1);
+        if timed_out_count.is_ok_and(|count| count > 1) {
             let key = self.keys().rendezvous_result();
             if let Some(outcome) = store::wait(store, &key, time_to_read_all(members.len()))? {
                 return Ok(outcome);
@@ -213,7 +236,9 @@ impl<'a> Round<'a> {
         }
         let mut absent = Vec::new();
         for (rank, &job_rank) in members.iter().enumerate() {
-            if self.record_of(rank)?.is_none() {
+            let is_absent = self.record_of(rank)?.is_none();
+            self.config.wait.set_missing(job_rank, is_absent);
+            if is_absent {
                 absent.push(job_rank);
             }
         }

@@ -7,5 +7,5 @@
 mod join;
 mod records;
 
-pub(crate) use self::join::{JoinConfig, join};
+pub(crate) use self::join::{JoinConfig, Round, WaitChecks};
 pub(crate) use self::records::RankRecord;

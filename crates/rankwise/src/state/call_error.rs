@@ -45,6 +45,7 @@ impl CallError {
             Self::Final(error) => Some(error.clone()),
             Self::Group(failure) => {
                 let root_cause = failure.wait_for_root_cause(deadline)?;
+                failure.group.note_failure_reported();
                 let had_returned = failure.group.has_returned_failure.swap(true, Ordering::Relaxed);
                 if !had_returned {
                     // If the rank leaves its other groups now, this is why.

@@ -6,6 +6,13 @@ use rankwise_backend::Dump;
 
 /// The engine implements this for its communicator. A `GroupState` holds it only weakly.
 pub(crate) trait CommControl: Send + Sync {
+    /// Call this when the group has failed. It marks the others that may send on its void results. Only
+    /// the first call does anything, and any other returns after it.
+    fn spread_failure(&self);
+
+    /// Fails this group if another has marked it, and that one's root cause is known.
+    fn inherit_failure(&self);
+
     /// Starts the backend's abort on another thread, and calls `GroupState::abort_returned` after it.
     fn start_abort(&self);
 

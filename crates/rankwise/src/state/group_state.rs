@@ -1,26 +1,37 @@
 //! Runs a group's [`Lifecycle`] under a lock, and carries out the effects of its transitions.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_backend::{Error, ErrorKind};
+use rankwise_util::Stopwatch;
 
 use super::lifecycle::{Effects, ErrorOrigin, FirstError, Lifecycle};
 use super::{CommControl, GroupInfo};
-use crate::config::timeouts::{ABORT_TIMEOUT, DUMP_WRITE_TIMEOUT, ROOT_CAUSE_TIMEOUT};
+use crate::config::timeouts::{
+    ABORT_HOLD_TIMEOUT, ABORT_TIMEOUT, DUMP_WRITE_TIMEOUT, MAX_WATCHDOG_GAP, ROOT_CAUSE_TIMEOUT,
+    WATCHDOG_PERIOD,
+};
 use crate::job::JobState;
-use crate::record::{CallLog, FlightRecorder};
+use crate::record::{CallLog, FlightRecorder, SetupWait};
 use crate::util::error::left_after;
 use crate::util::fork::OwningProcess;
 use crate::util::sync::{AtomicBool, Condvar, Mutex};
 use crate::util::wait_flag::WaitFlag;
-use crate::util::{clock, log, thread};
+use crate::util::{clock, log};
 
-/// Writes the dumps of a rank's groups. The `dump` module builds on this one, so it is passed in.
-pub(crate) type SaveDumps = fn(&Arc<GroupState>) -> Result<PathBuf>;
+/// Starts to write the dumps for a group's failure, and has `finish_dumps` called afterwards. The `dump`
+/// module builds on this one, so it is passed in.
+pub(crate) type StartDumps = fn(&Arc<GroupState>);
+
+/// How far a group had got when its dump file was written.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct DumpedState {
+    pub last_call: u64,
+    pub has_root_cause: bool,
+}
 
 pub(crate) struct GroupState {
     pub info: GroupInfo,
@@ -29,16 +40,15 @@ pub(crate) struct GroupState {
     pub call_log: CallLog,
     pub control: Weak<dyn CommControl>,
     pub owning_process: OwningProcess,
-    save_dumps: SaveDumps,
+    start_dumps: StartDumps,
 
     lifecycle: Mutex<Lifecycle>,
     lifecycle_changed: Condvar,
     /// A copy of [`Lifecycle::has_ended`], so that a healthy call need not take the lock.
     has_ended: AtomicBool,
-    /// When callers stop waiting for the monitor. The first caller that waits sets it.
-    diagnosis_deadline: OnceLock<Instant>,
-    /// When callers stop waiting for the dumps.
-    dumps_deadline: OnceLock<Instant>,
+    /// For how long callers have waited for the root cause, since the first of them began to.
+    root_cause_wait: parking_lot::Mutex<Stopwatch>,
+    setup_waits: parking_lot::Mutex<Vec<Arc<SetupWait>>>,
 
     /// The watchdog sets this when an operation has waited for long, and the monitor then warns.
     pub is_slow: AtomicBool,
@@ -46,6 +56,8 @@ pub(crate) struct GroupState {
     pub has_returned_failure: AtomicBool,
     /// The monitor sets this whenever the desync check has made progress.
     pub desync_progress: WaitFlag,
+    /// Set once the group has a dump file.
+    pub dumped: parking_lot::Mutex<Option<DumpedState>>,
     /// Store keys that are deleted with the group's, beyond those that every group has.
     pub extra_keys: parking_lot::Mutex<BTreeSet<String>>,
     /// The ranks of the group for which this rank has called `link`.
@@ -59,7 +71,7 @@ impl GroupState {
         lifecycle: Lifecycle,
         call_log: CallLog,
         control: Weak<dyn CommControl>,
-        save_dumps: SaveDumps,
+        start_dumps: StartDumps,
     ) -> Self {
         Self {
             info,
@@ -68,15 +80,16 @@ impl GroupState {
             call_log,
             control,
             owning_process: OwningProcess::current(),
-            save_dumps,
+            start_dumps,
             lifecycle: Mutex::new(lifecycle),
             lifecycle_changed: Condvar::default(),
             has_ended: AtomicBool::new(false),
-            diagnosis_deadline: OnceLock::new(),
-            dumps_deadline: OnceLock::new(),
+            root_cause_wait: parking_lot::Mutex::new(Stopwatch::new(MAX_WATCHDOG_GAP)),
+            setup_waits: parking_lot::Mutex::default(),
             is_slow: AtomicBool::new(false),
             has_returned_failure: AtomicBool::new(false),
             desync_progress: WaitFlag::default(),
+            dumped: parking_lot::Mutex::default(),
             extra_keys: parking_lot::Mutex::default(),
             linked_peers: parking_lot::Mutex::default(),
         }
@@ -124,6 +137,22 @@ impl GroupState {
         self.extra_keys.lock().insert(key);
     }
 
+    /// Has this group's dumps show `wait`.
+    pub fn add_setup_wait(&self, wait: &Arc<SetupWait>) {
+        let mut waits = self.setup_waits.lock();
+        waits.retain(|wait| !wait.has_ended());
+        waits.push(Arc::clone(wait));
+    }
+
+    pub fn setup_waits(&self) -> Vec<Arc<SetupWait>> {
+        self.setup_waits.lock().clone()
+    }
+
+    /// Notes that the application knows of a failure, and so distrusts what it has launched until now.
+    pub fn note_failure_reported(&self) {
+        self.job.last_reported_failure.fetch_max(self.recorder.ticks(), Ordering::Relaxed);
+    }
+
     fn transition<R>(&self, change: impl FnOnce(&mut Lifecycle) -> R) -> R {
         let mut lifecycle = self.lifecycle.lock();
         let result = change(&mut lifecycle);
@@ -152,6 +181,10 @@ impl GroupState {
 
     pub fn finish_destroy(&self) {
         self.transition(Lifecycle::finish_destroy);
+    }
+
+    pub fn allow_abort(self: &Arc<Self>) {
+        self.carry_out(self.transition(Lifecycle::allow_abort));
     }
 
     pub fn abort_returned(&self) {
@@ -190,6 +223,11 @@ impl GroupState {
     }
 
     fn carry_out(self: &Arc<Self>, effects: Effects) {
+        if effects.void_results
+            && let Some(control) = self.control.upgrade()
+        {
+            control.spread_failure();
+        }
         if effects.wake_monitor {
             self.job.monitor_wakeup.set();
         }
@@ -201,79 +239,59 @@ impl GroupState {
         }
         if effects.wake_monitor && self.job.has_monitor_stopped() {
             self.skip_diagnosis();
+            self.allow_abort();
         }
         if let Some(root_cause) = effects.log_and_dump {
-            self.log_and_dump(root_cause);
+            log::warn_subscriber(self.info.job_rank(), &root_cause);
+            self.job.note_failure(root_cause);
+            (self.start_dumps)(self);
         }
     }
 
-    fn log_and_dump(self: &Arc<Self>, root_cause: Error) {
-        self.job.note_failure(root_cause.clone());
-        log::warn_subscriber(self.info.job_rank(), &root_cause);
-        if self.job.settings.dump_dir.is_none() {
-            return self.finish_dumps();
-        }
-        // The caller may be the monitor or the watchdog, which must not wait for a disk.
-        let state = Arc::clone(self);
-        let spawned = thread::spawn("dump", move || {
-            if let Err(error) = (state.save_dumps)(&state) {
-                log::warn(state.info.job_rank(), error);
+    pub fn finish_dumps(&self) {
+        self.transition(Lifecycle::finish_dumps);
+    }
+
+    /// Waits until `condition` holds or `deadline` has come, and returns whether it holds.
+    fn wait_until(&self, deadline: Instant, condition: fn(&Lifecycle) -> bool) -> bool {
+        condition(&self.lifecycle_changed.wait_until(self.lifecycle.lock(), deadline, condition))
+    }
+
+    /// Waits for the diagnosis, and returns the root cause. Returns `None` if `deadline` comes first, or
+    /// the group has not failed.
+    ///
+    /// The wait is bounded even without a deadline: when the monitor is overdue, this goes on without it.
+    pub fn wait_for_root_cause(self: &Arc<Self>, deadline: Option<Instant>) -> Option<Error> {
+        let timeout = self.job.poll_rate().scale_with_reads(ROOT_CAUSE_TIMEOUT);
+        loop {
+            let next_look = Instant::now() + WATCHDOG_PERIOD;
+            let until = deadline.map_or(next_look, |deadline| deadline.min(next_look));
+            if self.wait_until(until, |lifecycle| !lifecycle.needs_diagnosis()) {
+                return self.lifecycle().root_cause().cloned();
             }
-            state.finish_dumps();
-            state.job.monitor_wakeup.set();
-        });
-        if spawned.is_err() {
+            if self.root_cause_wait.lock().read() >= timeout {
+                self.skip_diagnosis();
+            } else if until < next_look {
+                return None;
+            }
+        }
+    }
+
+    /// If dumps are being written, waits a bounded time for that.
+    pub fn wait_for_dumps(&self) {
+        let deadline = Instant::now() + DUMP_WRITE_TIMEOUT;
+        if !self.wait_until(deadline, |lifecycle| !lifecycle.needs_dumps()) {
+            // A stuck disk is written off, so that later callers do not wait for it again.
             self.finish_dumps();
         }
     }
 
-    fn finish_dumps(&self) {
-        self.transition(Lifecycle::finish_dumps);
-    }
-
-    /// Waits for the diagnosis and the dumps, and returns the root cause. Returns `None` if `deadline`
-    /// comes first, or the group has not failed.
-    ///
-    /// The wait is bounded even without a deadline: when the monitor or the disk is overdue, this goes
-    /// on without them.
-    pub fn wait_for_root_cause(self: &Arc<Self>, deadline: Option<Instant>) -> Option<Error> {
-        let timeout = self.job.poll_rate().scale_with_reads(ROOT_CAUSE_TIMEOUT);
-        let diagnosis_deadline = *self.diagnosis_deadline.get_or_init(|| Instant::now() + timeout);
-        match self.wait_until_explained(deadline, diagnosis_deadline) {
-            ExplanationWait::Explained(root_cause) => return root_cause,
-            ExplanationWait::CallerGaveUp => return None,
-            ExplanationWait::Overdue => self.skip_diagnosis(),
+    /// If the backend has to be aborted, waits a bounded time for that. Returns false if it gave up.
+    pub fn wait_for_abort(self: &Arc<Self>) -> bool {
+        let hold_timeout = self.job.poll_rate().scale_with_reads(ABORT_HOLD_TIMEOUT);
+        if !self.wait_until(Instant::now() + hold_timeout, |lifecycle| !lifecycle.is_abort_held()) {
+            self.allow_abort();
         }
-        let dumps_deadline =
-            *self.dumps_deadline.get_or_init(|| Instant::now() + DUMP_WRITE_TIMEOUT);
-        match self.wait_until_explained(deadline, dumps_deadline) {
-            ExplanationWait::Explained(root_cause) => return root_cause,
-            ExplanationWait::CallerGaveUp => return None,
-            ExplanationWait::Overdue => self.finish_dumps(),
-        }
-        self.failure()
-    }
-
-    fn wait_until_explained(
-        &self,
-        callers_deadline: Option<Instant>,
-        due: Instant,
-    ) -> ExplanationWait {
-        let until = callers_deadline.map_or(due, |deadline| deadline.min(due));
-        let is_explained = |lifecycle: &Lifecycle| !lifecycle.is_diagnosing_or_dumping();
-        let lifecycle =
-            self.lifecycle_changed.wait_until(self.lifecycle.lock(), until, is_explained);
-        if !lifecycle.is_diagnosing_or_dumping() {
-            ExplanationWait::Explained(lifecycle.root_cause().cloned())
-        } else if Instant::now() < due {
-            ExplanationWait::CallerGaveUp
-        } else {
-            ExplanationWait::Overdue
-        }
-    }
-
-    /// If the backend is aborting, waits a bounded time for that. Returns false if it gave up.
-    pub fn wait_for_abort(&self) -> bool {
         let deadline = Instant::now() + ABORT_TIMEOUT;
         let is_over = |lifecycle: &Lifecycle| !lifecycle.is_aborting();
         let mut lifecycle =
@@ -283,10 +301,4 @@ impl GroupState {
         lifecycle.abort_returned();
         has_returned
     }
-}
-
-enum ExplanationWait {
-    Explained(Option<Error>),
-    CallerGaveUp,
-    Overdue,
 }

@@ -14,7 +14,7 @@ use rankwise_backend::Error;
 ///     └────────────────────┼────────────────────────┘
 ///                          │ set_error
 ///                          ▼      set_root_cause               finish_dumps
-///                        Failed ────────────────▶ Diagnosed ───────────────▶ Explained
+///                        Failed ────────────────▶ Diagnosed ───────────────▶ Dumped
 /// ```
 ///
 /// | State | Means |
@@ -24,8 +24,8 @@ use rankwise_backend::Error;
 /// | `Destroying` | This rank has made its last call, and waits for the desync check and the backend. |
 /// | `Destroyed` | The group has ended well. This is final. |
 /// | `Failed` | An error has stopped all launches. It may be a mere effect of another rank's fault, so the application does not get it yet. |
-/// | `Diagnosed` | The root cause is known, and dumps are being written. |
-/// | `Explained` | The application gets the root cause from every call. This is final. |
+/// | `Diagnosed` | The application gets the root cause from every call, and dumps are being written. |
+/// | `Dumped` | The dumps are written too. This is final. |
 ///
 /// A transition from any other state than the diagram shows does nothing. So the first error and the
 /// first root cause stand, and threads may race to set them.
@@ -33,18 +33,20 @@ use rankwise_backend::Error;
 /// Three things run beside those states:
 ///
 /// - **The backend's abort** starts exactly once, as soon as the group has both failed and connected.
-///   Those two can happen in either order. `abort_returned` ends it.
+///   Those two can happen in either order. `abort_returned` ends it. On a device it is *held* until
+///   `allow_abort`, since it lets the stream go on with void data; see `monitor/abort_round.rs`.
 /// - **Standby.** A link's direction is on standby until `leave_standby`, at its first transfer. No
 ///   caller depends on it before that, so neither the other ranks nor the log hear of its failure. It
 ///   stays `Failed` without a diagnosis until it is used, and `set_root_cause` takes it straight to
-///   `Explained`. `cancel_if_on_standby` takes it from `Connecting` or `Active` straight to `Destroyed`,
+///   `Dumped`. `cancel_if_on_standby` takes it from `Connecting` or `Active` straight to `Destroyed`,
 ///   and aborts the backend as a failure does.
 /// - **Release.** After `release`, the application has no more use for the group. The monitor forgets
-///   it as soon as no failure is being diagnosed or dumped.
+///   it as soon as no failure is being handled.
 #[derive(Clone, Debug)]
 pub(crate) struct Lifecycle {
     phase: Phase,
     backend: BackendState,
+    holds_abort: bool,
     is_on_standby: bool,
     is_released: bool,
     /// Set by `begin_destroy` or `cancel_if_on_standby`, and kept if the group fails afterwards.
@@ -59,13 +61,14 @@ enum Phase {
     Destroyed,
     Failed(FirstError),
     Diagnosed { first: FirstError, root_cause: Error },
-    Explained { first: FirstError, root_cause: Error },
+    Dumped { first: FirstError, root_cause: Error },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum BackendState {
     NotConnected,
     Connected,
+    AbortHeld,
     Aborting,
     /// `CommBackend::abort` has returned. The library behind it may still be aborting.
     AbortReturned,
@@ -102,6 +105,8 @@ pub(crate) enum ErrorOrigin {
 #[derive(Debug, Default, PartialEq)]
 #[must_use]
 pub(super) struct Effects {
+    /// The group has just failed, so the results of its unfinished operations are void.
+    pub void_results: bool,
     /// Wake the monitor. It starts a diagnosis round, unless it knows the root cause already.
     pub wake_monitor: bool,
     /// Abort the backend, and then call `abort_returned`.
@@ -116,6 +121,7 @@ impl Lifecycle {
         Self {
             phase: Phase::Connecting,
             backend: BackendState::NotConnected,
+            holds_abort: false,
             is_on_standby: false,
             is_released: false,
             departure: None,
@@ -124,6 +130,11 @@ impl Lifecycle {
 
     pub fn on_standby() -> Self {
         Self { is_on_standby: true, ..Self::new() }
+    }
+
+    /// For a group on a device.
+    pub fn with_held_abort(self) -> Self {
+        Self { holds_abort: true, ..self }
     }
 
     pub(super) fn connected(&mut self) -> Effects {
@@ -135,6 +146,8 @@ impl Lifecycle {
             self.phase = Phase::Active;
             return Effects::default();
         }
+        // The group has launched nothing, so there is no reason to hold the abort.
+        self.holds_abort = false;
         Effects { start_abort: self.take_abort(), ..Effects::default() }
     }
 
@@ -157,6 +170,7 @@ impl Lifecycle {
         }
         self.phase = Phase::Failed(first);
         Effects {
+            void_results: true,
             wake_monitor: !self.is_on_standby,
             start_abort: self.take_abort(),
             log_and_dump: None,
@@ -175,8 +189,16 @@ impl Lifecycle {
 
     pub(super) fn finish_dumps(&mut self) {
         if let Phase::Diagnosed { first, root_cause } = &self.phase {
-            self.phase = Phase::Explained { first: first.clone(), root_cause: root_cause.clone() };
+            self.phase = Phase::Dumped { first: first.clone(), root_cause: root_cause.clone() };
         }
+    }
+
+    pub(super) fn allow_abort(&mut self) -> Effects {
+        let is_held = self.is_abort_held();
+        if is_held {
+            self.backend = BackendState::Aborting;
+        }
+        Effects { start_abort: is_held, ..Effects::default() }
     }
 
     pub(super) fn abort_returned(&mut self) {
@@ -206,11 +228,12 @@ impl Lifecycle {
 
     /// Returns true to the one caller that has to abort the backend.
     fn take_abort(&mut self) -> bool {
-        let must_abort = self.backend == BackendState::Connected;
-        if must_abort {
-            self.backend = BackendState::Aborting;
+        if self.backend != BackendState::Connected {
+            return false;
         }
-        must_abort
+        let is_held = self.holds_abort && !self.is_on_standby;
+        self.backend = if is_held { BackendState::AbortHeld } else { BackendState::Aborting };
+        !is_held
     }
 }
 
@@ -227,16 +250,16 @@ impl Lifecycle {
 
     pub fn first_error(&self) -> Option<&FirstError> {
         match &self.phase {
-            Phase::Failed(first)
-            | Phase::Diagnosed { first, .. }
-            | Phase::Explained { first, .. } => Some(first),
+            Phase::Failed(first) | Phase::Diagnosed { first, .. } | Phase::Dumped { first, .. } => {
+                Some(first)
+            }
             _ => None,
         }
     }
 
     pub fn root_cause(&self) -> Option<&Error> {
         match &self.phase {
-            Phase::Diagnosed { root_cause, .. } | Phase::Explained { root_cause, .. } => {
+            Phase::Diagnosed { root_cause, .. } | Phase::Dumped { root_cause, .. } => {
                 Some(root_cause)
             }
             _ => None,
@@ -252,9 +275,17 @@ impl Lifecycle {
         matches!(self.phase, Phase::Failed(_)) && !self.is_on_standby
     }
 
-    /// Whether a failure has yet to be diagnosed, or its dumps to be written.
-    pub fn is_diagnosing_or_dumping(&self) -> bool {
-        self.needs_diagnosis() || matches!(self.phase, Phase::Diagnosed { .. })
+    pub fn needs_dumps(&self) -> bool {
+        matches!(self.phase, Phase::Diagnosed { .. })
+    }
+
+    pub fn is_abort_held(&self) -> bool {
+        self.backend == BackendState::AbortHeld
+    }
+
+    /// Whether a failure has yet to be diagnosed, its abort to start, or its dumps to be written.
+    pub fn is_handling_failure(&self) -> bool {
+        self.needs_diagnosis() || self.is_abort_held() || self.needs_dumps()
     }
 
     pub fn has_connected(&self) -> bool {
@@ -284,6 +315,6 @@ impl Lifecycle {
 
     /// Whether the monitor has nothing more to do for this group.
     pub fn can_be_forgotten(&self) -> bool {
-        self.is_released && !self.is_diagnosing_or_dumping()
+        self.is_released && !self.is_handling_failure()
     }
 }

@@ -14,6 +14,6 @@ mod verification;
 pub(crate) use self::call_error::{CallError, CallResult, GroupFailure};
 pub(crate) use self::control::CommControl;
 pub(crate) use self::group_info::{Ancestry, GroupId, GroupInfo};
-pub(crate) use self::group_state::GroupState;
+pub(crate) use self::group_state::{DumpedState, GroupState};
 pub(crate) use self::lifecycle::{ErrorOrigin, Lifecycle};
 pub(crate) use self::registry::GroupRegistry;

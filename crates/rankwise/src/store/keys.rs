@@ -104,8 +104,8 @@ impl JobKeys<'_> {
         key(self.0, format_args!("event/{number}"))
     }
 
-    /// The `RankReport`s with which `rank` answers the diagnosis request in entry `number`.
-    pub fn reports(self, number: u64, rank: usize) -> String {
+    /// The answer of `rank` to the request in entry `number`.
+    pub fn answer(self, number: u64, rank: usize) -> String {
         key(self.0, format_args!("event/{number}/{rank}"))
     }
 }
@@ -125,6 +125,11 @@ impl ShrinkKeys<'_> {
         key(self.0, "survivors")
     }
 
+    /// It exists once `rank` has connected.
+    pub fn connected(self, rank: usize) -> String {
+        key(self.0, format_args!("connected/{rank}"))
+    }
+
     /// Counts the survivors that have connected.
     pub fn connected_count(self) -> String {
         key(self.0, "connected")
@@ -136,7 +141,13 @@ impl ShrinkKeys<'_> {
     }
 
     /// The keys that `rank` may write.
-    pub fn written_by(self, rank: usize) -> [String; 4] {
-        [self.check_in(rank), self.survivors(), self.connected_count(), self.result()]
+    pub fn written_by(self, rank: usize) -> [String; 5] {
+        [
+            self.check_in(rank),
+            self.survivors(),
+            self.connected(rank),
+            self.connected_count(),
+            self.result(),
+        ]
     }
 }

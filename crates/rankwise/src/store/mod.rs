@@ -3,8 +3,10 @@
 //! All ranks of a job run one release, so neither is a stable format. [`WireError`] is the exception,
 //! since dumps hold it too.
 
+mod counter;
 mod keys;
 mod values;
 
+pub(crate) use self::counter::{count_rank, read_count};
 pub(crate) use self::keys::{GroupKeys, JobKeys, ShrinkKeys, rendezvous_round_key};
 pub(crate) use self::values::{WireError, propose, read, wait, write};

@@ -11,7 +11,9 @@ use shuttle::{Config, FailurePersistence, Runner};
 
 use super::backend::{Calls, ModelBackend, Peers, WATCHDOG_THREAD};
 use crate::config::Overrides;
-use crate::engine::{CommConfig, CommWatchdog, DeferredLaunches, OwnedComm, SharedContext};
+use crate::engine::{
+    CommConfig, CommWatchdog, DeferredLaunches, OwnedComm, SharedContext, VoidResults,
+};
 use crate::group::{GroupHandle, ProcessGroup};
 use crate::job::{JobInfo, JobState, StoreIdentity};
 use crate::memory::Device;
@@ -110,6 +112,7 @@ fn context(backend: &ModelBackend) -> Arc<SharedContext> {
         device: Device::host(),
         registry: Arc::new(GroupRegistry::new(Arc::new(job))),
         deferred_launches: DeferredLaunches::default(),
+        void_results: VoidResults::default(),
     })
 }
 

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use super::agreement::{CheckIn, Lateness, Members, SurvivorSearch, Survivors};
 use crate::config::timeouts::SHRINK_POLL_PERIOD;
 use crate::dump::DepartureRecord;
+use crate::record::SetupWait;
 use crate::state::{CallError, GroupState};
 use crate::store::{self, ShrinkKeys, WireError};
 
@@ -54,14 +55,14 @@ impl<'a> Attempt<'a> {
     }
 
     /// Checks in, and returns the survivors that the ranks have agreed on.
-    pub fn find_survivors(&self, check_in: CheckIn) -> Result<Survivors> {
+    pub fn find_survivors(&self, check_in: CheckIn, wait: &SetupWait) -> Result<Survivors> {
         let info = &self.old_group.info;
         let mut stopwatch = Stopwatch::for_timeout(self.timeout.unwrap_or(Duration::MAX));
-        self.check_store()?;
         store::write(self.store(), &self.keys().check_in(info.rank), &check_in)?;
 
         let key = self.keys().survivors();
         let mut search = SurvivorSearch::new(info.rank, info.size());
+        let mut watched_rank = info.rank;
         loop {
             if let Some(survivors) = self.wait_briefly(&key)? {
                 return Ok(survivors);
@@ -70,7 +71,14 @@ impl<'a> Attempt<'a> {
             if let Some(proposal) = search.advance(self, lateness)? {
                 return store::propose(self.store(), &key, &proposal);
             }
+            // Only the leader's search shows who is missing, so each rank also looks at one in each pass.
+            watched_rank = (watched_rank + 1) % info.size();
+            wait.set_missing(info.members[watched_rank], self.may_still_check_in(watched_rank)?);
         }
+    }
+
+    fn may_still_check_in(&self, rank: usize) -> Result<bool> {
+        Ok(self.check_in_of(rank)?.is_none() && !self.is_lost(rank) && !self.has_left(rank)?)
     }
 
     /// Takes this rank's result of connecting, and returns the one that all survivors agree on.
@@ -80,19 +88,29 @@ impl<'a> Attempt<'a> {
     pub fn agree_on_result(
         &self,
         new_group: &Arc<GroupState>,
+        survivors: &Survivors,
         connected: Result<()>,
     ) -> Result<()> {
         let outcome = match connected {
-            Ok(()) => self.wait_for_other_survivors(new_group)?,
+            Ok(()) => self.wait_for_other_survivors(new_group, survivors)?,
             Err(error) => self.propose(Err(error))?,
         };
         outcome.map_err(|error| error.to_error())
     }
 
-    fn wait_for_other_survivors(&self, new_group: &Arc<GroupState>) -> Result<Outcome> {
+    fn wait_for_other_survivors(
+        &self,
+        new_group: &Arc<GroupState>,
+        survivors: &Survivors,
+    ) -> Result<Outcome> {
         let deadline = Deadline::new(self.timeout);
-        let connected_count = self.store().add(&self.keys().connected_count(), 1)?;
-        let is_last = connected_count == new_group.info.size() as i64;
+        let store = self.store();
+        let keys = self.keys();
+        store::write(store, &keys.connected(self.old_group.info.rank), &())?;
+        let ranks = &survivors.ranks;
+        let has_connected = |index: usize| Ok(store.get(&keys.connected(ranks[index]))?.is_some());
+        let is_last =
+            store::count_rank(store, &keys.connected_count(), ranks.len(), has_connected)?;
         loop {
             let status = new_group
                 .check_not_ended()
@@ -115,19 +133,10 @@ impl<'a> Attempt<'a> {
     /// Waits one polling period for `key`. Fails if this rank can no longer take part.
     fn wait_briefly<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let job = &self.old_group.job;
-        self.check_store()?;
         if job.is_lost(job.info.rank) {
             return Err(excluded(self.old_group));
         }
         store::wait(self.store(), key, job.poll_rate().scale(SHRINK_POLL_PERIOD))
-    }
-
-    fn check_store(&self) -> Result<()> {
-        let Some(error) = self.old_group.job.store_failure() else { return Ok(()) };
-        Err(error.clone().context(
-            "a shrink needs a store that outlives the lost ranks, as under `rankwise run --keep-going` \
-             or in a file",
-        ))
     }
 }
 

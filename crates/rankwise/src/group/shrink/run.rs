@@ -9,6 +9,8 @@ use super::agreement::{CheckIn, Decision, FailedAttempt, Survivors, decide, is_w
 use super::attempt::{Attempt, excluded};
 use crate::engine::{CommConfig, LaunchGuard, OwnedComm};
 use crate::group::{GroupHandle, ProcessGroup};
+use crate::op::Call;
+use crate::record::SetupWaitGuard;
 use crate::state::{CallError, CallResult, ErrorOrigin, Lifecycle};
 
 impl<B: CommBackend> ProcessGroup<B> {
@@ -32,15 +34,21 @@ impl GroupHandle {
     #[track_caller]
     fn shrink(&self) -> Result<Self> {
         let call = self.options.call();
-        self.run_shrink_attempts().map_err(|error| {
+        self.run_shrink_attempts(&call).map_err(|mut error| {
             if error.kind() == ErrorKind::Excluded {
                 self.owner.is_excluded.store(true, Ordering::Relaxed);
+            }
+            if error.kind() == ErrorKind::Store && self.comm.state.job.store_failure().is_some() {
+                error = error.context(
+                    "a shrink needs a store that outlives the lost ranks, as under \
+                     `rankwise run --keep-going` or in a file",
+                );
             }
             call.add_context("shrink", error)
         })
     }
 
-    fn run_shrink_attempts(&self) -> Result<Self> {
+    fn run_shrink_attempts(&self, call: &Call<'_>) -> Result<Self> {
         let old_group = &self.comm.state;
         self.check_shrinkable()?;
         // A backend can shrink a healthy communicator in place, and needs the launch lock for that. A
@@ -51,12 +59,18 @@ impl GroupHandle {
             self.fail_descendants(&failure);
         }
 
+        let waiting = SetupWaitGuard::default();
+        let call_text = format!("{} of group {:?}", call.describe("shrink"), old_group.info.name);
+        waiting.wait.begin(old_group.info.job_rank(), call_text, self.options.timeout);
+        old_group.add_setup_wait(&waiting.wait);
+
         let mut last_attempt = None;
         loop {
             let number = self.owner.shrink_attempts.fetch_add(1, Ordering::Relaxed) + 1;
             let attempt = Attempt::new(old_group, number, self.options.timeout);
-            let survivors =
-                attempt.find_survivors(CheckIn { is_comm_usable: old_launch_guard.is_some() })?;
+            let check_in = CheckIn { is_comm_usable: old_launch_guard.is_some() };
+            let survivors = attempt.find_survivors(check_in, &waiting.wait)?;
+            waiting.wait.clear_missing();
             let new_rank = match decide(old_group.info.rank, &survivors, last_attempt) {
                 Decision::Connect { new_rank } => new_rank,
                 Decision::Excluded => return Err(excluded(old_group)),
@@ -67,7 +81,8 @@ impl GroupHandle {
             // A failed attempt may have aborted the old communicator, so only the first one uses it.
             let old_launch_guard = old_launch_guard.take().filter(|_| survivors.is_comm_usable);
             let connected = self.connect_survivors(&new_comm, &survivors, old_launch_guard);
-            match attempt.agree_on_result(&new_comm.state, connected.map_err(CallError::explain)) {
+            let connected = connected.map_err(CallError::explain);
+            match attempt.agree_on_result(&new_comm.state, &survivors, connected) {
                 Ok(()) => return Ok(self.new_child(new_comm)),
                 Err(error) if is_worth_retrying(&error) => {
                     new_comm.state.set_root_cause(&error);

@@ -33,7 +33,7 @@ impl DesyncCheck {
 
     /// Runs in each tick of the monitor: reads a few peers' heads, compares them, and publishes this rank's.
     pub fn run(&mut self, group: &Arc<GroupState>) -> Result<()> {
-        let store = group.job.store();
+        let store = group.job.monitors_store();
         let keys = group.info.keys();
         // This is read before the heads, since it tells the peers that those are final.
         let has_made_last_call = group.lifecycle().has_made_last_call();

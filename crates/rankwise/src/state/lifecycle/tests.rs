@@ -22,6 +22,7 @@ fn apply(lifecycle: &mut Lifecycle, transition: &str) -> Effects {
         "finish_dumps" => lifecycle.finish_dumps(),
         "abort_returned" => lifecycle.abort_returned(),
         "leave_standby" => return lifecycle.leave_standby(),
+        "allow_abort" => return lifecycle.allow_abort(),
         "release" => lifecycle.release(),
         _ => unreachable!("{transition}"),
     }
@@ -40,13 +41,14 @@ fn phase_name(lifecycle: &Lifecycle) -> String {
     format!("{:?}", lifecycle.phase).chars().take_while(char::is_ascii_alphabetic).collect()
 }
 
-const TRANSITIONS: [&str; 10] = [
+const TRANSITIONS: [&str; 11] = [
     "connected",
     "begin_destroy",
     "finish_destroy",
     "set_error",
     "set_root_cause",
     "finish_dumps",
+    "allow_abort",
     "abort_returned",
     "leave_standby",
     "cancel_if_on_standby",
@@ -84,7 +86,7 @@ fn each_transition_from_each_state_leads_where_the_diagram_says() {
         "Destroying finish_destroy Destroyed",
         "Destroying set_error Failed",
         "Failed set_root_cause Diagnosed",
-        "Diagnosed finish_dumps Explained",
+        "Diagnosed finish_dumps Dumped",
     ];
     assert_eq!(arrows, diagram);
 }
@@ -93,7 +95,7 @@ fn each_transition_from_each_state_leads_where_the_diagram_says() {
 fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once() {
     const LENGTH: u32 = 5;
     let count = TRANSITIONS.len();
-    for start in [Lifecycle::new(), Lifecycle::on_standby()] {
+    for start in [Lifecycle::new(), Lifecycle::new().with_held_abort(), Lifecycle::on_standby()] {
         for number in 0..count.pow(LENGTH) {
             let path: Vec<_> =
                 (0..LENGTH).map(|step| TRANSITIONS[number / count.pow(step) % count]).collect();
@@ -104,7 +106,8 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once
             let was_cancelled = lifecycle.is_destroyed() && lifecycle.left_after().is_some();
             let has_ended_early = lifecycle.failure().is_some() || was_cancelled;
             let must_abort = has_ended_early && path.contains(&"connected");
-            assert_eq!(aborts, usize::from(must_abort), "{path:?}");
+            let held = usize::from(lifecycle.is_abort_held());
+            assert_eq!(aborts + held, usize::from(must_abort), "{path:?}");
 
             let dumps = effects.iter().filter(|effects| effects.log_and_dump.is_some()).count();
             let was_diagnosed = lifecycle.root_cause() == Some(&error("cause"));
@@ -119,7 +122,7 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once
 fn the_first_error_and_the_first_root_cause_stand() {
     let mut lifecycle = after(&["connected"]);
     let effects = lifecycle.set_error(first("first"));
-    assert_eq!(effects, Effects { wake_monitor: true, start_abort: true, log_and_dump: None });
+    assert!(effects.void_results && effects.wake_monitor && effects.start_abort);
     assert_eq!(lifecycle.set_error(first("second")), Effects::default());
     assert_eq!(lifecycle.failure(), Some(&error("first")));
 
@@ -140,10 +143,20 @@ fn an_error_while_connecting_aborts_the_backend_when_it_has_connected() {
 }
 
 #[test]
+fn a_held_abort_starts_only_when_it_is_allowed() {
+    let mut lifecycle = after(&["connected", "release"]).with_held_abort();
+    for transition in ["set_error", "set_root_cause", "finish_dumps"] {
+        assert!(!apply(&mut lifecycle, transition).start_abort);
+    }
+    assert!(!lifecycle.can_be_forgotten());
+    assert!(lifecycle.allow_abort().start_abort && lifecycle.can_be_forgotten());
+}
+
+#[test]
 fn an_error_on_standby_is_diagnosed_only_once_the_link_is_used() {
     let mut lifecycle = Lifecycle::on_standby();
-    assert_eq!(lifecycle.set_error(first("unused")), Effects::default());
-    assert!(lifecycle.has_ended() && !lifecycle.is_diagnosing_or_dumping());
+    assert!(!lifecycle.set_error(first("unused")).wake_monitor);
+    assert!(lifecycle.has_ended() && !lifecycle.is_handling_failure());
     assert!(lifecycle.leave_standby().wake_monitor && lifecycle.needs_diagnosis());
 }
 
@@ -152,7 +165,7 @@ fn a_root_cause_on_standby_is_neither_logged_nor_dumped() {
     let mut lifecycle = Lifecycle::on_standby();
     let _ = lifecycle.set_error(first("unused"));
     assert_eq!(lifecycle.set_root_cause(&error("cause")), Effects::default());
-    assert_eq!(phase_name(&lifecycle), "Explained");
+    assert_eq!(phase_name(&lifecycle), "Dumped");
     assert_eq!(lifecycle.leave_standby(), Effects::default());
 }
 

@@ -1,40 +1,10 @@
 //! A borrowed call makes no heap allocation on its thread, once the group has warmed up.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use rankwise::ReduceOp::Sum;
 use rankwise::{AnyBackend, CommBackend, Device, ProcessGroup, RecvFrom, Result, SendTo};
 use rankwise_tests::{Ranks, buffer, compile_library};
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct CountingAllocator;
-
-#[global_allocator]
-static ALLOCATOR: CountingAllocator = CountingAllocator;
-
-// The default `alloc_zeroed` and `realloc` call `alloc`, so they are counted too.
-// SAFETY: every block comes from `System` and goes back to it unchanged, so `System` upholds the
-// trait's contract. The counter is a constant thread-local, which neither allocates nor unwinds.
-unsafe impl GlobalAlloc for CountingAllocator {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: `System` needs a layout of non-zero size, which this method's caller guarantees.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        // SAFETY: the caller got `ptr` from `alloc` with this layout, so `System` allocated it.
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
-
-fn allocations_of(work: impl FnOnce()) -> usize {
-    let before = ALLOCATIONS.get();
-    work();
-    ALLOCATIONS.get() - before
-}
+use crate::allocator::allocations_of;
 
 /// Makes every kind of call on `len` elements a rank, and counts the allocations in each round.
 /// A round has more calls than the flight recorder holds.
@@ -114,7 +84,7 @@ fn assert_few_allocations_on_the_gpu(backend: &str) {
 fn on_nccl_and_cuda_that_are_stand_ins() {
     Ranks::sharing_a_gpu(&[2]).on_the_stand_in_driver().run(|| {
         let folder = tempfile::tempdir().unwrap();
-        let source = include_str!("device/nccl_stand_in.c");
+        let source = include_str!("../device/nccl_stand_in.c");
         let library = compile_library(folder.path(), "libnccl.so.2", source, &[]);
         assert_few_allocations_on_the_gpu(&format!("nccl:{}", library.display()));
     });

@@ -1,0 +1,5 @@
+//! How often rankwise allocates, and how much.
+
+mod allocator;
+mod counts;
+mod peaks;

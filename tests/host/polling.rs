@@ -19,7 +19,8 @@ fn assert_failed_work_is_pending_until_diagnosed<B: CommBackend + Clone>(backend
             drop(stores_pause.read());
         });
         let join = |rank| {
-            let builder = ProcessGroup::builder(Device::for_backend(&backend, rank).unwrap());
+            let device = Device::for_backend(&backend, rank).unwrap().with_new_stream().unwrap();
+            let builder = ProcessGroup::builder(device);
             builder.rank(rank, 2, store.clone()).build_with(backend.clone()).unwrap()
         };
         let [group, _idle_peer] = std::thread::scope(|scope| {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankwise::{DType, DeviceBuffer, Error, ErrorKind, ProcessGroup, ReduceOp, Result, Store};
-use rankwise_tests::{InterceptedStore, await_news, raise};
+use rankwise_tests::{InterceptedStore, await_news, raise, wait_until};
 use rustix::process::Signal;
 
 use crate::plan::{Fault, Place, Plan};
@@ -84,8 +84,12 @@ impl Injector {
             self.inject(group)?;
         }
         // Another thread may be about to inject it, and this one must not finish the job meanwhile.
-        rankwise_tests::wait_until(|| self.fault == Fault::None || group.check().is_err());
-        group.check().and(result)
+        wait_until(|| match self.fault {
+            Fault::None => true,
+            Fault::Abort => group.check().is_err(),
+            _ => false,
+        });
+        result
     }
 
     fn inject(&self, group: &ProcessGroup) -> Result<()> {

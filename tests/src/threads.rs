@@ -54,7 +54,9 @@ pub fn threads<B: CommBackend + Clone, R: Send + 'static>(
     within_deadline(move || {
         let store = Arc::new(MemoryStore::new());
         let run = |rank| {
-            let builder = ProcessGroup::builder(Device::for_backend(&backend, rank).unwrap());
+            // Tests that run at once could deadlock if they shared the devices' default streams.
+            let device = Device::for_backend(&backend, rank).unwrap().with_new_stream().unwrap();
+            let builder = ProcessGroup::builder(device);
             body(builder.rank(rank, size, store.clone()).build_with(backend.clone()).unwrap())
         };
         std::thread::scope(|scope| {

@@ -222,6 +222,7 @@ fn a_group_can_be_dropped_while_another_waits() {
 
 fn threads_on_the_default_stream_are_refused() {
     threads(backend(), 2, |group| {
+        let group = group.with_stream(&Device::cuda(0).unwrap()).unwrap();
         let error = assert_error(group.barrier(), InvalidConfig, "with_new_stream");
         assert_eq!(error.ranks(), [0, 1]);
     });

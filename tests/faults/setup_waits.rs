@@ -137,3 +137,36 @@ fn each_long_wait_logs_a_warning_and_can_still_succeed() {
         group.destroy().unwrap();
     });
 }
+
+#[test]
+fn members_that_have_not_yet_found_who_is_missing_are_not_blamed() {
+    // In two seconds a member looks at twenty others.
+    const SIZE: usize = 48;
+    let finished = std::sync::Barrier::new(SIZE);
+    rankwise_tests::threads(rankwise::Shm::default(), SIZE, move |group| {
+        if group.rank() == 0 {
+            let result = group.with_timeout(SHORT_TIMEOUT).barrier();
+            assert_eq!(result.unwrap_err().ranks(), [1]);
+        } else if group.rank() > 1 {
+            assert_eq!(group.subgroup(&Vec::from_iter(1..SIZE)).unwrap_err().ranks(), [1]);
+        }
+        finished.wait();
+    });
+}
+
+#[test]
+fn a_failure_that_a_rank_has_got_over_does_not_excuse_it_later() {
+    shm(3).run(|| {
+        let group = world().with_timeout(SHORT_TIMEOUT);
+        let _idle = group.split(Some(0), 0).unwrap();
+        if rank() == 0 {
+            assert_blames(group.subgroup(&[0, 2]), Timeout, &[2], &[]);
+        }
+        file_barrier("got over it");
+        group.barrier().unwrap();
+        if rank() == 1 {
+            assert_blames(group.subgroup(&[0, 1]), Timeout, &[0], &[]);
+        }
+        file_barrier("checked");
+    });
+}

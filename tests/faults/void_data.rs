@@ -10,6 +10,7 @@ on_every_device_backend! {
     a_failure_passes_along_a_chain_of_groups_ahead_of_its_void_data
     a_send_that_is_queued_behind_a_failed_operation_fails
     a_send_after_a_failure_that_the_sender_has_not_heard_of_fails
+    a_send_that_was_made_while_its_link_connected_fails
     a_link_can_be_used_once_the_failure_has_been_reported
 }
 
@@ -93,6 +94,29 @@ fn a_send_after_a_failure_that_the_sender_has_not_heard_of_fails(make_ranks: Mak
         if let Some(received) = received {
             assert_blames(received, PeerLost, &[0], &[]);
         }
+    });
+}
+
+fn a_send_that_was_made_while_its_link_connected_fails(make_ranks: MakeRanks) {
+    make_ranks(3).losing(&[0]).run(|| {
+        let group = world();
+        if rank() == 0 {
+            wait_for_flag("queued", [1]);
+            // The link gets time to connect.
+            sleep_ms(2000);
+            mark_fault_and_raise(Signal::KILL);
+        }
+        if rank() == 2 {
+            wait_for_flag("queued", [1]);
+            assert_blames(receive(&group, &group.link(1).unwrap()), PeerLost, &[0], &[]);
+            return set_flag("received");
+        }
+        let mut value = buffer(&group, &[1]);
+        group.all_reduce(&mut value, ReduceOp::Sum).unwrap();
+        let link = group.link(2).unwrap();
+        let _sending = link.start().send(value).unwrap();
+        set_flag("queued");
+        wait_for_flag("received", [2]);
     });
 }
 

@@ -132,9 +132,8 @@ fn a_long_chain_of_derived_groups_keeps_a_name_that_fits_in_a_key() {
     let server = TcpServer::bind("127.0.0.1:0").unwrap();
     let store = Arc::new(TcpStore::connect(server.address(), DEADLINE).unwrap());
     let mut group = builder(0, 1, store).build().unwrap();
-    // Each shrink waits 20 ms for other ranks, so most of the chain is made of subgroups.
     for step in 0..3000 {
-        group = if step % 100 == 0 { group.shrink() } else { group.subgroup(&[0]) }.unwrap();
+        group = if step % 100 == 0 { group.subgroup(&[0]) } else { group.shrink() }.unwrap();
     }
     assert!(group.name().len() < 300 && group.name().starts_with("world/"), "{}", group.name());
 }

@@ -41,11 +41,11 @@ pub const MAX_FILE_LOCK_POLL_GAP: Duration = Duration::from_millis(50);
 
 /// The file lock is normally held for microseconds, so after this long the waiter takes over from its
 /// holder. That stops every rank's heartbeat meanwhile, so it is under the shortest heartbeat timeout.
-pub const FILE_LOCK_TIMEOUT: Duration = Duration::from_millis(400);
+pub const LOCAL_FILE_LOCK_TIMEOUT: Duration = Duration::from_millis(400);
 
-/// The same on NFS. Appends are not atomic there, so taking over from a holder that is only slow could
-/// damage the log.
-pub const NFS_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+/// The same on a shared file system. Appends may not be atomic there, so taking over from a holder that
+/// is only slow could damage the log.
+pub const SHARED_FILE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An incomplete record that has not grown for this long was left by a writer that was killed.
 pub const TORN_RECORD_TIMEOUT: Duration = Duration::from_millis(300);
@@ -66,4 +66,4 @@ const _: () =
 // A writer retries the lock more often than the polling readers take it.
 const _: () = assert!(FILE_LOCK_POLL_INTERVAL.as_nanos() < FILE_POLL_INTERVAL.as_nanos());
 // A repair ends before the waiters take over from the process that makes it.
-const _: () = assert!(TORN_RECORD_TIMEOUT.as_nanos() < FILE_LOCK_TIMEOUT.as_nanos());
+const _: () = assert!(TORN_RECORD_TIMEOUT.as_nanos() < LOCAL_FILE_LOCK_TIMEOUT.as_nanos());

@@ -53,9 +53,14 @@ pub(super) fn current_name(
     Ok(name)
 }
 
+/// A number that nobody else gets. One that is lost with a broken connection is simply never used.
+fn take_number(store: &dyn Store, counter: &str) -> Result<i64> {
+    store.add(counter, 1).or_else(|_| store.add(counter, 1))
+}
+
 /// Names a new attempt, and starts the thread that tells `peers` other ranks of it.
 fn start_attempt(store: Arc<dyn Store>, peers: usize) -> Result<String> {
-    let name = format!("attempt {}", store.add(ATTEMPT_COUNTER, 1)?);
+    let name = format!("attempt {}", take_number(&*store, ATTEMPT_COUNTER)?);
     let thread_copy = name.clone();
     rankwise_util::thread::spawn("attempt", move || {
         // If the store fails, the peers get an error from it themselves.
@@ -84,7 +89,7 @@ fn reply_to_tickets(store: &dyn Store, name: &str, peers: usize) -> Result<()> {
 }
 
 fn request_name(store: &dyn Store, timeout: Duration) -> Result<String> {
-    let ticket = store.add(TICKET_COUNTER, 1)?;
+    let ticket = take_number(store, TICKET_COUNTER)?;
     let mut stopwatch = Stopwatch::for_timeout(timeout);
     let reply = loop {
         let is_overdue = stopwatch.read() >= timeout;

@@ -2,33 +2,27 @@
 //!
 //! The file has numbered locks, of which one is the *current* one: at first lock 0. A process that
 //! cannot get it in time takes the next, and appends a record that makes that one current. From there
-//! on, records of lower locks are void. So if the old holder wakes up and appends its change, everyone
+//! on, records of lower locks are ignored. So if the old holder wakes up and appends its change, everyone
 //! skips it, and it makes the change again under the current lock.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::time::Duration;
 
 use rankwise_util::Stopwatch;
-use rustix::fs::{NFS_SUPER_MAGIC, fstatfs};
 
-use super::lock::FileLock;
+use super::lock::{FileLock, LockableFile};
 use super::record::Record;
 use crate::table::Table;
-use crate::timeouts::{
-    FILE_LOCK_TIMEOUT, FILE_POLL_INTERVAL, MAX_FILE_LOCK_POLL_GAP, NFS_LOCK_TIMEOUT,
-    TORN_RECORD_TIMEOUT,
-};
+use crate::timeouts::{FILE_POLL_INTERVAL, MAX_FILE_LOCK_POLL_GAP, TORN_RECORD_TIMEOUT};
 
 const MAGIC: &[u8] = b"rankwise store 1\n";
 
 #[derive(Debug)]
 pub(super) struct Log {
     /// It is open for appending.
-    file: File,
-    lock_timeout: Duration,
+    file: LockableFile,
     replica: Replica,
 }
 
@@ -46,11 +40,8 @@ impl Log {
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600);
         check_or_write_magic(&options.open(path)?)?;
-        let file = options.append(true).open(path)?;
-        let is_on_nfs = fstatfs(&file)?.f_type == NFS_SUPER_MAGIC;
         Ok(Self {
-            file,
-            lock_timeout: if is_on_nfs { NFS_LOCK_TIMEOUT } else { FILE_LOCK_TIMEOUT },
+            file: LockableFile::new(options.append(true).open(path)?)?,
             replica: Replica {
                 replayed: MAGIC.len() as u64,
                 current_lock: 0,
@@ -66,7 +57,7 @@ impl Log {
         edit: impl Fn(&mut Table, &[u8]) -> R,
     ) -> io::Result<R> {
         loop {
-            let lock = self.replica.lock_and_catch_up(&self.file, self.lock_timeout)?;
+            let lock = self.replica.lock_and_catch_up(&self.file)?;
             let before = self.replica.table.get(key);
             // The replica itself changes only by replaying, so it never holds what the file lacks.
             let mut draft = Table::default();
@@ -75,7 +66,7 @@ impl Log {
             }
             let result = edit(&mut draft, key);
             let change = Record { lock_number: lock.number, key, value: draft.get(key) };
-            if change.value == before || self.replica.append(&self.file, &change)? {
+            if change.value == before || self.replica.append(&self.file.file, &change)? {
                 return Ok(result);
             }
         }
@@ -97,7 +88,7 @@ fn check_or_write_magic(file: &File) -> io::Result<()> {
 
 /// What one replay has found.
 struct Replay {
-    /// The lock number of the first record that was not void.
+    /// The lock number of the first record that was not ignored.
     first_lock_number: Option<u64>,
     /// How many bytes at the end of the file are not a whole record.
     partial_len: usize,
@@ -105,14 +96,11 @@ struct Replay {
 
 impl Replica {
     /// Takes the current lock, or takes over from it, and replays the whole log.
-    fn lock_and_catch_up<'a>(
-        &mut self,
-        file: &'a File,
-        timeout: Duration,
-    ) -> io::Result<FileLock<'a>> {
+    fn lock_and_catch_up<'a>(&mut self, locks: &'a LockableFile) -> io::Result<FileLock<'a>> {
+        let file = &locks.file;
         let mut number = self.current_lock;
         loop {
-            let Some(lock) = FileLock::take(file, number, timeout)? else {
+            let Some(lock) = locks.take(number)? else {
                 number += 1;
                 continue;
             };
@@ -157,7 +145,10 @@ impl Replica {
     }
 
     fn replay(&mut self, file: &File) -> io::Result<Replay> {
-        let mut new_bytes = vec![0; file.metadata()?.len().saturating_sub(self.replayed) as usize];
+        let Some(new_len) = file.metadata()?.len().checked_sub(self.replayed) else {
+            return Err(io::Error::other("it has been cut short; start again with a new path"));
+        };
+        let mut new_bytes = vec![0; new_len as usize];
         file.read_exact_at(&mut new_bytes, self.replayed)?;
         let mut rest = &new_bytes[..];
         let mut first_lock_number = None;

@@ -171,7 +171,8 @@ impl Store for TcpStore {
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.call(key, &[], Repeat::CountsTwice, |connection, key| {
+        let repeat = if amount == 0 { Repeat::IsHarmless } else { Repeat::CountsTwice };
+        self.call(key, &[], repeat, |connection, key| {
             connection.send(&[Request::Add { key, amount }])?;
             connection.read_i64()
         })

@@ -6,6 +6,7 @@ use rankwise_backend::RankList;
 
 use super::wait_graph::{Blocker, Wait, WaitGraph, WaitingCall};
 use super::{Evidence, RankDump};
+use crate::store::WireError;
 
 /// Why a group makes no progress.
 #[derive(Default)]
@@ -52,19 +53,12 @@ fn deadlock(diagnosed_group: &str, cycle: &[&Wait<'_>], lines: &Lines) -> Stall 
         details += "\n  transfers run one after another, started ones too; put those that must \
                     progress together in one batch, or use links";
     }
-    let is_setup = |wait: &&&Wait<'_>| matches!(wait.call, WaitingCall::Setup(_));
-    // If the diagnosed group has failed to form, that alone breaks the cycle, and the other groups go on.
-    if let Some(wait) =
-        cycle.iter().filter(is_setup).find(|wait| wait.dump.group == diagnosed_group)
-        && cycle.iter().all(|wait| is_setup(&wait) || wait.dump.group != diagnosed_group)
-    {
-        return Stall {
-            details,
-            at_fault: Vec::from_iter(wait.on.ranks.clone()),
-            ..Stall::default()
-        };
+    if let Some(wait) = wait_to_form(diagnosed_group, cycle) {
+        // The end of that wait breaks the cycle, so the other groups can go on.
+        let at_fault = Vec::from_iter(wait.on.ranks.iter().copied());
+        return Stall { details, at_fault, ..Stall::default() };
     }
-    let operations = cycle.iter().filter(|wait| !is_setup(wait));
+    let operations = cycle.iter().filter(|wait| !wait.is_setup());
     let groups: BTreeSet<_> = operations.map(|wait| wait.dump.group.clone()).collect();
     Stall {
         details,
@@ -72,6 +66,12 @@ fn deadlock(diagnosed_group: &str, cycle: &[&Wait<'_>], lines: &Lines) -> Stall 
         gone: Vec::new(),
         deadlocked_groups: groups.into_iter().collect(),
     }
+}
+
+/// A wait in the cycle for `group` to form, unless that group has an operation in the cycle.
+fn wait_to_form<'a>(group: &str, cycle: &[&'a Wait<'a>]) -> Option<&'a Wait<'a>> {
+    let in_group: Vec<_> = cycle.iter().copied().filter(|wait| wait.dump.group == group).collect();
+    if in_group.iter().all(|wait| wait.is_setup()) { in_group.first().copied() } else { None }
 }
 
 fn describe_wait(Wait { dump, call, on }: &Wait<'_>) -> String {
@@ -103,8 +103,7 @@ fn explain_absence(evidence: &Evidence<'_>, rank: usize, blocker: &Blocker<'_>) 
     // A rank that stopped because of another failure passes the blame on to that failure's ranks.
     let reason = match dump {
         Some(dump) => dump.left_after.as_ref(),
-        // It has not joined the group, so only its other groups can show that.
-        None => blocker.dumps.iter().find_map(|dump| dump.left_after.as_ref()),
+        None => failure_since_last_call(&blocker.dumps),
     };
     if let Some(reason) = reason {
         let reason = reason.to_error();
@@ -116,6 +115,13 @@ fn explain_absence(evidence: &Evidence<'_>, rank: usize, blocker: &Blocker<'_>) 
     let what = if has_left { "left with no matching call" } else { "no matching call" };
     let text = format!("{what}; {}", describe_last_call(&blocker.dumps));
     Absence { text, is_gone: has_left, at_fault: vec![rank] }
+}
+
+/// A failure after which the rank has made no call in any group that still works.
+fn failure_since_last_call<'a>(dumps: &[&'a RankDump<'_>]) -> Option<&'a WireError> {
+    let mut working = dumps.iter().filter(|dump| dump.root_cause.is_none());
+    let first = working.next()?.left_after.as_ref()?;
+    working.all(|dump| dump.left_after.is_some()).then_some(first)
 }
 
 fn describe_last_call(dumps: &[&RankDump<'_>]) -> String {

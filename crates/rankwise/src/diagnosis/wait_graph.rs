@@ -43,6 +43,10 @@ impl Wait<'_> {
     pub fn rank(&self) -> usize {
         self.dump.job_rank()
     }
+
+    pub fn is_setup(&self) -> bool {
+        matches!(self.call, WaitingCall::Setup(_))
+    }
 }
 
 /// A rank that others wait for, and that waits for nobody itself.
@@ -158,6 +162,12 @@ impl<'a> Search<'a> {
                     blockers.insert(rank, Blocker { group, dumps: self.dumps_of(rank).to_vec() });
                 }
             }
+        }
+        // In a large group, a rank may be in a setup wait for a while before it finds who is missing.
+        let is_in_setup =
+            |blocker: &Blocker<'_>| blocker.dumps.iter().any(|dump| dump.setup_wait.is_some());
+        if !blockers.values().all(is_in_setup) {
+            blockers.retain(|_, blocker| !is_in_setup(blocker));
         }
         unvisited.retain(|wait| {
             followed.contains(&Rc::as_ptr(&wait.on)) || wait.on.ranks.is_subset(&visited)

@@ -1,10 +1,11 @@
 //! The steps of a launch that only a group on a device has.
 
-use rankwise_backend::{Direction, Error, ErrorKind, Op, Result, Stream};
+use rankwise_backend::{Error, ErrorKind, Op, Result, Stream};
 use smallvec::SmallVec;
 
-use super::device_queue::{DeviceQueue, QueuedOp};
+use super::device_queue::{DeviceQueue, QueuePosition, QueuedOp};
 use super::launch::RecordedOp;
+use super::void_results::sends;
 use super::{LaunchGuard, LaunchOutcome, OperationEnd};
 use crate::op::ValidatedOp;
 use crate::state::CallResult;
@@ -22,28 +23,35 @@ impl LaunchGuard<'_> {
         launch: impl FnOnce() -> Result<()>,
     ) -> LaunchOutcome<Error> {
         let queued = QueuedOp {
-            sequence: op.sequence,
+            position: self.position(op.sequence, op.op),
             device: &op.call.options.device,
             timeout: op.call.options.timeout,
-            sends: match op.op {
-                Op::Transfers(all) => all.iter().any(|one| one.direction == Direction::Send),
-                _ => true,
-            },
-            last_completed: self.comm.state.recorder.last_completed(),
         };
-        let void_results = &self.comm.context.void_results;
+        // The queue has noted the streams by the time of these checks, so a failure after them finds those.
         queue.enqueue(&queued, producers, || {
-            if queued.sends
-                && let Some(source) = void_results
-                    .source_in(&[queued.device.stream()])
-                    .or_else(|| void_results.source_in(producers))
+            let comm = self.comm;
+            if comm.state.has_ended()
+                || comm.check_input_not_void(op.op, &[queued.device.stream()]).is_err()
+                || comm.check_input_not_void(op.op, producers).is_err()
             {
-                // `finish` finds this mark, and returns the source's failure in place of this error.
-                queue.order().failed_group.get_or_init(|| source);
-                return Err(Error::new(ErrorKind::Aborted, "its input may be void"));
+                // `finish` returns the failure behind it in place of this error.
+                return Err(Error::new(ErrorKind::Aborted, "a failure came before the launch"));
             }
             launch()
         })
+    }
+
+    /// For a deferred operation, which is about to be launched. It has waited for events of these streams,
+    /// and so its launch does not name them.
+    pub fn note_streams_of_next(&self, op: &Op<'_>, streams: &[Stream]) {
+        let Some(queue) = &self.comm.device_queue else { return };
+        queue.note_streams(streams, self.position(self.comm.state.recorder.last_begun() + 1, op));
+    }
+
+    #[inline]
+    fn position(&self, sequence: u64, op: &Op<'_>) -> QueuePosition {
+        let last_completed = self.comm.state.recorder.last_completed();
+        QueuePosition { sequence, sends: sends(op), last_completed }
     }
 
     /// The owner may free a buffer as soon as the call returns, even with an error. A free is work in

@@ -39,10 +39,16 @@ pub(crate) enum OperationEnd {
 
 /// An operation that is about to be queued.
 pub(super) struct QueuedOp<'a> {
-    pub sequence: u64,
+    pub position: QueuePosition,
     /// The operation goes into this device's stream.
     pub device: &'a Device,
     pub timeout: Option<Duration>,
+}
+
+/// Where an operation stands among those of its group.
+#[derive(Clone, Copy)]
+pub(super) struct QueuePosition {
+    pub sequence: u64,
     /// False if it only receives.
     pub sends: bool,
     /// The operations up to this number are known to have succeeded, so their events are free.
@@ -83,7 +89,7 @@ impl Pending {
     }
 
     #[inline]
-    fn note_use(&mut self, stream: Stream, op: &QueuedOp<'_>) {
+    fn note_use(&mut self, stream: Stream, op: QueuePosition) {
         let last_send = if op.sends { op.sequence } else { 0 };
         if let Some(known) = self.streams.iter_mut().find(|known| known.stream == stream) {
             known.last_op = op.sequence;
@@ -145,6 +151,7 @@ impl DeviceQueue {
         launch: impl FnOnce() -> Result<()>,
     ) -> LaunchOutcome<Error> {
         let stream = op.device.stream();
+        let sequence = op.position.sequence;
         let mut last = self.order().last.lock();
         let mut prepare = || {
             self.runtime.bind()?;
@@ -156,11 +163,11 @@ impl DeviceQueue {
             last.end = None;
             // Whatever can fail is done before the launch, while no work uses the buffers yet.
             let mut pending = self.pending.lock();
-            pending.note_use(stream, op);
+            pending.note_use(stream, op.position);
             for &producer in producers {
-                pending.note_use(producer, op);
+                pending.note_use(producer, op.position);
             }
-            self.take_event(pending, op.last_completed)
+            self.take_event(pending, op.position.last_completed)
         };
         let event = match prepare() {
             Ok(event) => event,
@@ -175,14 +182,14 @@ impl DeviceQueue {
         }
         if result.is_ok() {
             self.pending.lock().ops.push_back(PendingOp {
-                sequence: op.sequence,
-                completes_up_to: op.sequence,
+                sequence,
+                completes_up_to: sequence,
                 timeout: op.timeout,
                 end: Arc::clone(&event),
             });
         }
         last.end = Some(Arc::clone(&event));
-        let end = OperationEnd::At(CompletionEvent { event, sequence: Some(op.sequence) });
+        let end = OperationEnd::At(CompletionEvent { event, sequence: Some(sequence) });
         LaunchOutcome { result, end }
     }
 
@@ -274,6 +281,13 @@ impl DeviceQueue {
         // They finish in order, so a binary search needs only a few queries for any number of them.
         let count = pending.ops.partition_point(|op| op.end.query() == Ok(true));
         Some(pending.ops[count.checked_sub(1)?].completes_up_to)
+    }
+
+    pub fn note_streams(&self, streams: &[Stream], op: QueuePosition) {
+        let mut pending = self.pending.lock();
+        for &stream in streams {
+            pending.note_use(stream, op);
+        }
     }
 
     /// The streams that the operations after `sequence` run in or take buffers from.

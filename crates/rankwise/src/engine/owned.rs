@@ -11,7 +11,7 @@ use super::stash::Stash;
 use super::watchdog::CommWatchdog;
 use super::{Communicator, LaunchOrder, SharedContext};
 use crate::config::timeouts::{FREE_TIMEOUT, TEARDOWN_POLL_PERIOD};
-use crate::dump::start_failure_dumps;
+use crate::dump::{keep_for_exit, start_failure_dumps};
 use crate::memory::Device;
 use crate::op::Call;
 use crate::record::CallLog;
@@ -101,6 +101,10 @@ impl OwnedComm {
         }
         self.state.release();
         self.state.wait_for_dumps();
+        // Otherwise the monitor does this when it forgets the group.
+        if self.state.job.has_monitor_stopped() {
+            keep_for_exit(&self.state);
+        }
     }
 }
 
@@ -117,7 +121,10 @@ impl Drop for OwnedComm {
     fn drop(&mut self) {
         self.state.release();
         self.wait_for_abort();
-        self.state.wait_for_dumps();
+        // A group that never formed is dropped before its error is returned, which must not be delayed.
+        if self.state.lifecycle().has_connected() {
+            self.state.wait_for_dumps();
+        }
     }
 }
 

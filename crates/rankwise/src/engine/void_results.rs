@@ -13,11 +13,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rankwise_backend::Stream;
+use rankwise_backend::{Direction, Op, Stream};
 
 use super::Communicator;
 use super::device_queue::DeviceQueue;
-use crate::state::GroupState;
+use crate::state::{CallResult, GroupState};
 
 /// The failed operations of one rank in one job.
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl VoidResults {
 
     /// The failed group whose results a new operation would send from one of `streams`, if there is one.
     #[inline]
-    pub(super) fn source_in(&self, streams: &[Stream]) -> Option<Arc<GroupState>> {
+    fn source_in(&self, streams: &[Stream]) -> Option<Arc<GroupState>> {
         if self.has_unreported.load(Ordering::SeqCst) { self.find_source(streams) } else { None }
     }
 
@@ -64,7 +64,29 @@ impl VoidResults {
     }
 }
 
+/// False if `op` only receives.
+#[inline]
+pub(super) fn sends(op: &Op<'_>) -> bool {
+    match op {
+        Op::Transfers(all) => all.iter().any(|one| one.direction == Direction::Send),
+        _ => true,
+    }
+}
+
 impl Communicator {
+    /// Fails this group if `op` would send void results from one of `streams`.
+    #[inline]
+    pub fn check_input_not_void(&self, op: &Op<'_>, streams: &[Stream]) -> CallResult<()> {
+        if let Some(source) = self.context.void_results.source_in(streams)
+            && let Some(queue) = &self.device_queue
+            && sends(op)
+        {
+            queue.order().failed_group.get_or_init(|| source);
+            return self.check_usable();
+        }
+        Ok(())
+    }
+
     /// Marks the groups that may send on the results of this one, which has failed.
     pub(super) fn mark_dependent_groups(&self, queue: &DeviceQueue) {
         let recorder = &self.state.recorder;
@@ -76,8 +98,8 @@ impl Communicator {
         if streams.is_empty() || self.state.lifecycle().is_on_standby() {
             return;
         }
-        // This comes before the search. A launch notes its streams before it looks here, so one of the two
-        // sees the other.
+        // The entry is published before the other groups are searched. A concurrent launch notes its streams
+        // before it reads the entries, so either the search finds that launch or the launch finds this entry.
         let void_results = &self.context.void_results;
         let mut unreported = void_results.unreported.lock();
         unreported.push(FailedOperations {
@@ -102,7 +124,7 @@ impl Communicator {
     /// Whether an unfinished operation that began after `since_ticks` may send data from `streams`.
     fn may_send_from(&self, queue: &DeviceQueue, streams: &[Stream], since_ticks: u64) -> bool {
         // On a device only a link that is connecting queues operations on the host. Their streams are not
-        // known before their launch, and the link's rank 0 is its sender.
+        // noted before their launch, and the link's rank 0 is its sender.
         let has_deferred_sends = !self.host_queue.is_idle()
             && self.rank_info.rank == 0
             && !self.state.lifecycle().is_on_standby();

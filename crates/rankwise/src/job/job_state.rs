@@ -65,6 +65,8 @@ pub(crate) struct JobState {
     watched_store: WatchedStore,
     /// When the application last learnt of a failure of any group, in the ticks of the flight recorders.
     pub last_reported_failure: AtomicU64,
+    /// Set once a wait for dumps has timed out, so that other groups do not wait in turn.
+    pub is_disk_stuck: AtomicBool,
     has_store_host_left: AtomicBool,
     is_leaving: AtomicBool,
     has_left: WaitFlag,
@@ -86,6 +88,7 @@ impl JobState {
             monitor_wakeup: WaitFlag::default(),
             watched_store,
             last_reported_failure: AtomicU64::new(0),
+            is_disk_stuck: AtomicBool::new(false),
             has_store_host_left: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
             has_left: WaitFlag::default(),
@@ -97,7 +100,7 @@ impl JobState {
         &self.watched_store
     }
 
-    /// For the monitor's thread, which the watchdog leaves behind if a request does not return.
+    /// For the monitor's thread. If a request blocks for ever, the watchdog fails the job without it.
     pub fn monitors_store(&self) -> &dyn Store {
         &*self.info.store
     }

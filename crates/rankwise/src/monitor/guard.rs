@@ -23,13 +23,13 @@ pub(crate) struct MonitorGuard {
 impl MonitorGuard {
     pub fn start(registry: &Arc<GroupRegistry>) -> Result<Self> {
         let job = Arc::clone(&registry.job);
+        if job.settings.dump_dir.is_some() {
+            dump_if_exit_fails();
+        }
         if job.info.pytorch.is_some() {
             // PyTorch's ranks run no monitor, so there is nobody to talk to.
             stop(registry, None);
             return Ok(Self { job });
-        }
-        if job.settings.dump_dir.is_some() {
-            dump_if_exit_fails();
         }
         let store_silence = Arc::new(Mutex::new(Silence::new(&job.settings)));
         WATCHDOG.add(Box::new(StoreWatchdog::new(registry, &store_silence)))?;

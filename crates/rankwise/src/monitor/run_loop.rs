@@ -132,7 +132,7 @@ impl<'a> Monitor<'a> {
         for group in &groups {
             self.apply_known_failures(group);
         }
-        let has_passed_failures_on = pass_failures_on(&groups);
+        let is_settled = pass_failures_on(&groups);
         for group in &groups {
             if event.is_none() {
                 event = self.diagnosis_rounds.request_for(group).map(JobEvent::DiagnosisRequest);
@@ -145,7 +145,7 @@ impl<'a> Monitor<'a> {
         if event.is_none() {
             event = self.diagnosis_rounds.coordinate(&mut self.heartbeat)?;
         }
-        if event.is_none() && has_passed_failures_on {
+        if event.is_none() && is_settled {
             event = match &mut self.abort_round {
                 Some(round) => round.advance(self.job, &mut self.heartbeat)?,
                 None => AbortRound::request(self.job, &groups),
@@ -260,10 +260,10 @@ impl<'a> Monitor<'a> {
 /// Fails the groups that may send on the void results of one that has failed. Returns false if a failure
 /// has yet to be diagnosed, since it is passed on only after that.
 fn pass_failures_on(groups: &[Arc<GroupState>]) -> bool {
-    let mut is_complete = true;
+    let mut is_settled = true;
     for group in groups.iter().filter(|group| group.has_ended()) {
         let lifecycle = group.lifecycle();
-        is_complete &= !lifecycle.needs_diagnosis();
+        is_settled &= !lifecycle.needs_diagnosis();
         // The thread that has failed the group does this too, but may not have got that far.
         if lifecycle.is_abort_held()
             && let Some(control) = group.control.upgrade()
@@ -275,9 +275,9 @@ fn pass_failures_on(groups: &[Arc<GroupState>]) -> bool {
         if let Some(control) = group.control.upgrade() {
             control.inherit_failure();
         }
-        is_complete &= !group.lifecycle().needs_diagnosis();
+        is_settled &= !group.lifecycle().needs_diagnosis();
     }
-    is_complete
+    is_settled
 }
 
 /// Puts the group's name, and this rank's oldest unfinished call in it, before the message of `error`.

@@ -12,6 +12,7 @@ use super::silence::Silence;
 use crate::config::timeouts::{
     LEAVE_TIMEOUT, TEARDOWN_POLL_PERIOD, USUAL_STORE_SILENCE, WATCHDOG_PERIOD,
 };
+use crate::dump::keep_for_exit;
 use crate::job::JobState;
 use crate::state::GroupRegistry;
 use crate::util::poller::Polled;
@@ -39,6 +40,9 @@ pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
         && start.elapsed() < LEAVE_TIMEOUT
     {
         std::thread::sleep(TEARDOWN_POLL_PERIOD);
+    }
+    for group in &groups {
+        keep_for_exit(group);
     }
     registry.clear();
     job.mark_left();

@@ -62,7 +62,7 @@ pub struct GroupDump {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SetupWaitDump {
     pub call: String,
-    /// The ranks of the job that it waits for.
+    /// The ranks of the job that it is known to wait for.
     pub missing: Vec<usize>,
 }
 

@@ -56,11 +56,11 @@ impl SetupWait {
         self.has_ended.load(Ordering::Relaxed)
     }
 
-    /// Returns `None` unless a call is known to wait for some rank.
+    /// Returns `None` if no call is waiting yet.
     pub fn dump(&self) -> Option<SetupWaitDump> {
         let call = self.call.get()?.clone();
         let missing = Vec::from_iter(self.missing.lock().iter().copied());
-        if missing.is_empty() { None } else { Some(SetupWaitDump { call, missing }) }
+        Some(SetupWaitDump { call, missing })
     }
 }
 
@@ -91,10 +91,12 @@ impl Polled for Warning {
         if self.stopwatch.read() < WARN_AFTER {
             return ControlFlow::Continue(());
         }
-        let call = self.wait.call.get().map_or("", String::as_str);
+        let Some(SetupWaitDump { call, missing }) = self.wait.dump() else {
+            return ControlFlow::Break(());
+        };
         let mut message = format!("{call} has been waiting for {WARN_AFTER:?}");
-        if let Some(dump) = self.wait.dump() {
-            message += &format!("; no matching call from {}", RankList(&dump.missing));
+        if !missing.is_empty() {
+            message += &format!("; no matching call from {}", RankList(&missing));
         }
         log::warn(self.own_rank, message);
         ControlFlow::Break(())

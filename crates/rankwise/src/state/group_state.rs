@@ -279,9 +279,12 @@ impl GroupState {
 
     /// If dumps are being written, waits a bounded time for that.
     pub fn wait_for_dumps(&self) {
+        if self.job.is_disk_stuck.load(Ordering::Relaxed) {
+            return self.finish_dumps();
+        }
         let deadline = Instant::now() + DUMP_WRITE_TIMEOUT;
         if !self.wait_until(deadline, |lifecycle| !lifecycle.needs_dumps()) {
-            // A stuck disk is written off, so that later callers do not wait for it again.
+            self.job.is_disk_stuck.store(true, Ordering::Relaxed);
             self.finish_dumps();
         }
     }

@@ -21,7 +21,10 @@ pub(crate) fn count_rank(
     size: usize,
     has_arrived: impl Fn(usize) -> Result<bool>,
 ) -> Result<bool> {
-    let total = store.add(key, 1).or_else(|_| store.add(key, 1 + MAY_BE_TOO_HIGH))?;
+    let total = match store.add(key, 1) {
+        Ok(total) => total,
+        Err(_) => store.add(key, 1 + MAY_BE_TOO_HIGH)?,
+    };
     if total < MAY_BE_TOO_HIGH {
         return Ok(total == size as i64);
     }

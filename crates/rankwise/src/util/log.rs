@@ -9,20 +9,28 @@ use tracing::{Dispatch, dispatcher};
 
 /// Sends a warning to `tracing`, or to stderr if the program has no subscriber.
 pub(crate) fn warn(rank: usize, message: impl fmt::Display) {
-    if dispatcher::get_default(|subscriber| subscriber.is::<NoSubscriber>()) {
-        // A single write keeps the line whole when several ranks share a stderr.
-        let line = format!("rankwise: rank {rank}: warning: {message}\n");
-        log_thread::submit(move || drop(std::io::stderr().write_all(line.as_bytes())));
-    }
-    warn_subscriber(rank, message);
+    let has_subscriber = !dispatcher::get_default(|subscriber| subscriber.is::<NoSubscriber>());
+    let message = message.to_string();
+    // A single write keeps the line whole when several ranks share a stderr.
+    let line = format!("rankwise: rank {rank}: warning: {message}\n");
+    let tell_subscriber = tracing_event(rank, message);
+    log_thread::submit(move || {
+        if !has_subscriber {
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+        tell_subscriber();
+    });
 }
 
 /// Sends a warning only to `tracing`. It is for what the application also gets as an error.
 pub(crate) fn warn_subscriber(rank: usize, message: impl fmt::Display) {
-    // The calling thread may have a subscriber of its own.
+    log_thread::submit(tracing_event(rank, message.to_string()));
+}
+
+/// A function that sends the warning to the subscriber of the calling thread, which may have its own.
+fn tracing_event(rank: usize, message: String) -> impl FnOnce() + Send + 'static {
     let subscriber = dispatcher::get_default(Dispatch::clone);
-    let message = message.to_string();
-    log_thread::submit(move || {
+    move || {
         let warn = || tracing::warn!(rank, "{message}");
         // Setting a subscriber, even an empty one, would turn off tracing's fallback to the `log` crate.
         if subscriber.is::<NoSubscriber>() {
@@ -30,5 +38,5 @@ pub(crate) fn warn_subscriber(rank: usize, message: impl fmt::Display) {
         } else {
             dispatcher::with_default(&subscriber, warn)
         }
-    });
+    }
 }

@@ -99,11 +99,12 @@ impl StartedOp {
     }
 
     fn push_to_host_queue(mut self) -> Result<Stage, Rejected<AnyValue>> {
-        let mut inputs_ready = Vec::new();
+        let mut inputs = DeferredInputs::default();
         let accepted = self.comm.with_validated(&self.options.call(), &mut *self.request, |op| {
             self.comm.state.check_not_ended()?;
             // The events are recorded here, since a handle may mean another stream on the worker thread.
-            inputs_ready = record_events(&self.streams.caller, op)?;
+            inputs = DeferredInputs::record(&self.streams.caller, op)?;
+            self.comm.check_input_not_void(op.op(), &inputs.streams)?;
             Ok(self.comm.host_queue.start_thread()?)
         });
         if let Err(error) = accepted {
@@ -116,21 +117,22 @@ impl StartedOp {
         let slot = Arc::new(Slot::new(Arc::clone(&comm.state)));
         let stage = Stage::queued(Arc::clone(&slot));
         comm.host_queue.push(Box::new(move || {
-            let outcome = self.launch_from_host_queue(&inputs_ready);
+            let outcome = self.launch_from_host_queue(&inputs);
             drop(deferred);
             slot.fill(self.into_outcome(outcome));
         }));
         Ok(stage)
     }
 
-    fn launch_from_host_queue(&mut self, inputs_ready: &[Event]) -> LaunchOutcome<CallError> {
+    fn launch_from_host_queue(&mut self, inputs: &DeferredInputs) -> LaunchOutcome<CallError> {
         let call = self.options.call();
         let mut end = OperationEnd::NotQueued;
         let launch = |op: &ValidatedOp<'_>| -> CallResult<()> {
             let guard = self.comm.lock_from_host_queue()?;
-            for event in inputs_ready {
+            for event in &inputs.ready {
                 event.stream_wait(call.options.device.stream())?;
             }
+            guard.note_streams_of_next(op.op(), &inputs.streams);
             let outcome = guard.run_owned(&call, op, &[]);
             end = outcome.end;
             outcome.result
@@ -191,17 +193,27 @@ fn producers(caller: &Device, op: &ValidatedOp<'_>) -> SmallVec<[Stream; 4]> {
     streams
 }
 
-/// An event at the present end of each of the [`producers`]. The host needs none.
-fn record_events(caller: &Device, op: &ValidatedOp<'_>) -> Result<Vec<Event>> {
-    let mut events = Vec::new();
-    if let Some(runtime) = caller.runtime() {
-        for stream in producers(caller, op) {
-            let event = Event::new(runtime)?;
-            event.record(stream)?;
-            events.push(event);
+/// The [`producers`] of an operation that is launched later. The host has none.
+#[derive(Default)]
+struct DeferredInputs {
+    streams: Vec<Stream>,
+    /// An event at the end of each stream, as it was at the time of the call.
+    ready: Vec<Event>,
+}
+
+impl DeferredInputs {
+    fn record(caller: &Device, op: &ValidatedOp<'_>) -> Result<Self> {
+        let mut inputs = Self::default();
+        if let Some(runtime) = caller.runtime() {
+            for stream in producers(caller, op) {
+                let event = Event::new(runtime)?;
+                event.record(stream)?;
+                inputs.streams.push(stream);
+                inputs.ready.push(event);
+            }
         }
+        Ok(inputs)
     }
-    Ok(events)
 }
 
 fn never_accessed() -> CallError {

@@ -64,12 +64,13 @@ impl<'a> Attempt<'a> {
         let mut search = SurvivorSearch::new(info.rank, info.size());
         let mut watched_rank = info.rank;
         loop {
-            if let Some(survivors) = self.wait_briefly(&key)? {
-                return Ok(survivors);
-            }
+            self.check_not_lost()?;
             let lateness = Lateness::after(stopwatch.read(), self.timeout, info.size());
             if let Some(proposal) = search.advance(self, lateness)? {
                 return store::propose(self.store(), &key, &proposal);
+            }
+            if let Some(survivors) = self.wait_briefly(&key)? {
+                return Ok(survivors);
             }
             // Only the leader's search shows who is missing, so each rank also looks at one in each pass.
             watched_rank = (watched_rank + 1) % info.size();
@@ -119,6 +120,7 @@ impl<'a> Attempt<'a> {
             if status.is_err() || is_last {
                 return self.propose(status);
             }
+            self.check_not_lost()?;
             if let Some(outcome) = self.wait_briefly(&self.keys().result())? {
                 return Ok(outcome);
             }
@@ -130,12 +132,15 @@ impl<'a> Attempt<'a> {
         store::propose(self.store(), &self.keys().result(), &outcome)
     }
 
-    /// Waits one polling period for `key`. Fails if this rank can no longer take part.
+    /// Fails if the others have declared this rank lost, so that it can no longer take part.
+    fn check_not_lost(&self) -> Result<()> {
+        let job = &self.old_group.job;
+        if job.is_lost(job.info.rank) { Err(excluded(self.old_group)) } else { Ok(()) }
+    }
+
+    /// Waits one polling period for `key`.
     fn wait_briefly<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let job = &self.old_group.job;
-        if job.is_lost(job.info.rank) {
-            return Err(excluded(self.old_group));
-        }
         store::wait(self.store(), key, job.poll_rate().scale(SHRINK_POLL_PERIOD))
     }
 }

@@ -53,6 +53,7 @@ fn a_timeout_names_the_call_and_blames_nobody() {
         file!(),
     );
     assert!(error.ranks().is_empty() && error.message().contains("Python ranks' logs"), "{error}");
+    drop((group, with_short_timeout));
     assert!(folder.path().join("rank-1.world.json").exists());
 }
 

@@ -248,3 +248,11 @@ fn a_nan_in_an_input_is_blamed_on_its_rank(make_ranks: MakeRanks) {
         assert_blames(result, NotANumber, &[2], &["a NaN at index 2", "mismatches.rs:"]);
     });
 }
+
+#[test]
+fn a_later_unchecked_label_does_not_end_the_check() {
+    shm(2).run(|| {
+        let group = world().with_checked_label(["loss", "norm"][rank()]).with_label("step 1");
+        assert_blames(sum(&group, 1), Mismatch, &[0, 1], &["\"loss: step 1\"", "\"norm: step 1\""]);
+    });
+}

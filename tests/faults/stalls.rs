@@ -85,6 +85,20 @@ fn two_processes_that_claim_one_rank_both_fail() {
     });
 }
 
+#[test]
+fn a_rank_that_comes_after_two_have_claimed_one_rank_is_told_so() {
+    shm(4).run(|| {
+        let store = Env::read().unwrap().store(rankwise_tests::DEADLINE).unwrap();
+        if rank() == 3 {
+            wait_for_flag("refused", 0..3);
+        }
+        let result =
+            ProcessGroup::builder(Device::host()).rank([0, 1, 1, 2][rank()], 3, store).build();
+        assert_blames(result, InvalidConfig, &[1], &["both claim"]);
+        set_flag("refused");
+    });
+}
+
 fn a_deadlock_between_two_groups_is_reported_as_a_cycle(make_ranks: MakeRanks) {
     make_ranks(2).run(|| {
         let first = world();

@@ -76,7 +76,7 @@ fn no_dump_error(folder: &Path, skipped: &[SkippedFile]) -> Error {
     let message = format!("{} holds no usable dump", folder.display());
     if skipped.is_empty() {
         return usage_error(format!(
-            "{message}; a group writes them to RANKWISE_DUMP_DIR when it fails, or on save_dump"
+            "{message}; a rank writes them to RANKWISE_DUMP_DIR after a failure, or on save_dump"
         ));
     }
     let reasons: String = skipped.iter().map(|file| format!("\n  {file}")).collect();

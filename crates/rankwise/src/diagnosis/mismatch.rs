@@ -147,6 +147,11 @@ fn table(rows: &[Row<'_>]) -> String {
     let is_whole_uneven_call = |call: &str| call.contains("_uneven") && !call.contains(':');
     if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) {
         text += "\n  each line shows that rank's own count; all must pass the same list of counts";
+    } else if rows
+        .iter()
+        .all(|row| row.call.call == rows[0].call.call && row.call.call.ends_with('"'))
+    {
+        text += "\n  the label is a checked one on only some of these ranks";
     }
     text
 }

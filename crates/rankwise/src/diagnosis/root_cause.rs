@@ -20,6 +20,10 @@ pub(crate) struct RootCause {
 pub(crate) fn find_root_cause(evidence: &Evidence<'_>, symptom: Error) -> RootCause {
     let primary = evidence.primary_error().unwrap_or(symptom);
     let mut groups = vec![evidence.group.to_owned()];
+    // One end of a link may have failed with its parent group while the other had just connected.
+    if let Some(known) = evidence.group_dumps().find_map(|dump| dump.root_cause.as_ref()) {
+        return RootCause { error: known.to_error(), groups };
+    }
     if evidence.has_known_cause() {
         return RootCause { error: primary, groups };
     }

@@ -26,6 +26,7 @@ static KEPT: ProcessLocal<Mutex<VecDeque<KeptDump>>> = ProcessLocal::new();
 struct KeptDump {
     owner: Owner,
     file_name: String,
+    is_first_group: bool,
     /// It is `None` if the file is current.
     dump: Option<GroupDump>,
     torch_records: TorchRecords,
@@ -46,6 +47,7 @@ impl KeptDump {
         Some(Self {
             owner: Owner { folder, rank: group.info.job_rank() },
             file_name: file_name(&group.info),
+            is_first_group: group.info.name == group.job.info.name,
             dump,
             torch_records: TorchRecords::of(group),
         })
@@ -57,7 +59,9 @@ pub(crate) fn keep_for_exit(group: &GroupState) {
     let Some(dump) = KeptDump::of(group) else { return };
     let mut kept = KEPT.get().lock();
     if kept.len() == MAX_KEPT_DUMPS {
-        kept.pop_front();
+        // A job's first group is often dropped first, and matters most.
+        let oldest_derived = kept.iter().position(|kept| !kept.is_first_group);
+        kept.remove(oldest_derived.unwrap_or(0));
     }
     kept.push_back(dump);
 }

@@ -52,7 +52,7 @@ impl Communicator {
         let options = CallOptions {
             device: self.context.device.clone(),
             timeout: Some(self.state.job.poll_rate().scale(EXIT_DESTROY_TIMEOUT)),
-            label: Some(Label::unchecked("at exit".into())),
+            label: Some(Label::unchecked("at exit".into(), None)),
             location: None,
         };
         // A device's libraries may be shutting down by now.

@@ -79,11 +79,12 @@ impl<B: CommBackend> ProcessGroup<B> {
     }
 
     /// A handle whose calls carry `label` in errors and dumps. It may differ between ranks, and replaces
-    /// any label that this handle has.
+    /// any unchecked label that this handle has.
     #[must_use]
     pub fn with_label(&self, label: impl Into<Arc<str>>) -> Self {
         let mut group = self.clone();
-        group.handle.options.label = Some(Label::unchecked(label.into()));
+        group.handle.options.label =
+            Some(Label::unchecked(label.into(), self.handle.options.label.as_ref()));
         group
     }
 
@@ -102,7 +103,8 @@ impl<B: CommBackend> ProcessGroup<B> {
     #[must_use]
     pub fn with_checked_label(&self, label: impl Into<Arc<str>>) -> Self {
         let mut group = self.clone();
-        group.handle.options.label = Some(Label::checked(label.into()));
+        group.handle.options.label =
+            Some(Label::checked(label.into(), self.handle.options.label.as_ref()));
         group
     }
 

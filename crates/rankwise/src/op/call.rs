@@ -21,21 +21,34 @@ pub(crate) struct CallOptions {
     pub location: Option<&'static Location<'static>>,
 }
 
-/// The application's name for a call.
+/// The application's names for a call: a checked label, an unchecked one, or both.
 #[derive(Clone, Debug)]
 pub(crate) struct Label {
+    /// What is recorded and shown.
     pub text: Arc<str>,
-    /// Set for a checked label. It goes into the call's fingerprints.
+    /// The hash of the checked label. It goes into the call's fingerprints.
     pub hash: Option<u64>,
+    checked: Option<Arc<str>>,
+    unchecked: Option<Arc<str>>,
 }
 
 impl Label {
-    pub fn unchecked(text: Arc<str>) -> Self {
-        Self { text, hash: None }
+    /// It keeps the checked label of `earlier`, so that a library's label does not end its caller's check.
+    pub fn unchecked(text: Arc<str>, earlier: Option<&Self>) -> Self {
+        Self::new(earlier.and_then(|label| label.checked.clone()), Some(text))
     }
 
-    pub fn checked(text: Arc<str>) -> Self {
-        Self { hash: Some(hash::of_text(&text)), text }
+    /// It keeps the unchecked label of `earlier`.
+    pub fn checked(text: Arc<str>, earlier: Option<&Self>) -> Self {
+        Self::new(Some(text), earlier.and_then(|label| label.unchecked.clone()))
+    }
+
+    fn new(checked: Option<Arc<str>>, unchecked: Option<Arc<str>>) -> Self {
+        let text = match (&checked, &unchecked) {
+            (Some(checked), Some(unchecked)) => format!("{checked}: {unchecked}").into(),
+            _ => checked.clone().or_else(|| unchecked.clone()).unwrap_or_default(),
+        };
+        Self { text, hash: checked.as_deref().map(hash::of_text), checked, unchecked }
     }
 }
 

@@ -133,7 +133,14 @@ impl<'a> Round<'a> {
         if let Some(conflict) = self.check_in()? {
             // This rank reports its own conflict, even if another error reached the store first.
             let _ = self.propose(Err(&conflict))?;
-            self.count_arrival()?;
+            // A second claim on a rank is no arrival. Counting it would close the round before the last
+            // member has come and learnt why it failed.
+            if self
+                .record_of(self.config.rank)?
+                .is_some_and(|record| record.process == self.process)
+            {
+                self.count_arrival()?;
+            }
             return Err(conflict);
         }
         let is_last = self.count_arrival()?;

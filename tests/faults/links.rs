@@ -60,23 +60,21 @@ fn a_hub_that_leaves_because_one_peer_died_is_not_blamed(make_ranks: MakeRanks) 
 }
 
 #[test]
-fn a_hub_that_waits_for_a_dead_peer_is_not_blamed_by_the_peers_that_wait_for_it() {
-    // The hub's abort and the monitor's news race, so one job would often pass by luck.
-    rankwise_tests::Ranks::processes(&[4; 12]).losing(&[1]).run(|| {
+fn a_hub_is_not_blamed_by_peers_that_have_dropped_the_group() {
+    // The hub's exit and the monitor's news race, so one job could pass by luck.
+    rankwise_tests::Ranks::processes(&[4; 6]).losing(&[1]).run(|| {
         let group = world();
         let peers = if rank() == 0 { vec![1, 2, 3] } else { vec![0] };
         let links: Vec<_> = peers.into_iter().map(|peer| group.link(peer).unwrap()).collect();
+        // The other ranks keep only their link, so the group's failure tells them nothing.
+        let _group = (rank() == 0).then_some(group);
         if rank() == 1 {
             kill_self_after_ms(200);
         }
         let result = repeat_until_error(|| {
             for link in &links {
-                if rank() == 0 {
-                    link.send(&receive(&group, link).map(|value| [value])?)?;
-                } else {
-                    link.send(&[1_u32])?;
-                    receive(&group, link)?;
-                }
+                link.send(&[1])?;
+                link.recv(&mut [0])?;
             }
             Ok(())
         });

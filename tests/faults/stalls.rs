@@ -181,3 +181,31 @@ fn a_rank_that_has_just_failed_in_another_group_is_not_blamed_for_a_missing_call
         wait_until(|| group.check().is_err());
     });
 }
+
+#[test]
+fn a_chain_of_waits_passes_through_a_rank_that_has_left_after_a_failure() {
+    // This backend's `destroy` tells nobody, so rank 1 goes on waiting for rank 2.
+    faulty(4, "hides-destroy").run(|| {
+        let group = world();
+        let pair = group.subgroup(if rank() < 2 { &[0, 1] } else { &[2, 3] }).unwrap();
+        match rank() {
+            0 => {
+                wait_for_flag("left", [2]);
+                let result = pair.with_timeout(SHORT_TIMEOUT).barrier();
+                assert_blames(result, Timeout, &[3], &["rank 2: left after this"]);
+                group.abort("checked");
+                set_flag("checked");
+            }
+            1 => drop(group.recv(&mut [0], 2)),
+            2 => {
+                assert_blames(pair.with_timeout(SHORT_TIMEOUT).barrier(), Timeout, &[3], &[]);
+                // The group is not dropped, since freeing its communicator would tell rank 1.
+                drop(pair);
+                group.destroy().unwrap();
+                set_flag("left");
+                wait_for_flag("checked", [0]);
+            }
+            _ => wait_for_flag("checked", [0]),
+        }
+    });
+}

@@ -1,13 +1,13 @@
 //! A small dump, which a rank sends through the store for a diagnosis.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::dump_from;
 use crate::config::limits::MAX_RANKS;
 use crate::diagnosis::RankDump;
-use crate::record::GroupDump;
+use crate::record::{GroupDump, OperationState};
 use crate::state::GroupState;
 use crate::store::WireError;
 
@@ -83,6 +83,13 @@ pub(crate) struct CollectedReports {
     members_by_group: HashMap<String, Vec<usize>>,
 }
 
+/// One member of one group.
+pub(crate) struct Member<'a> {
+    pub group: &'a str,
+    pub group_rank: usize,
+    pub job_rank: usize,
+}
+
 impl CollectedReports {
     pub fn extend(&mut self, reports: Vec<RankReport>) {
         for RankReport { dump, members } in reports {
@@ -93,6 +100,28 @@ impl CollectedReports {
 
     pub fn is_empty(&self) -> bool {
         self.dumps.is_empty()
+    }
+
+    /// The members without a report, of `first_group` and of each group with an unfinished operation.
+    pub fn unreported_members<'a>(&'a self, first_group: &str) -> Vec<Member<'a>> {
+        let reported: HashSet<_> = self.dumps.iter().map(|dump| (&dump.group, dump.rank)).collect();
+        let mut groups = BTreeSet::new();
+        for dump in &self.dumps {
+            let is_waiting =
+                dump.operations.iter().any(|one| one.state != OperationState::Completed);
+            if is_waiting || dump.group == first_group {
+                groups.insert(&dump.group);
+            }
+        }
+        let mut members = Vec::new();
+        for group in groups {
+            for (group_rank, &job_rank) in self.members_by_group[group].iter().enumerate() {
+                if !reported.contains(&(group, group_rank)) {
+                    members.push(Member { group, group_rank, job_rank });
+                }
+            }
+        }
+        members
     }
 
     pub fn dumps(&self) -> Vec<RankDump<'_>> {

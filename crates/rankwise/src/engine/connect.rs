@@ -82,7 +82,9 @@ impl<'a> ConnectWatch<'a> {
     }
 
     fn check(&self) -> Result<()> {
-        self.find_reason().map_err(|error| self.interruption.get_or_init(|| error).clone())
+        let Err(error) = self.find_reason() else { return Ok(()) };
+        // The others are told before the backend closes its sockets, or they would report that instead.
+        Err(self.interruption.get_or_init(|| share_connect_error(self.state, error)).clone())
     }
 
     fn find_reason(&self) -> Result<()> {

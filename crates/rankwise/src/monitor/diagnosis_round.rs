@@ -114,6 +114,7 @@ impl<'a> DiagnosisRounds<'a> {
             if round.request.coordinator == self.job.info.rank
                 && round.read_reports(self.job, heartbeat)?
             {
+                round.read_departures(self.job, heartbeat)?;
                 return Ok(Some(round.result()));
             }
         }
@@ -212,6 +213,22 @@ impl Round {
             reports.push(record.report);
         }
         Ok(Some(reports))
+    }
+
+    /// A chain of waits may lead to a rank that has left some other group. Its last report there says why.
+    fn read_departures(&mut self, job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result<()> {
+        let mut reports = Vec::new();
+        for member in self.reports.unreported_members(&job.info.name) {
+            if !self.heard_from.contains(&member.job_rank) {
+                continue;
+            }
+            heartbeat.keep_alive()?;
+            let record =
+                DepartureRecord::read(job.monitors_store(), member.group, member.group_rank)?;
+            reports.extend(record.map(|record| record.report));
+        }
+        self.reports.extend(reports);
+        Ok(())
     }
 
     fn result(&self) -> JobEvent {

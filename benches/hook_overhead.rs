@@ -6,7 +6,7 @@ mod median;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use rankwise::{Chain, DType, Device, DeviceBuffer, Env, ProcessGroup, ReduceOp, Result};
+use rankwise::{Chain, DType, Device, DeviceBuffer, ProcessGroup, ReduceOp, Result};
 use rankwise_ddp::{Bucket, DataParallel};
 
 use crate::median::median;
@@ -22,11 +22,8 @@ fn with_then(group: &ProcessGroup, bucket: Bucket) -> Result<Chain<Bucket>> {
 
 fn main() -> Result<ExitCode> {
     let on_gpu = std::env::args().any(|arg| arg == "--gpu");
-    let group = ProcessGroup::from_env(if on_gpu {
-        Device::cuda(Env::read()?.local_rank())?
-    } else {
-        Device::host()
-    })?;
+    let group =
+        ProcessGroup::from_env(if on_gpu { Device::cuda_for_rank()? } else { Device::host() })?;
     let builder = || DataParallel::builder(&group).bucket_bytes(2 * LEN * size_of::<f32>());
     let shapes = [[LEN]; PARAMETERS];
     // In `contenders` and `times`, index 0 has no hook and index 1 has one.

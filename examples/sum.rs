@@ -6,11 +6,11 @@
 //! rankwise run --ranks 2 -- target/debug/examples/sum [--gpu]
 //! ```
 
-use rankwise::{Device, DeviceBuffer, Env, ProcessGroup, ReduceOp};
+use rankwise::{Device, DeviceBuffer, ProcessGroup, ReduceOp};
 
 fn main() -> rankwise::Result<()> {
     let on_gpu = std::env::args().any(|arg| arg == "--gpu");
-    let device = if on_gpu { Device::cuda(Env::read()?.local_rank())? } else { Device::host() };
+    let device = if on_gpu { Device::cuda_for_rank()? } else { Device::host() };
     let group = ProcessGroup::from_env(device)?;
     let mut value = DeviceBuffer::from_slice(group.device(), &[group.rank() as u32 + 1])?;
     group.all_reduce(&mut value, ReduceOp::Sum)?;

@@ -16,7 +16,7 @@ fn main() -> rankwise::Result<()> {
     };
     let backends = [("first", Nccl::open(Some(first))?), ("second", Nccl::open(Some(second))?)];
     let env = Env::read()?;
-    let device = Device::cuda(env.local_rank())?;
+    let device = Device::cuda_for_rank()?;
     let mut groups = Vec::new();
     for (name, backend) in backends {
         groups.push(

@@ -15,7 +15,7 @@ fn main() -> Result<()> {
 
 fn serve(mut print_line: impl FnMut(String)) -> Result<()> {
     let env = Env::read()?;
-    let device = Device::cuda(env.local_rank())?;
+    let device = Device::cuda_for_rank()?;
     let group = ProcessGroup::builder(device.clone()).env(env).join_pytorch(true).build()?;
 
     // Each call has its match in the trainer, with the same type and length.

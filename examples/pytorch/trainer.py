@@ -15,7 +15,9 @@ def report(what: str, values: torch.Tensor) -> None:
 
 def main() -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl", device_id=device)
+    torch.cuda.set_device(device)
+    # With `device_id`, a later `new_group` would wait for the Rust ranks, which cannot take part.
+    dist.init_process_group("nccl")
 
     layers = [torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256)]
     model = torch.nn.Sequential(*layers).to(device)
@@ -33,7 +35,7 @@ def main() -> None:
 
     dist.all_reduce(weights)
     report("sum", weights)
-    dist.barrier()
+    dist.barrier(device_ids=[device.index])
     dist.destroy_process_group()
 
 

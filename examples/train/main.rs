@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use rankwise::{AnyBackend, CommBackend, Device, Env, ProcessGroup};
-use rankwise_launch::Job;
+use rankwise_launch::run_as_ranks;
 
 use crate::training::{Hook, Settings, Trained};
 
@@ -44,9 +44,6 @@ struct Args {
     /// How gradients are sent
     #[arg(long, value_enum, ignore_case = true, default_value = "allreduce")]
     hook: Hook,
-    // `--ranks` passes this to the copies that it starts, so that they do not start more.
-    #[arg(long, hide = true)]
-    as_rank: bool,
 }
 
 fn main() -> ExitCode {
@@ -65,10 +62,8 @@ fn run(args: &Args) -> Result<()> {
     let text = read(&args.file)?;
     let backend = AnyBackend::open(args.backend.as_deref())?;
     if let Some(ranks) = args.ranks
-        && !args.as_rank
+        && let Some(outcome) = run_as_ranks(ranks, |job| job.share_gpu(args.share_gpu))?
     {
-        let job = Job::of_this_program("--as-rank", ranks)?.share_gpu(args.share_gpu);
-        let outcome = job.relay_output(false).run()?;
         return if outcome.is_success() { Ok(()) } else { Err(outcome.to_string().into()) };
     }
 
@@ -96,7 +91,7 @@ fn read(file: &Path) -> Result<Vec<u8>> {
 fn join(backend: AnyBackend) -> Result<ProcessGroup> {
     let env = Env::read()?;
     let device = match backend.info().device_kind.as_str() {
-        "cuda" => Device::cuda(Device::for_backend(&backend, env.local_rank())?.id().ordinal())?,
+        "cuda" => Device::cuda_for_rank()?,
         _ => Device::host(),
     };
     Ok(ProcessGroup::builder(device).env(env).build_with(backend)?)

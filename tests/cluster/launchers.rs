@@ -46,6 +46,17 @@ fn train_runs_under_each_launcher() {
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
+fn a_batch_script_is_one_rank_and_its_srun_is_all() {
+    let script = format!(
+        "sbatch --wait --nodes 2 --ntasks 2 --output log <<'END'\n#!/bin/sh\n\
+         unset RANK WORLD_SIZE LOCAL_RANK MASTER_ADDR MASTER_PORT\n{TRAIN}\nsrun {TRAIN}\nEND\ncat log"
+    );
+    let output = run_in(WITH_SLURM, &script).succeeded();
+    output.assert_count("on each of 1 ranks", 1).assert_count("on each of 2 ranks", 1);
+}
+
+#[test]
+#[ignore = "`just test-cluster` runs it"]
 fn ranks_of_one_user_can_be_in_separate_pid_namespaces() {
     let launcher = r#""$BIN/rankwise" run --ranks 2 -- unshare --pid --fork --mount-proc"#;
     assert_trained(&run(&format!("{launcher} {TRAIN}")).succeeded());

@@ -8,6 +8,7 @@ mod cuda_links;
 mod cuda_streams;
 mod ddp;
 mod failed_launches;
+mod gpu_choice;
 mod hooked;
 mod nccl_builds;
 mod nccl_loading;

@@ -124,3 +124,13 @@ fn nvidias_oldest_and_newest_wheels_load_side_by_side() {
         assert_eq!(info.library, Some(path));
     }
 }
+
+#[test]
+fn a_folder_is_taken_as_nccl_home_is() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_error(open(folder.path()), Unavailable, "lib/libnccl.so.2");
+    let path = folder.path().join("build/lib/libnccl.so.2");
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::copy(&StandIn::new(&[]).path, &path).unwrap();
+    assert_eq!(open(folder.path()).unwrap().info().library, Some(path));
+}

@@ -82,6 +82,36 @@ fn settings_that_python_ranks_cannot_follow_are_refused() {
     assert_error(on_the_host, Unsupported, "shm cannot join a PyTorch job");
 }
 
+#[test]
+fn the_id_is_found_under_the_prefix_of_older_releases_under_torchrun() {
+    Ranks::processes(&[1]).env("TORCHELASTIC_RESTART_COUNT", "0").run(|| {
+        let store = Arc::new(MemoryStore::new());
+        store.set(&format!("/worker/attempt_0/{ID_KEY}"), &[0x9a; 128]).unwrap();
+        let nccl = StandIn::new(&[]);
+        let _group = second_rank().rank(1, 2, store).build_with(nccl.backend()).unwrap();
+        assert_eq!(nccl.journal(), ["init of 2"]);
+    });
+}
+
+#[test]
+fn a_job_that_uses_torchcomms_is_refused() {
+    Ranks::processes(&[1]).env("TORCH_DISTRIBUTED_USE_TORCHCOMMS", "1").run(|| {
+        assert_error(
+            second_rank().build_with(StandIn::new(&[]).backend()),
+            InvalidConfig,
+            "torchcomms",
+        );
+    });
+}
+
+#[test]
+fn a_job_whose_id_never_comes_names_the_releases_that_cannot_be_joined() {
+    let builder = second_rank().rank(1, 2, Arc::new(MemoryStore::new()));
+    let result =
+        builder.timeout(Duration::from_millis(200)).build_with(StandIn::new(&[]).backend());
+    assert_error(result, Timeout, "PyTorch 2.16");
+}
+
 /// Runs three jobs, whose store is hosted by the Python rank, the Rust rank and the launcher.
 #[test]
 #[ignore = "needs PyTorch; `just test-torch` installs it"]

@@ -9,4 +9,5 @@ mod plugin_loading;
 mod polling;
 mod rendezvous;
 mod shm;
+mod starting;
 mod work;

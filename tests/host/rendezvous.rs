@@ -100,13 +100,24 @@ fn rank_zero_hosts_the_store_until_the_others_have_left() {
 #[test]
 #[ignore = "needs PyTorch; `just test-torch` installs it"]
 fn the_tcp_store_talks_with_pytorchs_both_ways() {
+    talk_with_pytorchs_store("1");
+}
+
+#[test]
+#[ignore = "needs PyTorch; `just test-torch` installs it"]
+fn the_tcp_store_talks_with_pytorchs_server_without_libuv() {
+    talk_with_pytorchs_store("0");
+}
+
+fn talk_with_pytorchs_store(use_libuv: &str) {
     let python = std::env::var_os("RANKWISE_TEST_PYTHON")
         .expect("RANKWISE_TEST_PYTHON names a Python with PyTorch");
     let server = TcpServer::bind("127.0.0.1:0").unwrap();
     let ours = TcpStore::connect(server.address(), DEADLINE).unwrap();
     let args = ["-c", include_str!("torch_store.py"), &server.address().port().to_string()]
         .map(String::from);
-    let job = rankwise_launch::Job::new(python, args, 1).time_limit(DEADLINE);
+    let job =
+        rankwise_launch::Job::new(python, args, 1).env("USE_LIBUV", use_libuv).time_limit(DEADLINE);
     std::thread::scope(|scope| {
         let python = scope.spawn(|| job.run().unwrap());
         let port = loop {

@@ -1,5 +1,6 @@
 """PyTorch's side of the store test: a client of our server, and a server for our client."""
 
+import os
 import socket
 import sys
 from datetime import timedelta
@@ -28,7 +29,13 @@ except DistStoreError:
 
 listener = socket.create_server(("127.0.0.1", 0))
 port = listener.getsockname()[1]
-theirs = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+theirs = TCPStore(
+    "127.0.0.1",
+    port,
+    is_master=True,
+    master_listen_fd=listener.detach(),
+    use_libuv=os.environ["USE_LIBUV"] == "1",
+)
 theirs.set("greeting", "hello")
 theirs.add("count", 5)
 ours.set("their_port", str(port))

@@ -1,7 +1,7 @@
 //! Implements `CommBackend` for every [`Variant`] of NCCL.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nccl_sys::ncclComm_t;
@@ -17,7 +17,7 @@ use crate::handle::CommContext;
 use crate::launch::enqueue;
 use crate::library::Library;
 use crate::rendezvous::{exchange_unique_id, explain_init_failure};
-use crate::search::{InstallAdvice, Search};
+use crate::search::{InstallAdvice, Search, file_in_home};
 use crate::variant::{Stock, Variant};
 
 rankwise_backend::register_backend!("nccl", Nccl);
@@ -62,9 +62,13 @@ impl<V: Variant> NcclBased<V> {
 impl<V: Variant> CommBackend for NcclBased<V> {
     type Comm = NcclComm;
 
-    /// Loads `library`. Without one, looks in `NCCL_HOME`, `LD_LIBRARY_PATH`, the active Python or
+    /// Loads `library`, which is a file or a folder like `NCCL_HOME`. Without one, looks in
+    /// `NCCL_HOME`, `LD_LIBRARY_PATH`, the active Python or
     /// conda environment and the system's folders, in that order. This needs no GPU.
     fn open(library: Option<&OsStr>) -> Result<Self> {
+        if let Some(home) = library.map(Path::new).filter(|path| path.is_dir()) {
+            return Self::recognize(Library::open(&file_in_home(home, V::FILE.as_ref()))?);
+        }
         if let Some(path) = library
             && path.as_encoded_bytes().contains(&b'/')
         {

@@ -107,8 +107,8 @@ fn check_gpus_are_distinct(init: &Init<'_>) -> Result<()> {
     if sharing.is_empty() {
         return Ok(());
     }
-    let message = "NCCL needs a GPU for each rank, but some share one; give each rank the GPU of \
-                   its local rank, start fewer ranks, use the cuda-ipc backend, or run them as \
+    let message = "NCCL needs a GPU for each rank, but some share one; set LOCAL_RANK and pick it \
+                   with Device::cuda_for_rank, start fewer ranks, use the cuda-ipc backend, or run them as \
                    processes with --share-gpu on `rankwise run`, `bench` or `check`";
     Err(Error::new(ErrorKind::InvalidConfig, message).with_ranks(sharing))
 }

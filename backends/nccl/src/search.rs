@@ -36,7 +36,7 @@ impl<'a> Search<'a> {
     pub fn new(file_name: &'a OsStr) -> Self {
         let nccl_home = folder_from_env("NCCL_HOME");
         let folders = match &nccl_home {
-            Some(home) => ["lib", "lib64", "build/lib", ""].map(|lib| home.join(lib)).into(),
+            Some(home) => folders_in_home(home).into(),
             // A Python environment comes before the system, as it does for PyTorch. A rank that joins a
             // PyTorch job needs the same version as the others.
             None => [library_path_folders(), python_folders(), system_folders(file_name)].concat(),
@@ -71,7 +71,7 @@ impl<'a> Search<'a> {
         recognize: fn(Library) -> Result<T>,
     ) -> Result<T> {
         if let Some(home) = &self.nccl_home {
-            let loaded = Library::open(&self.file_in_nccl_home()).and_then(recognize);
+            let loaded = Library::open(&file_in_home(home, self.file_name)).and_then(recognize);
             return loaded.map_err(|error| blame_nccl_home(home, error));
         }
         let mut rejections = Vec::new();
@@ -87,12 +87,6 @@ impl<'a> Search<'a> {
             }
         }
         Err(self.not_found(advice, &rejections))
-    }
-
-    /// The first candidate. If there is none, the usual place, so that the error names a path.
-    fn file_in_nccl_home(&self) -> PathBuf {
-        let first = self.candidates().into_iter().next();
-        first.unwrap_or_else(|| self.folders[0].join(self.file_name))
     }
 
     fn not_found(&self, advice: &InstallAdvice, rejections: &[Error]) -> Error {
@@ -111,6 +105,17 @@ impl<'a> Search<'a> {
         }
         Error::new(ErrorKind::Unavailable, message)
     }
+}
+
+fn folders_in_home(home: &Path) -> [PathBuf; 4] {
+    ["lib", "lib64", "build/lib", ""].map(|lib| home.join(lib))
+}
+
+/// The file called `file_name` in an installation of NCCL. If there is none, the usual place, so that the
+/// error names a path.
+pub fn file_in_home(home: &Path, file_name: &OsStr) -> PathBuf {
+    let files = folders_in_home(home).map(|folder| folder.join(file_name));
+    files.iter().find(|file| file.exists()).unwrap_or(&files[0]).clone()
 }
 
 fn blame_nccl_home(home: &Path, error: Error) -> Error {

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use clap::Parser;
-use rankwise::{Env, ReduceOp};
+use rankwise::ReduceOp;
 use rankwise_candle::{TensorGroup, TensorLink};
 
 const LAYERS: usize = 4;
@@ -35,7 +35,8 @@ fn main() -> Result<()> {
 
 fn run(args: &Args) -> Result<()> {
     let device = if args.gpu {
-        Device::new_cuda(Env::read().map_err(candle_core::Error::wrap)?.local_rank())?
+        let gpu = rankwise::Device::cuda_for_rank().map_err(candle_core::Error::wrap)?;
+        Device::new_cuda(gpu.id().ordinal())?
     } else {
         Device::Cpu
     };

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use rankwise::{AnyBackend, CommBackend, Device, Env, Result};
-use rankwise_launch::Job;
+use rankwise_launch::{Job, Outcome};
 
 use crate::output::print_error;
 
@@ -49,24 +49,25 @@ impl Args {
             && !as_rank
         {
             validate(ranks)?;
-            return launch(Job::of_this_program("--as-rank", ranks)?.share_gpu(self.share_gpu));
+            let job = Job::of_this_program("--as-rank", ranks)?.share_gpu(self.share_gpu);
+            return Ok(launch(job)?.is_success());
         }
         let env = Env::read()?;
         validate(env.size())?;
-        let device = Device::for_backend(&backend, env.local_rank())?;
+        let device = Device::for_rank(&backend)?;
         run_rank(RankContext { env, backend, device })
     }
 }
 
-/// Runs `job`, reports a failure on stderr, and returns whether the job succeeded.
-pub fn launch(job: Job) -> Result<bool> {
+/// Runs `job`, and reports a failure on stderr.
+pub fn launch(job: Job) -> Result<Outcome> {
     // The launcher builds no group, but it hosts the store, whose warnings `RANKWISE_LOG` should show.
     rankwise::__private::start_logging()?;
     let outcome = job.forward_signals(true).run()?;
     if !outcome.is_success() {
         print_error(&outcome);
     }
-    Ok(outcome.is_success())
+    Ok(outcome)
 }
 
 pub fn parse_whole_number(text: &str) -> Result<usize, &'static str> {

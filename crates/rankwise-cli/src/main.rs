@@ -1,6 +1,6 @@
 //! The `rankwise` program.
 //!
-//! Each command is a module with its `Args` and a `main`, which returns whether the job or check passed.
+//! Each command is a module with its `Args` and a `main`.
 //! The doc comments on clap's types are the text of `--help`.
 
 mod bench;
@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rankwise::ErrorKind;
 
-use crate::output::print_error;
+use crate::output::{exit_code, print_error};
 
 /// Collective communication for Rust.
 ///
@@ -47,16 +47,15 @@ enum Command {
 
 fn main() -> ExitCode {
     let Cli { as_rank, command } = Cli::parse();
-    let passed = match command {
+    let result = match command {
         Command::Run(args) => run::main(&args),
-        Command::Bench(args) => bench::main(&args, as_rank),
-        Command::Check(args) => check::main(&args, as_rank),
-        Command::Doctor(args) => doctor::main(&args),
-        Command::Trace(args) => trace::main(&args),
+        Command::Bench(args) => bench::main(&args, as_rank).map(exit_code),
+        Command::Check(args) => check::main(&args, as_rank).map(exit_code),
+        Command::Doctor(args) => doctor::main(&args).map(exit_code),
+        Command::Trace(args) => trace::main(&args).map(exit_code),
     };
-    match passed {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::from(1),
+    match result {
+        Ok(code) => code,
         Err(error) => {
             print_error(&error);
             let is_usage =

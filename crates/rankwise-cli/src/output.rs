@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::process::ExitCode;
 
 use rankwise::{Error, ErrorKind, Result};
 
@@ -18,4 +19,9 @@ pub fn print_error(problem: impl Display) {
 /// An error in the command line, for which the program exits with status 2.
 pub fn usage_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
+}
+
+/// The program's status when a job or a check has run.
+pub fn exit_code(has_passed: bool) -> ExitCode {
+    if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -42,7 +42,14 @@ impl Cuda {
             Ok(count) => Ok(count as usize),
             Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(0),
             Err(DriverError(code)) => {
-                let message = format!("the NVIDIA driver does not start: {code:?}");
+                let mut message = format!("the NVIDIA driver does not start: {code:?}");
+                if code == sys::CUresult::CUDA_ERROR_STUB_LIBRARY {
+                    message += &format!(
+                        "; {} is the CUDA toolkit's stub, which is only for linking; take its folder \
+                         out of LD_LIBRARY_PATH, or out of the program's run path",
+                        loaded_stub().as_deref().unwrap_or("the libcuda.so that was loaded")
+                    );
+                }
                 Err(Error::new(ErrorKind::Unavailable, message).with_vendor_code(code as i64))
             }
         }
@@ -57,8 +64,8 @@ impl Cuda {
         }
         if ordinal >= count {
             let message = format!(
-                "there is no GPU {ordinal}: this machine shows {count}, so there are more ranks \
-                 than GPUs; start fewer, or put them all on GPU 0 with --share-gpu on `rankwise run`, \
+                "there is no GPU {ordinal}: this process sees {count}. If each rank is shown only its own, \
+                 use Device::cuda_for_rank. If there are more ranks than GPUs, start fewer, or put them all on GPU 0 with --share-gpu on `rankwise run`, \
                  `bench` or `check`; the cuda-ipc backend is the fast one for that"
             );
             return Err(Error::new(ErrorKind::Unavailable, message));
@@ -114,6 +121,16 @@ impl Cuda {
     pub fn context(&self) -> &Arc<CudaContext> {
         &self.context
     }
+}
+
+/// The path of the stub that this process has loaded. A real driver's file has its whole version in its name.
+fn loaded_stub() -> Option<String> {
+    let mappings = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let paths = || mappings.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let stub = paths()
+        .find(|path| path.ends_with("/libcuda.so"))
+        .or_else(|| paths().find(|path| path.ends_with("/libcuda.so.1")));
+    stub.map(String::from)
 }
 
 /// A function for `map_err` that turns the driver's error into one that reads "CUDA cannot `action`".

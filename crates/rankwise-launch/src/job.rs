@@ -3,17 +3,19 @@
 use std::ffi::{OsStr, OsString};
 use std::io::IsTerminal;
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::{TcpServer, TcpStore};
 
+use crate::events::Events;
 use crate::outcome::Outcome;
-use crate::output::OutputRelays;
+use crate::output::{OutputOptions, OutputRelays};
 use crate::processes::RankProcesses;
-use crate::supervisor::Supervisor;
-use crate::timeouts::STORE_TIMEOUT;
+use crate::running_job::{EndRules, RunningJob};
+use crate::timeouts::{DEFAULT_GRACE, STORE_TIMEOUT};
 
 /// A mistyped count should be an error, not a fork bomb.
 const MAX_RANKS: usize = 1024;
@@ -28,10 +30,9 @@ pub struct Job {
     ranks: usize,
     variables: Vec<(OsString, OsString)>,
     share_gpu: bool,
-    keep_going: bool,
-    relay_output: bool,
     forward_signals: bool,
-    time_limit: Option<Duration>,
+    output: OutputOptions,
+    end_rules: EndRules,
 }
 
 impl Job {
@@ -47,20 +48,27 @@ impl Job {
             ranks,
             variables: Vec::new(),
             share_gpu: false,
-            keep_going: false,
-            relay_output: true,
             forward_signals: false,
-            time_limit: None,
+            output: OutputOptions { relay: true, tag: false, log_dir: None },
+            end_rules: EndRules { keep_going: false, time_limit: None, grace: DEFAULT_GRACE },
         }
     }
 
     /// A job that runs `ranks` copies of the current program, and forwards Ctrl-C to them.
     ///
     /// Each copy gets `flag` before this process's own arguments, so that it knows that it is a rank.
+    /// [`run_as_ranks`](crate::run_as_ranks) needs no such flag.
     pub fn of_this_program(flag: &str, ranks: usize) -> Result<Self> {
+        let args = [flag.into()].into_iter().chain(std::env::args_os().skip(1));
+        Self::of_this_program_with(args, ranks)
+    }
+
+    pub(crate) fn of_this_program_with(
+        args: impl Iterator<Item = OsString>,
+        ranks: usize,
+    ) -> Result<Self> {
         let program =
             std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
-        let args = [flag.into()].into_iter().chain(std::env::args_os().skip(1));
         Ok(Self::new(program, args, ranks).forward_signals(true))
     }
 
@@ -79,25 +87,46 @@ impl Job {
     }
 
     /// Lets the other ranks run on after one has failed.
-    pub fn keep_going(self, keep_going: bool) -> Self {
-        Self { keep_going, ..self }
+    pub fn keep_going(mut self, keep_going: bool) -> Self {
+        self.end_rules.keep_going = keep_going;
+        self
     }
 
     /// Whether output passes through this process, which keeps lines whole; it does by default.
-    /// Otherwise ranks write to the terminal themselves, as a progress bar needs.
-    pub fn relay_output(self, relay_output: bool) -> Self {
-        Self { relay_output, ..self }
+    /// Otherwise the ranks write to its stdout and stderr themselves, unless tags or logs are asked for.
+    pub fn relay_output(mut self, relay_output: bool) -> Self {
+        self.output.relay = relay_output;
+        self
     }
 
-    /// Forwards SIGINT and SIGTERM to the ranks. These signals then stop ending this process, even
-    /// after the job is over.
+    /// Puts `[rank N] ` before each line of output.
+    pub fn tag_output(mut self, tag_output: bool) -> Self {
+        self.output.tag = tag_output;
+        self
+    }
+
+    /// Also appends each rank's stdout and stderr to `rank-N.log` in `folder`, which is made if need be.
+    pub fn log_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.output.log_dir = Some(folder.into());
+        self
+    }
+
+    /// Forwards signals to the ranks, stops and continues them with this process, and lets rank 0 read a
+    /// terminal. SIGINT and SIGTERM then stop ending this process, even after the job is over.
     pub fn forward_signals(self, forward_signals: bool) -> Self {
         Self { forward_signals, ..self }
     }
 
     /// Ends the job if it runs for longer than `limit`.
-    pub fn time_limit(self, limit: Duration) -> Self {
-        Self { time_limit: Some(limit), ..self }
+    pub fn time_limit(mut self, limit: Duration) -> Self {
+        self.end_rules.time_limit = Some(limit);
+        self
+    }
+
+    /// How long the ranks get between the signal that tells them to end and SIGKILL; 30 s by default.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.end_rules.grace = grace;
+        self
     }
 
     /// Runs the job to its end. An error means that the job could not be started.
@@ -110,16 +139,15 @@ impl Job {
         // The server binds its port before any rank starts, so no other program can take the port.
         let server = TcpServer::bind_private()?;
         let store = TcpStore::connect(server.address(), STORE_TIMEOUT)?;
-        let supervisor = Supervisor::new(store, self.forward_signals)?;
-        // Locals drop in reverse order, so the ranks are killed before the relays read their last output.
-        let mut relays = OutputRelays::default();
+        let events = Events::new(self.forward_signals)?;
+        let mut relays = OutputRelays::new(&self.output)?;
         let mut processes = RankProcesses::new()?;
         for rank in 0..self.ranks {
-            let child = processes.spawn(self.command(rank, server.address().port()))?;
-            relays.add(child)?;
-            supervisor.watch(rank, child)?;
+            let mut command = self.command(rank, server.address().port());
+            relays.connect(rank, &mut command)?;
+            events.watch(rank, processes.spawn(command)?)?;
         }
-        Ok(supervisor.wait(&mut processes, self.keep_going, self.time_limit))
+        Ok(RunningJob::new(store, processes, relays, self.end_rules).wait(&events))
     }
 
     fn command(&self, rank: usize, port: u16) -> Command {
@@ -145,13 +173,9 @@ impl Job {
                 .env("NCCL_SOCKET_IFNAME", "lo")
                 .env("NCCL_IB_DISABLE", "1");
         }
-        // Only rank 0 gets stdin, and only if it is no terminal. The ranks are not in the terminal's
-        // foreground process group, so a read from it would stop them with SIGTTIN.
-        if rank > 0 || std::io::stdin().is_terminal() {
+        // A read from a terminal stops the ranks, unless the launcher catches that signal and lends it.
+        if rank > 0 || (std::io::stdin().is_terminal() && !self.forward_signals) {
             command.stdin(Stdio::null());
-        }
-        if self.relay_output {
-            command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
         command
     }

@@ -7,13 +7,21 @@
 //! }
 //! # Ok::<(), rankwise_backend::Error>(())
 //! ```
+//!
+//! A program that starts its own ranks calls [`run_as_ranks`].
 
+mod events;
+mod group_leader;
 mod job;
 mod outcome;
 mod output;
+mod own_ranks;
 mod processes;
-mod supervisor;
+mod running_job;
+mod signals;
+mod terminal;
 mod timeouts;
 
 pub use job::Job;
 pub use outcome::Outcome;
+pub use own_ranks::run_as_ranks;

@@ -1,6 +1,8 @@
 //! How a job ended.
 
 use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use rankwise_backend::RankList;
 
@@ -14,8 +16,26 @@ pub struct Outcome {
     pub(crate) stopped: Vec<usize>,
     /// The ranks that the job's own diagnosis had named when the first rank failed.
     pub(crate) blamed: Vec<usize>,
-    /// Why the launcher ended the job, if not for a failed rank. It completes "the job ...".
-    pub(crate) stop_reason: Option<&'static str>,
+    /// The first exit code other than 0, also of a rank that was stopped.
+    pub(crate) first_exit_code: u8,
+    /// Why some of the ranks' output was not written.
+    pub(crate) lost_output: Option<String>,
+    /// Why the launcher ended the job, if not for a failed rank.
+    pub(crate) stop_reason: Option<StopReason>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum StopReason {
+    Interrupted,
+    OutOfTime,
+}
+
+/// The code that a shell would report.
+pub(crate) fn exit_code_of(status: ExitStatus) -> u8 {
+    match status.signal() {
+        Some(signal) => 128 + signal as u8,
+        None => status.code().unwrap_or(1) as u8,
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -26,9 +46,19 @@ pub(crate) struct RankFailure {
 }
 
 impl Outcome {
-    /// Whether every rank exited with status 0 without being stopped by the launcher.
+    /// Whether every rank exited with status 0 without being stopped by the launcher, and no output was
+    /// lost.
     pub fn is_success(&self) -> bool {
-        self.failures.is_empty() && self.stop_reason.is_none()
+        self.failures.is_empty() && self.stop_reason.is_none() && self.lost_output.is_none()
+    }
+
+    /// The status of the first rank that did not exit with 0, or 128 plus the signal that ended it.
+    ///
+    /// If all exited with 0, even after a signal, this is 0. It is 1 if output was lost or time ran out.
+    pub fn exit_code(&self) -> u8 {
+        let is_incomplete =
+            self.lost_output.is_some() || self.stop_reason == Some(StopReason::OutOfTime);
+        if self.first_exit_code == 0 && is_incomplete { 1 } else { self.first_exit_code }
     }
 
     /// The ranks that failed by themselves, in the order of their exits.
@@ -39,32 +69,47 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(first) = self.failures.first() else {
-            return write!(f, "the job {}", self.stop_reason.unwrap_or("succeeded"));
-        };
+        let mut parts = Vec::new();
+        if let Some(first) = self.failures.first() {
+            parts.push(self.describe_failures(first));
+        }
+        match self.stop_reason {
+            Some(StopReason::Interrupted) => parts.push("the job was interrupted".into()),
+            Some(StopReason::OutOfTime) => parts.push("the job ran out of time".into()),
+            None => {}
+        }
+        if let Some(cause) = &self.lost_output {
+            parts.push(format!("output was lost: {cause}"));
+        }
+        if parts.is_empty() {
+            f.write_str("the job succeeded")
+        } else {
+            f.write_str(&parts.join("; "))
+        }
+    }
+}
 
-        write!(f, "rank {} failed first ({})", first.rank, first.status)?;
+impl Outcome {
+    fn describe_failures(&self, first: &RankFailure) -> String {
+        let mut text = format!("rank {} failed first ({})", first.rank, first.status);
         let mut others: Vec<_> = self.failed_ranks().skip(1).collect();
         others.sort_unstable();
         if !others.is_empty() {
-            write!(f, ", then {}", RankList(&others))?;
+            text += &format!(", then {}", RankList(&others));
         }
         if !self.stopped.is_empty() {
             let mut stopped = self.stopped.clone();
             stopped.sort_unstable();
-            write!(f, "; stopped {}", RankList(&stopped))?;
+            text += &format!("; stopped {}", RankList(&stopped));
         }
         if !self.blamed.is_empty() && self.blamed != [first.rank] {
-            write!(f, "; the ranks blamed {}", RankList(&self.blamed))?;
+            text += &format!("; the ranks blamed {}", RankList(&self.blamed));
             if let [blamed] = self.blamed[..]
                 && let Some(failure) = self.failures.iter().find(|failure| failure.rank == blamed)
             {
-                write!(f, " ({})", failure.status)?;
+                text += &format!(" ({})", failure.status);
             }
         }
-        if let Some(reason) = self.stop_reason {
-            write!(f, "; the job {reason}")?;
-        }
-        Ok(())
+        text
     }
 }

@@ -2,36 +2,32 @@
 //!
 //! The launcher cannot clean up after a SIGKILL, so two mechanisms work without it:
 //!
-//! - The ranks and their descendants share a process group with a small shell, the group leader. That
-//!   shell kills the whole group when its stdin, a pipe from the launcher, closes.
+//! - The ranks and their descendants share a process group, whose [leader](crate::group_leader) kills it
+//!   when the launcher has died.
 //! - Each rank asks the kernel for a SIGKILL when its parent dies (`PR_SET_PDEATHSIG`). This covers a
 //!   rank that has left the process group.
 
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 
 use rankwise_backend::{Error, ErrorKind, Result};
 use rustix::process::{self, Pid, Signal};
 
-/// The group leader ignores the signals that are sent to stop the ranks, so that it outlives them.
-const GROUP_LEADER_SCRIPT: &str = "trap '' INT TERM HUP; read _; kill -KILL 0";
+use crate::group_leader::GroupLeader;
 
 /// The processes of a job. Dropping this kills and reaps them.
 pub struct RankProcesses {
-    group_leader: Child,
+    group_leader: GroupLeader,
     /// The ranks' processes, indexed by rank.
     children: Vec<Child>,
 }
 
 impl RankProcesses {
     pub fn new() -> Result<Self> {
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", GROUP_LEADER_SCRIPT]).process_group(0);
-        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let group_leader =
-            command.spawn().map_err(|cause| Error::system("start /bin/sh", cause))?;
+            GroupLeader::start().map_err(|cause| Error::system("start a process", cause))?;
         Ok(Self { group_leader, children: Vec::new() })
     }
 
@@ -39,8 +35,13 @@ impl RankProcesses {
         self.children.len()
     }
 
+    /// The id of the ranks' process group, and of its leader.
+    pub fn group(&self) -> Pid {
+        self.group_leader.pid
+    }
+
     /// Starts the next rank.
-    pub fn spawn(&mut self, mut command: Command) -> Result<&mut Child> {
+    pub fn spawn(&mut self, mut command: Command) -> Result<&Child> {
         let launcher = process::getpid();
         let die_with_launcher = move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -54,11 +55,11 @@ impl RankProcesses {
         // `fork` and `exec`. It makes only the `prctl` and `getppid` system calls, and its errors are
         // plain codes, so it neither allocates nor takes a lock.
         unsafe { command.pre_exec(die_with_launcher) };
-        command.process_group(self.group_leader.id() as i32);
+        command.process_group(self.group().as_raw_pid());
         let child = command.spawn().map_err(|cause| spawn_error(&command, &cause))?;
         let rank = self.children.len();
         self.children.push(child);
-        Ok(&mut self.children[rank])
+        Ok(&self.children[rank])
     }
 
     /// Returns the exit status of a rank that has exited, and frees its process id.
@@ -67,11 +68,16 @@ impl RankProcesses {
     }
 
     /// Sends `signal` to the process group, and to each running rank that has left it.
+    pub fn signal(&mut self, signal: Signal) {
+        let _ = process::kill_process_group(self.group(), signal);
+        self.signal_outside_group(signal);
+    }
+
+    /// Sends `signal` to each running rank that has left the process group.
     ///
     /// Only processes that have not been reaped are signalled, so none of the ids can have been reused.
-    pub fn signal(&mut self, signal: Signal) {
-        let group = Pid::from_child(&self.group_leader);
-        let _ = process::kill_process_group(group, signal);
+    pub fn signal_outside_group(&mut self, signal: Signal) {
+        let group = self.group();
         for child in &mut self.children {
             let pid = Pid::from_child(child);
             let is_running = matches!(child.try_wait(), Ok(None));
@@ -88,7 +94,6 @@ impl Drop for RankProcesses {
         for child in &mut self.children {
             let _ = child.wait();
         }
-        let _ = self.group_leader.wait();
     }
 }
 

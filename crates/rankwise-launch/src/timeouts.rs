@@ -10,8 +10,32 @@ pub const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// failure and print their own errors, which name the rank at fault.
 pub const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// After SIGTERM or SIGINT, the ranks get this long to clean up before SIGKILL.
-pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// By default, the ranks get this long between SIGTERM or SIGINT and SIGKILL. torchrun gives the same.
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
+/// A signal to end that comes sooner than this after the first is taken for a copy of it.
+pub const REPEATED_SIGNAL_DELAY: Duration = Duration::from_secs(1);
+
+/// How often the launcher reads the job's clock, and so how late it may act on a deadline.
+pub const CLOCK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A longer gap between two of those readings means that the job was stopped.
+pub const MAX_CLOCK_GAP: Duration = Duration::from_millis(500);
+
+/// The start of a line is held back this long, so that a line that is written in pieces is usually whole.
+pub const PARTIAL_LINE_DELAY: Duration = Duration::from_millis(50);
+
+/// Other ranks' output waits for the end of a partial line until that line is this old.
+pub const OPEN_LINE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How often a thread that relays output from a silent pipe checks whether the job has ended.
 pub const OUTPUT_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How often the launcher checks whether the last output is written.
+pub const LAST_OUTPUT_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How long an interrupted job waits for its last output to be read.
+pub const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(3);
+
+// The last output may have to wait for a line that a rank's descendant has left open.
+const _: () = assert!(OPEN_LINE_TIMEOUT.as_nanos() < LAST_OUTPUT_TIMEOUT.as_nanos());

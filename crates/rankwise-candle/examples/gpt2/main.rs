@@ -15,7 +15,7 @@ use clap::Parser;
 use hf_hub::api::sync::ApiBuilder;
 use rankwise::Env;
 use rankwise_candle::TensorGroup;
-use rankwise_launch::Job;
+use rankwise_launch::run_as_ranks;
 use tokenizers::Tokenizer;
 
 use crate::model::Gpt2;
@@ -36,8 +36,6 @@ struct Args {
     /// Start N ranks on this machine [default: be one rank of the job in the environment]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
-    #[arg(long, hide = true)]
-    as_rank: bool,
 }
 
 fn main() -> ExitCode {
@@ -51,8 +49,9 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<()> {
-    if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
-        let outcome = Job::of_this_program("--as-rank", ranks)?.run()?;
+    if let Some(ranks) = args.ranks
+        && let Some(outcome) = run_as_ranks(ranks, |job| job)?
+    {
         return if outcome.is_success() { Ok(()) } else { Err(outcome.to_string().into()) };
     }
     let group = TensorGroup::from_env(&Device::Cpu)?;

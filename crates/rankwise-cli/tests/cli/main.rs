@@ -5,6 +5,8 @@ mod check;
 mod doctor;
 mod plugins;
 mod run;
+mod run_output;
+mod run_terminal;
 mod trace;
 
 use std::path::Path;
@@ -47,6 +49,8 @@ fn wrong_usage_is_status_2_and_names_the_cause() {
         ("run --ranks 0 true", "above 0"),
         ("run --ranks 99999 true", "1 to 1024"),
         ("run --ranks 2 /nonexistent", "cannot start \"/nonexistent\""),
+        ("run --ranks 1 --grace soon true", "not a duration"),
+        ("run --ranks 1 --log-dir /dev/null/logs true", "choose another folder"),
         ("bench all_reduc", "expected one of all_reduce"),
         ("bench all_reduce -b 64X", "expected a size"),
         ("bench all_reduce -b 2M -e 1M", "larger than"),

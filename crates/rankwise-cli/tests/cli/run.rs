@@ -9,11 +9,11 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{PROGRAM, RunOutput, rankwise};
 
-fn shell(flags: &str, script: &str) -> RunOutput {
+pub fn shell(flags: &str, script: &str) -> RunOutput {
     rankwise(&format!("run {flags} -- sh -c"), &[script])
 }
 
-fn sorted(text: &str) -> Vec<&str> {
+pub fn sorted(text: &str) -> Vec<&str> {
     let mut lines: Vec<_> = text.lines().collect();
     lines.sort_unstable();
     lines
@@ -61,7 +61,7 @@ fn keep_going_lets_the_rest_finish() {
 }
 
 /// Kills the launcher if the test fails first.
-struct Launcher(Child);
+pub struct Launcher(pub Child);
 
 impl Drop for Launcher {
     fn drop(&mut self) {
@@ -73,8 +73,20 @@ impl Drop for Launcher {
 /// Starts two ranks that each print a line of process ids, signals the launcher, and waits for all
 /// those processes to end. Returns the launcher's status and its further output.
 fn signal_the_launcher(script: &'static str, signal: Signal) -> (Option<i32>, String) {
+    signal_the_launcher_with(&[], script, signal)
+}
+
+fn signal_the_launcher_with(
+    flags: &[&str],
+    script: &'static str,
+    signal: Signal,
+) -> (Option<i32>, String) {
     let mut command = Command::new(PROGRAM);
-    command.args(["run", "--ranks", "2", "sh", "-c", script]).stdin(Stdio::null());
+    command
+        .args(["run", "--ranks", "2"])
+        .args(flags)
+        .args(["sh", "-c", script])
+        .stdin(Stdio::null());
     let mut launcher =
         Launcher(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
     let pid = Pid::from_child(&launcher.0);
@@ -109,11 +121,57 @@ fn ctrl_c_reaches_the_ranks() {
 }
 
 #[test]
-fn a_rank_that_ignores_signals_is_killed() {
-    assert_eq!(
-        signal_the_launcher("trap '' TERM; echo $$; exec sleep 100", Signal::TERM).0,
-        Some(1)
-    );
+fn a_rank_that_ignores_signals_is_killed_after_the_grace_period() {
+    for grace in ["0", "500ms"] {
+        let script = "trap '' TERM; echo $$; exec sleep 1000";
+        let flags = ["--grace", grace, "--pass-exit-code"];
+        assert_eq!(signal_the_launcher_with(&flags, script, Signal::TERM).0, Some(128 + 9));
+    }
+}
+
+#[test]
+fn a_checkpoint_of_eight_seconds_fits_in_the_default_grace_period() {
+    let script = "trap 'sleep 8; echo saved; exit 0' TERM; sleep 100 & echo $$; wait";
+    assert_eq!(signal_the_launcher(script, Signal::TERM), (Some(1), "saved\nsaved\n".into()));
+}
+
+#[test]
+fn a_schedulers_warning_reaches_the_ranks_and_ends_nothing() {
+    let script = "trap 'echo warned; exit 0' USR1 USR2 ALRM XCPU; sleep 100 & echo $$; wait";
+    for signal in [Signal::USR1, Signal::USR2, Signal::ALARM, Signal::XCPU] {
+        assert_eq!(signal_the_launcher(script, signal), (Some(0), "warned\nwarned\n".into()));
+    }
+}
+
+#[test]
+fn a_hangup_ends_the_job_except_under_nohup() {
+    let script = "trap 'echo hung up; exit 0' HUP; sleep 100 & echo $$; wait";
+    assert_eq!(signal_the_launcher(script, Signal::HUP), (Some(1), "hung up\nhung up\n".into()));
+
+    let inner = "kill -HUP $PPID $$; sleep 0.5; echo alive";
+    let output =
+        rankwise("run --ranks 1 -- nohup", &[PROGRAM, "run", "-n", "1", "sh", "-c", inner]);
+    assert_eq!((output.code, &*output.stdout), (Some(0), "alive\n"));
+}
+
+#[test]
+fn the_first_failed_ranks_status_can_be_passed_on() {
+    for (script, code) in [
+        ("[ $RANK = 1 ] && exit 7; sleep 1; exit 9", 7),
+        ("[ $RANK = 1 ] && kill -SEGV $$; exit 0", 128 + 11),
+        ("true", 0),
+    ] {
+        assert_eq!(shell("--ranks 2 --pass-exit-code", script).code, Some(code), "{script}");
+    }
+}
+
+#[test]
+fn the_launcher_starts_no_program_but_the_ranks() {
+    let script = r#"for child in $(cat /proc/$PPID/task/*/children); do
+        [ $child = $$ ] || readlink /proc/$child/exe
+    done"#;
+    let own = std::fs::canonicalize(PROGRAM).unwrap();
+    assert_eq!(shell("--ranks 1", script).stdout.trim(), own.to_str().unwrap());
 }
 
 #[test]

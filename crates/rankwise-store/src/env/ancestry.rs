@@ -35,6 +35,19 @@ pub(super) fn ancestors() -> Vec<Ancestor> {
     ancestors
 }
 
+/// The ancestors' process ids, starting with the parent. Process 1 is included, since in a container it is
+/// often a rank.
+pub(super) fn ancestor_ids() -> Vec<u32> {
+    let mut ids = Vec::new();
+    let mut id = std::os::unix::process::parent_id();
+    while id > 0 && ids.len() < MAX_ANCESTORS {
+        ids.push(id);
+        let Ok(stat) = Process::new(id as i32).and_then(|process| process.stat()) else { break };
+        id = stat.ppid as u32;
+    }
+    ids
+}
+
 /// Values are trimmed as `read_var` trims this process's own, so that the two can be compared.
 fn initial_environment(process: &Process) -> HashMap<String, String> {
     let mut variables = HashMap::new();

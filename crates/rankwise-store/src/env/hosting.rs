@@ -1,10 +1,11 @@
 //! The store servers that rank 0 runs for its job.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use parking_lot::Mutex;
 use rankwise_backend::Result;
 
+use super::location::is_loopback;
 use crate::tcp::TcpServer;
 
 /// These servers run until the process ends. If one stopped with its group, a peer that builds the
@@ -21,11 +22,7 @@ pub(super) fn ensure_server(host: &str, port: u16) -> Result<()> {
     if servers.iter().any(|server| server.address().port() == port) {
         return Ok(());
     }
-    // The name is not resolved for this test. A machine's own name often resolves to loopback on that
-    // machine, even though other machines reach it by the same name.
-    let is_loopback = host.eq_ignore_ascii_case("localhost")
-        || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-    let server = if is_loopback {
+    let server = if is_loopback(host) {
         TcpServer::bind((host, port))?
     } else {
         // The IPv6 wildcard accepts IPv4 clients too, but some machines have no IPv6.

@@ -11,6 +11,7 @@ use super::hash::stable_hash;
 use super::launcher::Launcher;
 use super::location::{HostedBy, StoreLocation};
 use super::node_list;
+use super::other_launchers::OtherLauncher;
 use super::variables::{VarLookup, is_set};
 use crate::error::config_error;
 
@@ -40,6 +41,11 @@ impl LaunchInfo {
         if let Some(launcher) = Launcher::detect(var, read_ancestors) {
             let chosen_by = launcher.spec().detect_var;
             return Reader { var, read_ancestors, launcher, chosen_by }.read();
+        }
+        if let Some(other) = OtherLauncher::detect(var) {
+            let chosen_by = other.rank_var;
+            let reader = Reader { var, read_ancestors, launcher: Launcher::Generic, chosen_by };
+            return reader.read_other(other);
         }
         // If only some of the generic variables are set, the user meant to start several ranks. The
         // reader then reports the missing one.
@@ -73,14 +79,8 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn read(&self) -> Result<LaunchInfo> {
         let spec = self.launcher.spec();
+        let size = self.size_above_rank(spec.rank_var, spec.size_var)?;
         let rank = self.number(spec.rank_var)?;
-        let size = self.number(spec.size_var)?;
-        if rank >= size {
-            return Err(config_error(format!(
-                "{}={rank} must be less than {}={size}",
-                spec.rank_var, spec.size_var
-            )));
-        }
         let is_generic = self.launcher == Launcher::Generic;
         let local_rank = if is_generic && self.optional(spec.local_rank_var)?.is_none() {
             rank
@@ -97,6 +97,42 @@ impl Reader<'_> {
         };
         let launcher = if is_torchrun { "torchrun" } else { spec.name };
         Ok(LaunchInfo { rank, size, local_rank, launcher, store })
+    }
+
+    fn size_above_rank(&self, rank_var: &str, size_var: &str) -> Result<usize> {
+        let rank = self.number(rank_var)?;
+        let size = self.number(size_var)?;
+        if rank >= size {
+            let message = format!("{rank_var}={rank} must be less than {size_var}={size}");
+            return Err(config_error(message));
+        }
+        Ok(size)
+    }
+
+    fn read_other(&self, other: &OtherLauncher) -> Result<LaunchInfo> {
+        let OtherLauncher { name, rank_var, size_var, local_rank_var, .. } = *other;
+        let rank = self.number(rank_var)?;
+        let mut needed = vec![size_var];
+        if self.optional(size_var)?.as_deref() != Some("1") {
+            needed.extend(["MASTER_ADDR", "MASTER_PORT"]);
+        }
+        needed.retain(|name| !is_set(self.var, name));
+        if !needed.is_empty() {
+            return Err(config_error(format!(
+                "{rank_var}={rank} shows that {name} has started this process as one rank of a job, but \
+                 not how to reach the others; set {} in all of them, where the address is rank 0's \
+                 machine and the port is free there. To run this process alone, set RANK=0 WORLD_SIZE=1",
+                needed.join(", ")
+            )));
+        }
+        let size = self.size_above_rank(rank_var, size_var)?;
+        let local_rank =
+            match [local_rank_var, "LOCAL_RANK"].into_iter().find(|name| is_set(self.var, name)) {
+                Some(name) => self.number(name)?,
+                None => rank,
+            };
+        let store = if size == 1 { None } else { Some(self.generic_store(false)?) };
+        Ok(LaunchInfo { rank, size, local_rank, launcher: name, store })
     }
 
     fn generic_store(&self, is_torchrun: bool) -> Result<StoreLocation> {

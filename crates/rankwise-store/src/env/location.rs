@@ -1,5 +1,7 @@
 //! Where a job's store is, and which process hosts it.
 
+use std::net::IpAddr;
+
 use rankwise_backend::Result;
 
 use crate::error::config_error;
@@ -35,10 +37,30 @@ impl StoreLocation {
         Ok(Self::Address { host: host.trim_matches(['[', ']']).into(), port, hosted_by })
     }
 
+    /// If rank 0 hosts the store where other machines cannot reach it, a sentence that says so.
+    pub fn loopback_advice(&self) -> Option<String> {
+        let Self::Address { host, hosted_by: HostedBy::RankZero { .. }, .. } = self else {
+            return None;
+        };
+        is_loopback(host).then(|| {
+            format!(
+                "with MASTER_ADDR={host}, rank 0 listens on loopback only; for ranks on other machines \
+                 or in other containers, set it to the name of rank 0's machine, on rank 0 too"
+            )
+        })
+    }
+
     pub fn is_hosted_by_rank_zero(&self) -> bool {
         matches!(
             self,
             Self::Local { .. } | Self::Address { hosted_by: HostedBy::RankZero { .. }, .. }
         )
     }
+}
+
+/// The name is not resolved for this. A machine's own name often resolves to loopback on that machine,
+/// even though other machines reach it by the same name.
+pub(super) fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }

@@ -15,6 +15,8 @@ mod launch_info;
 mod launcher;
 mod location;
 mod node_list;
+mod other_launchers;
+mod parent_rank;
 mod port_discovery;
 mod process_env;
 mod variables;

@@ -7,7 +7,7 @@ use rankwise_backend::Result;
 
 use super::launch_info::LaunchInfo;
 use super::variables::read_var;
-use super::{ancestry, connect};
+use super::{ancestry, connect, parent_rank};
 use crate::store::Store;
 
 /// This process's rank in its job, and the way to the job's store, as the launcher gave them.
@@ -16,10 +16,12 @@ pub struct Env(LaunchInfo);
 
 impl Env {
     /// Reads the variables of the innermost launcher: `rankwise run`, torchrun, the `mpirun` of Open
-    /// MPI or MPICH, or `srun`. Any other launcher must set `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
-    /// `MASTER_PORT`, and may set `LOCAL_RANK`, which defaults to `RANK`.
+    /// MPI or MPICH, or `srun`. Under any other, set `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
+    /// `MASTER_PORT`. `LOCAL_RANK` defaults to `RANK`.
     ///
-    /// If none of these variables is set, the job has one rank.
+    /// Common schedulers' own variables can stand in for the rank and the size, as Kubernetes'
+    /// `JOB_COMPLETION_INDEX` does. If those show a job and the rest is missing, the error says what to set.
+    /// If nothing shows a job, it has one rank.
     pub fn read() -> Result<Self> {
         LaunchInfo::read(&read_var, &ancestry::ancestors).map(Self)
     }
@@ -35,7 +37,8 @@ impl Env {
         self.0.size
     }
 
-    /// This process's rank on its machine, which is the GPU that it should use.
+    /// This process's rank on its machine, or its rank in the job if the launcher does not say.
+    /// `Device::cuda_for_rank` picks a GPU by it.
     pub fn local_rank(&self) -> usize {
         self.0.local_rank
     }
@@ -50,6 +53,18 @@ impl Env {
     /// The returned store hides the keys of other jobs, and those from before a torchrun restart.
     pub fn store(&self, timeout: Duration) -> Result<Arc<dyn Store>> {
         connect::job_store(&self.0, timeout)
+    }
+
+    /// Marks this process as the rank. If an ancestor is that rank already, returns its process id.
+    #[doc(hidden)]
+    pub fn claim_rank(&self) -> Option<u32> {
+        parent_rank::claim_rank(&self.0)
+    }
+
+    /// If other machines cannot reach the store that rank 0 hosts, a sentence that says so.
+    #[doc(hidden)]
+    pub fn loopback_advice(&self) -> Option<String> {
+        self.0.store.as_ref()?.loopback_advice()
     }
 
     /// The environment as PyTorch sees it. PyTorch reads `RANK`, `WORLD_SIZE` and `MASTER_*` under

@@ -41,10 +41,36 @@ fn parse(settings: &str) -> Result<LaunchInfo> {
 
 #[test]
 fn no_launcher_means_one_rank() {
-    for settings in ["", "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=9"] {
+    for settings in [
+        "",
+        "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=9",
+        "PMI_RANK=0 PMI_SIZE=1",
+        "PBS_VNODENUM=0",
+        "JOB_COMPLETION_INDEX=3 RANK=0 WORLD_SIZE=1",
+    ] {
         let env = parse(settings).unwrap();
         assert_eq!((env.rank, env.size, env.hosts_store()), (0, 1, false));
     }
+}
+
+#[test]
+fn other_launchers_join_with_an_address_and_say_what_to_set_without_one() {
+    for (settings, local_rank, missing) in [
+        ("PMI_RANK=3 PMI_SIZE=4", 3, "set MASTER_ADDR, MASTER_PORT in"),
+        ("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1", 1, "set MASTER_ADDR,"),
+        ("MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 LOCAL_RANK=2", 2, "MVAPICH"),
+        ("JOB_COMPLETION_INDEX=3", 3, "set WORLD_SIZE, MASTER_ADDR, MASTER_PORT in"),
+        ("PALS_RANKID=3 PALS_LOCAL_RANKID=0 MASTER_PORT=1", 0, "set WORLD_SIZE, MASTER_ADDR in"),
+        ("PBS_VNODENUM=3", 3, "set WORLD_SIZE,"),
+        ("LWS_WORKER_INDEX=3 LWS_GROUP_SIZE=4", 3, "LeaderWorkerSet"),
+    ] {
+        let error = parse(settings).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidConfig);
+        assert!(error.message().contains(missing), "{settings}: {error}");
+        let env = parse(&format!("{settings} WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=1")).unwrap();
+        assert_eq!((env.rank, env.size, env.local_rank), (3, 4, local_rank), "{settings}");
+    }
+    assert!(parse("JOB_COMPLETION_INDEX=0").is_err());
 }
 
 #[test]

@@ -9,11 +9,14 @@ use rankwise_backend::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::server;
-use super::wire::{MAGIC, MAX_KEY_BYTES, MAX_VALUE_BYTES, READY, Request, WAIT_CANCELLED, Writer};
+use super::wire::{MAGIC, MAX_KEY_BYTES, MAX_VALUE_BYTES, Request, WAIT_CANCELLED, Writer};
 use crate::error::store_error;
 use crate::retry::retry;
 use crate::store::Store;
 use crate::timeouts::{CONNECT_TIMEOUT, MIN_REPLY_TIMEOUT};
+
+/// Random bytes, which no key holds.
+const MISSING: &[u8] = b"\xc7\x1f\x93\x5a\xe8\x04\xb6\x7d\x2e\xf1\x68\xab\x39\xd0\x85\x4c";
 
 /// A client of a [`TcpServer`](crate::TcpServer), or of PyTorch's `TCPStore`.
 ///
@@ -158,15 +161,12 @@ impl Store for TcpStore {
             if !timeout.is_zero() {
                 connection.wait(key, timeout)?;
             }
-            // A missing key reads as empty. Checking on both sides of the read tells the two apart
-            // even if the key is set or deleted meanwhile.
-            let check = || Request::Check { keys: vec![key] };
-            connection.send(&[check(), Request::Get { key }, check()])?;
-            let existed_before = connection.read_byte()? == READY;
+            // PyTorch's server without libuv drops a client that sends `Get` for a missing key. This request
+            // changes nothing, and gives back `expected` for such a key.
+            let expected = MISSING;
+            connection.send(&[Request::CompareSet { key, expected, desired: expected }])?;
             let value = connection.read_blob()?;
-            let existed_after = connection.read_byte()? == READY;
-            let exists = !value.is_empty() || (existed_before && existed_after);
-            Ok(exists.then_some(value))
+            Ok(if value == MISSING { None } else { Some(value) })
         })
     }
 

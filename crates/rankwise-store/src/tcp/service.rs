@@ -176,6 +176,12 @@ impl Service {
     fn max_growth(&self, request: &Request<'_>) -> usize {
         let table = &self.table;
         match request {
+            // That is how our client reads a key, which must work when the store is full.
+            Request::CompareSet { expected, desired, .. }
+                if expected == desired && !desired.is_empty() =>
+            {
+                0
+            }
             Request::Set { key, value } | Request::CompareSet { key, desired: value, .. } => {
                 table.growth(key, value.len())
             }

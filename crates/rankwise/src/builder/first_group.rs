@@ -15,7 +15,7 @@ use rankwise_store::__private::exit_key;
 use rankwise_store::{Env, MemoryStore, Store};
 
 use crate::config::limits::MAX_RANKS;
-use crate::config::timeouts::FAILED_RENDEZVOUS_LINGER;
+use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER};
 use crate::config::{Overrides, Settings};
 use crate::engine::{
     CommConfig, DeferredLaunches, Interrupt, OwnedComm, SharedContext, VoidResults,
@@ -127,7 +127,14 @@ impl FirstGroup {
     fn begin_wait(&self, settings: &Settings) -> SetupWaitGuard {
         let source = &self.rank_source;
         let waiting = SetupWaitGuard::default();
-        let call = format!("the build of group {:?}", self.name);
+        let mut call = format!("the build of group {:?}", self.name);
+        if self.joins_pytorch {
+            call += &format!(" ({})", PyTorchStore::ADVICE_ON_WAITING);
+        } else if let RankSource::Env(env) = source
+            && let Some(advice) = env.loopback_advice()
+        {
+            call += &format!(" ({advice})");
+        }
         waiting.wait.begin(source.rank(), call, Some(settings.timeout));
         // Other ranks may be waiting for this one in a group that it has built before.
         for registry in GroupRegistry::all() {
@@ -181,21 +188,49 @@ impl FirstGroup {
         wait: &SetupWait,
         interrupt: Interrupt<'_>,
     ) -> Result<JobInfo> {
+        let join = |name: &str, timeout| {
+            self.meet_other_ranks(name, timeout, backend, settings, wait, interrupt)
+        };
+        let RankSource::Env(env) = &self.rank_source else {
+            return join(&self.name, settings.timeout);
+        };
+        let Some(parent) = env.claim_rank() else {
+            return join(&self.name, settings.timeout)
+                .map_err(|error| add_loopback_advice(env, error));
+        };
+        // If every rank has started such a child, the children make a job. The name keeps it apart from a
+        // group that the ranks themselves are building.
+        let timeout = settings.timeout.min(CHILD_JOIN_TIMEOUT);
+        let children = join(&format!("{} of children", self.name), timeout)
+            .map_err(|error| explain_inherited_rank(env, parent, error))?;
+        // The first connection has the short timeout for every reply.
+        Ok(JobInfo { store: self.open_store(settings.timeout)?, ..children })
+    }
+
+    fn meet_other_ranks(
+        &self,
+        name: &str,
+        timeout: Duration,
+        backend: &BackendInfo,
+        settings: &Settings,
+        wait: &SetupWait,
+        interrupt: Interrupt<'_>,
+    ) -> Result<JobInfo> {
         let rank = self.rank_source.rank();
         let size = self.rank_source.size();
-        let store = self.open_store(settings.timeout)?;
+        let store = self.open_store(timeout)?;
         let config = JoinConfig {
             store: &*store,
             backend,
             settings,
-            name: &self.name,
+            name,
             rank,
             members: &Vec::from_iter(0..size),
             wait,
             why_absent: &|other| self.exit_reported_by_launcher(&*store, other),
         };
         let round = Round::find(&config)?;
-        let deadline = Deadline::new(Some(settings.timeout));
+        let deadline = Deadline::new(Some(timeout));
         let joined = round.join(&WaitChecks { timeout: &|| deadline.check(), interrupt });
         if joined.is_err() && rank == 0 && store.is_served_by_this_process() {
             std::thread::sleep(settings.poll_rate.scale(FAILED_RENDEZVOUS_LINGER));
@@ -237,6 +272,30 @@ impl FirstGroup {
             pytorch: Some(PyTorchStore(self.open_store(settings.timeout)?)),
         })
     }
+}
+
+fn add_loopback_advice(env: &Env, error: Error) -> Error {
+    match env.loopback_advice() {
+        Some(advice) if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Store) => {
+            let message = format!("{}; {advice}", error.message());
+            Error::new(error.kind(), message).with_ranks(error.ranks().iter().copied())
+        }
+        _ => error,
+    }
+}
+
+/// The other ranks have done nothing wrong if they have no child to match this process.
+fn explain_inherited_rank(env: &Env, parent: u32, error: Error) -> Error {
+    if !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Store | ErrorKind::PeerLost) {
+        return error;
+    }
+    invalid_config(format!(
+        "this process has inherited its variables from process {parent}, which is rank {} of {} itself, \
+         and the other ranks have not started such a child within {CHILD_JOIN_TIMEOUT:?}; start it with \
+         RANK=0 WORLD_SIZE=1 to run it alone, or under `rankwise run` for a job of its own",
+        env.rank(),
+        env.size()
+    ))
 }
 
 /// Makes the communicator of all the job's ranks.

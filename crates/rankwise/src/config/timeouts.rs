@@ -85,6 +85,10 @@ pub(crate) const USUAL_STORE_SILENCE: Duration = Duration::from_millis(500);
 /// can read the reason. Scaled.
 pub(crate) const FAILED_RENDEZVOUS_LINGER: Duration = Duration::from_secs(1);
 
+/// How long a rank's child process waits for the other ranks' children. Usually there are none, and it has
+/// inherited its variables by accident.
+pub(crate) const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// How often a rank in `shrink` looks for the other survivors. The job is stalled meanwhile, so this
 /// is quicker than other polling. Scaled.
 pub(crate) const SHRINK_POLL_PERIOD: Duration = Duration::from_millis(20);

@@ -117,27 +117,32 @@ impl BackendStore<'_> {
         }
     }
 
-    fn full_key(&self, key: &str) -> String {
+    /// The backend's key is written under all of these names, and may be found under any.
+    fn full_keys(&self, key: &str) -> Result<Vec<String>> {
         match &self.state.job.info.pytorch {
-            Some(_) => PyTorchStore::backend_key(key),
-            None => self.state.info.keys().backend(key),
+            Some(_) => PyTorchStore::backend_keys(key),
+            None => Ok(vec![self.state.info.keys().backend(key)]),
         }
     }
 }
 
 impl KeyValue for BackendStore<'_> {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        let key = self.full_key(key);
-        self.state.delete_with_group(key.clone());
-        self.store().set(&key, value)
+        for key in self.full_keys(key)? {
+            self.state.delete_with_group(key.clone());
+            self.store().set(&key, value)?;
+        }
+        Ok(())
     }
 
     fn wait(&self, key: &str) -> Result<Vec<u8>> {
-        let key = self.full_key(key);
+        let keys = self.full_keys(key)?;
         loop {
-            self.deadline.check()?;
-            if let Some(value) = self.store().wait(&key, self.state.job.poll_rate().period())? {
-                return Ok(value);
+            for key in &keys {
+                self.deadline.check()?;
+                if let Some(value) = self.store().wait(key, self.state.job.poll_rate().period())? {
+                    return Ok(value);
+                }
             }
         }
     }

@@ -20,6 +20,10 @@ const DEFAULT_RANKS_PER_ROOT: usize = 128;
 pub(crate) struct PyTorchStore(pub Arc<dyn Store>);
 
 impl PyTorchStore {
+    /// PyTorch does not publish its version, so a release that cannot be joined just never seems to come.
+    pub const ADVICE_ON_WAITING: &str = "PyTorch connects at its first collective; the default NCCL \
+        backend of PyTorch 2.16, and torchcomms, cannot be joined";
+
     /// Fails if this backend and these settings cannot join a PyTorch job of `size` ranks.
     pub fn check_can_join(backend: &BackendInfo, settings: &Settings, size: usize) -> Result<()> {
         if !backend.hints.iter().any(|hint| hint == PYTORCH_HINT) {
@@ -31,6 +35,12 @@ impl PyTorchStore {
                 "strict mode (RANKWISE_STRICT) cannot see the calls of Python ranks; turn it off",
             ));
         }
+        if read_var("TORCH_DISTRIBUTED_USE_TORCHCOMMS")?.as_deref() == Some("1") {
+            return Err(invalid_config(
+                "a job that uses torchcomms cannot be joined; unset TORCH_DISTRIBUTED_USE_TORCHCOMMS on \
+                 all ranks",
+            ));
+        }
         let per_root = read_var("TORCH_NCCL_RANKS_PER_ROOT")?.and_then(|text| text.parse().ok());
         if size > per_root.unwrap_or(DEFAULT_RANKS_PER_ROOT) {
             return Err(invalid_config(format!(
@@ -40,9 +50,14 @@ impl PyTorchStore {
         Ok(())
     }
 
-    /// The full name that PyTorch gives to a key of its default group's CUDA backend.
-    pub fn backend_key(name: &str) -> String {
-        format!("default_pg/0//cuda//{name}")
+    /// The full names that PyTorch may give to a key of its default group's CUDA backend.
+    pub fn backend_keys(name: &str) -> Result<Vec<String>> {
+        let mut keys = vec![format!("default_pg/0//cuda//{name}")];
+        // Under torchrun, PyTorch 2.4 and 2.5 put a prefix before every key.
+        if let Some(restarts) = read_var("TORCHELASTIC_RESTART_COUNT")? {
+            keys.push(format!("/worker/attempt_{restarts}/{}", keys[0]));
+        }
+        Ok(keys)
     }
 
     /// Runs `connect`, unless `rank` has connected before. The store would then still hold the unique
@@ -55,7 +70,10 @@ impl PyTorchStore {
                  start the whole job again, with a new store"
             )));
         }
-        connect()?;
+        connect().map_err(|error| match error.kind() {
+            ErrorKind::Timeout => error.context(Self::ADVICE_ON_WAITING),
+            _ => error,
+        })?;
         self.0.set(&key, b"1")
     }
 }

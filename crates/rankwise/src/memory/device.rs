@@ -9,6 +9,7 @@ use cudarc::driver::CudaStream;
 use rankwise_backend::{CommBackend, DeviceId, DeviceRuntime, RawBuffer, Result, Stream};
 #[cfg(feature = "cuda")]
 use rankwise_cuda::Cuda;
+use rankwise_store::Env;
 
 /// The host, or an accelerator together with one of its streams. Cloning is cheap.
 #[derive(Clone)]
@@ -47,6 +48,16 @@ impl Device {
     /// stream. For programs that run on any backend.
     pub fn for_backend(backend: &impl CommBackend, ordinal: usize) -> Result<Self> {
         Ok(backend.device(ordinal)?.map_or(Self::host(), Self::new))
+    }
+
+    /// The device that this rank should use with `backend`: the host, a GPU as `cuda_for_rank` picks it,
+    /// or the vendor's device whose number is the [local rank](Env::local_rank).
+    pub fn for_rank(backend: &impl CommBackend) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if backend.info().device_kind == rankwise_cuda::KIND {
+            return Self::cuda_for_rank();
+        }
+        Self::for_backend(backend, Env::read()?.local_rank())
     }
 
     /// A vendor's device, with its default stream.
@@ -171,6 +182,16 @@ impl Device {
         let cuda = Cuda::open(ordinal)?;
         let stream = cuda.context().default_stream();
         Self::cuda_with_stream(cuda, stream)
+    }
+
+    /// The GPU that this rank should use, with its default stream.
+    ///
+    /// That is the GPU of its [local rank](Env::local_rank), modulo the number of GPUs that the process can
+    /// see. So it is also right if the launcher shows each rank only its own GPU, or gives no local rank.
+    /// If two ranks do end up on one GPU, `nccl` refuses to build their group.
+    #[doc(alias = "set_device", alias = "LOCAL_RANK")]
+    pub fn cuda_for_rank() -> Result<Self> {
+        Self::cuda(Env::read()?.local_rank() % Cuda::count()?.max(1))
     }
 
     /// The GPU of `stream`, with that stream.

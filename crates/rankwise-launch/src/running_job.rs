@@ -1,0 +1,240 @@
+//! Waits for the ranks to exit, passes signals on, and ends the job after a failure, a signal or its time
+//! limit.
+//!
+//! Ending has two steps. The ranks first get SIGTERM, or the signal that the launcher received. Those that
+//! are left get SIGKILL after the grace period, or at once after a second Ctrl-C.
+
+use std::time::{Duration, Instant};
+
+use rankwise_store::__private::{blamed, exit_key};
+use rankwise_store::{Store, TcpStore};
+use rankwise_util::Stopwatch;
+use rustix::process::{Signal, kill_current_process_group};
+
+use crate::events::{Event, Events};
+use crate::outcome::{Outcome, RankFailure, StopReason, exit_code_of};
+use crate::output::OutputRelays;
+use crate::processes::RankProcesses;
+use crate::signals::{ReceivedSignal, stop_this_process};
+use crate::terminal::Terminal;
+use crate::timeouts::{
+    CLOCK_INTERVAL, FAILURE_REPORT_TIMEOUT, LAST_OUTPUT_POLL_INTERVAL, LAST_OUTPUT_TIMEOUT,
+    MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY,
+};
+
+/// When and how a job is ended.
+#[derive(Clone, Copy, Debug)]
+pub struct EndRules {
+    pub keep_going: bool,
+    pub time_limit: Option<Duration>,
+    pub grace: Duration,
+}
+
+pub struct RunningJob {
+    store: TcpStore,
+    processes: RankProcesses,
+    relays: OutputRelays,
+    terminal: Terminal,
+    rules: EndRules,
+    running_ranks: usize,
+    /// For how long the job has run. Time in which it was stopped does not count.
+    clock: Stopwatch,
+    /// When the ranks were told to end. From then on, an exit does not count as a failure.
+    ending_since: Option<Instant>,
+    /// On `clock`, when the ranks get their next signal: SIGTERM at first, and then SIGKILL.
+    deadline: Option<Duration>,
+    outcome: Outcome,
+}
+
+impl RunningJob {
+    pub fn new(
+        store: TcpStore,
+        processes: RankProcesses,
+        relays: OutputRelays,
+        rules: EndRules,
+    ) -> Self {
+        Self {
+            store,
+            terminal: Terminal::new(processes.group()),
+            running_ranks: processes.len(),
+            processes,
+            relays,
+            rules,
+            clock: Stopwatch::new(MAX_CLOCK_GAP),
+            ending_since: None,
+            deadline: rules.time_limit,
+            outcome: Outcome::default(),
+        }
+    }
+
+    /// Blocks until all ranks have exited, and their output is written.
+    pub fn wait(mut self, events: &Events) -> Outcome {
+        while self.running_ranks > 0 {
+            if self.is_past_deadline() {
+                self.on_deadline();
+            }
+            self.handle(events.next(CLOCK_INTERVAL));
+        }
+        self.terminal.restore();
+        // The ranks' descendants may hold their output open.
+        self.processes.signal(Signal::KILL);
+        self.wait_for_output(events);
+        self.outcome
+    }
+
+    /// A reader may take any time, unless the user has asked for the job to end.
+    fn wait_for_output(&mut self, events: &Events) {
+        self.relays.mark_job_ended();
+        let earliest_end = self.clock.read() + LAST_OUTPUT_TIMEOUT;
+        while !self.relays.are_finished() {
+            let is_interrupted = self.outcome.stop_reason == Some(StopReason::Interrupted);
+            if is_interrupted && self.clock.read() >= earliest_end {
+                self.outcome.lost_output = Some("nobody was reading it".into());
+                return;
+            }
+            self.handle(events.next(LAST_OUTPUT_POLL_INTERVAL));
+        }
+        self.outcome.lost_output = self.relays.first_loss();
+    }
+
+    fn handle(&mut self, event: Option<Event>) {
+        match event {
+            Some(Event::Exited(rank)) => self.on_exit(rank),
+            Some(Event::Signalled(received)) => self.on_signal(received),
+            None => {}
+        }
+    }
+
+    fn is_past_deadline(&mut self) -> bool {
+        let now = self.clock.read();
+        self.deadline.is_some_and(|deadline| now >= deadline)
+    }
+
+    fn set_deadline(&mut self, delay: Duration) {
+        self.deadline = self.clock.read().checked_add(delay);
+    }
+
+    fn on_exit(&mut self, rank: usize) {
+        self.running_ranks -= 1;
+        let exit = self.processes.reap(rank);
+        let status = match &exit {
+            Ok(status) => status.to_string(),
+            Err(cause) => cause.to_string(),
+        };
+        // Ranks that are still waiting for this one to join read this key, and without it time out. Once
+        // the group has formed, their monitors find an exit by themselves.
+        let _ = self.store.set(&exit_key(rank), status.as_bytes());
+
+        let exit_code = exit.map_or(1, exit_code_of);
+        if self.outcome.first_exit_code == 0 {
+            self.outcome.first_exit_code = exit_code;
+        }
+        if self.ending_since.is_some() {
+            self.outcome.stopped.push(rank);
+            return;
+        }
+        if exit_code == 0 {
+            return;
+        }
+        if self.outcome.failures.is_empty() {
+            self.outcome.blamed = blamed(&self.store);
+            if !self.rules.keep_going {
+                self.set_deadline(FAILURE_REPORT_TIMEOUT);
+            }
+        }
+        self.outcome.failures.push(RankFailure { rank, status });
+    }
+
+    fn on_deadline(&mut self) {
+        if self.ending_since.is_some() {
+            return self.kill_ranks();
+        }
+        // Unless a failure set this deadline, it is the job's time limit.
+        if self.rules.keep_going || self.outcome.failures.is_empty() {
+            self.outcome.stop_reason = Some(StopReason::OutOfTime);
+        }
+        self.processes.signal(Signal::TERM);
+        self.begin_grace_period();
+    }
+
+    fn on_signal(&mut self, ReceivedSignal { signal, sender }: ReceivedSignal) {
+        // The group's leader passes on what the ranks' process group has got already.
+        let is_from_ranks_group = sender == Some(self.processes.group());
+        match signal {
+            Signal::INT | Signal::TERM | Signal::HUP | Signal::QUIT => {
+                self.on_request_to_end(signal, is_from_ranks_group);
+            }
+            Signal::TSTP => self.suspend(signal, is_from_ranks_group),
+            Signal::TTIN | Signal::TTOU if is_from_ranks_group => {
+                self.on_ranks_need_terminal(signal)
+            }
+            Signal::TTIN | Signal::TTOU => self.on_own_group_needs_terminal(signal),
+            Signal::WINCH => {
+                // The ranks get it even if they have had it, since their own terminals change only now.
+                self.relays.copy_window_size();
+                self.processes.signal(signal);
+            }
+            _ => self.forward(signal, is_from_ranks_group),
+        }
+    }
+
+    fn forward(&mut self, signal: Signal, is_from_ranks_group: bool) {
+        if is_from_ranks_group {
+            self.processes.signal_outside_group(signal);
+        } else {
+            self.processes.signal(signal);
+        }
+    }
+
+    fn on_request_to_end(&mut self, signal: Signal, is_from_ranks_group: bool) {
+        self.outcome.stop_reason.get_or_insert(StopReason::Interrupted);
+        let Some(ending_since) = self.ending_since else {
+            self.forward(signal, is_from_ranks_group);
+            return self.begin_grace_period();
+        };
+        // A user who presses Ctrl-C again does not want to wait. Other signals often come twice at once:
+        // `timeout` signals its child and then its group, and both a terminal and a shell send SIGHUP.
+        if signal == Signal::INT || ending_since.elapsed() >= REPEATED_SIGNAL_DELAY {
+            self.kill_ranks();
+        }
+    }
+
+    fn begin_grace_period(&mut self) {
+        // A rank that is stopped would not act on its signal.
+        self.processes.signal(Signal::CONT);
+        self.ending_since = Some(Instant::now());
+        self.set_deadline(self.rules.grace);
+    }
+
+    fn kill_ranks(&mut self) {
+        self.processes.signal(Signal::KILL);
+        self.deadline = None;
+    }
+
+    /// Stops the ranks and the launcher, and continues the ranks when the launcher is continued.
+    fn suspend(&mut self, signal: Signal, is_from_ranks_group: bool) {
+        self.forward(Signal::TSTP, is_from_ranks_group);
+        stop_this_process(signal);
+        self.terminal.forget_loan();
+        self.processes.signal(Signal::CONT);
+    }
+
+    /// The terminal has stopped the ranks, because one of them has used it from the background.
+    fn on_ranks_need_terminal(&mut self, signal: Signal) {
+        if self.terminal.lend() {
+            self.processes.signal(Signal::CONT);
+        } else {
+            // The whole job is in the background, so it stops until the user brings it forward.
+            let _ = kill_current_process_group(signal);
+        }
+    }
+
+    /// The launcher, or another program in its pipeline, has used the terminal from the background.
+    fn on_own_group_needs_terminal(&mut self, signal: Signal) {
+        if self.terminal.take_back() {
+            let _ = kill_current_process_group(Signal::CONT);
+        } else if !self.terminal.is_launcher_in_foreground() {
+            self.suspend(signal, false);
+        }
+    }
+}

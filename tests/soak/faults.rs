@@ -83,13 +83,12 @@ impl Injector {
         if is_still_due {
             self.inject(group)?;
         }
-        // Another thread may be about to inject it, and this one must not finish the job meanwhile.
-        wait_until(|| match self.fault {
-            Fault::None => true,
-            Fault::Abort => group.check().is_err(),
-            _ => false,
-        });
-        result
+        if self.fault == Fault::None {
+            return result;
+        }
+        // Another thread may be about to inject it, and this one must not go on meanwhile.
+        wait_until(|| self.fault == Fault::Abort && group.check().is_err());
+        group.check().and(result)
     }
 
     fn inject(&self, group: &ProcessGroup) -> Result<()> {

@@ -91,7 +91,7 @@ fn read(file: &Path) -> Result<Vec<u8>> {
 fn join(backend: AnyBackend) -> Result<ProcessGroup> {
     let env = Env::read()?;
     let device = match backend.info().device_kind.as_str() {
-        "cuda" => Device::cuda_for_rank()?,
+        "cuda" => Device::cuda(Device::for_rank(&backend)?.id().ordinal())?,
         _ => Device::host(),
     };
     Ok(ProcessGroup::builder(device).env(env).build_with(backend)?)

@@ -57,6 +57,14 @@ fn a_batch_script_is_one_rank_and_its_srun_is_all() {
 
 #[test]
 #[ignore = "`just test-cluster` runs it"]
+fn the_launcher_runs_as_the_first_process_of_a_container_without_a_shell() {
+    let script = r#"unshare --pid --fork --mount-proc bash -ec \
+        'mount --bind /dev/null "$(readlink -f /bin/sh)"; exec "$BIN/rankwise" run -n 2 "$BIN/rankwise" bench barrier'"#;
+    run(script).succeeded();
+}
+
+#[test]
+#[ignore = "`just test-cluster` runs it"]
 fn ranks_of_one_user_can_be_in_separate_pid_namespaces() {
     let launcher = r#""$BIN/rankwise" run --ranks 2 -- unshare --pid --fork --mount-proc"#;
     assert_trained(&run(&format!("{launcher} {TRAIN}")).succeeded());

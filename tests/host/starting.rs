@@ -66,12 +66,23 @@ fn a_ranks_child_is_told_so_too_if_rank_zero_hosts_the_store() {
 
 #[test]
 fn children_of_all_ranks_make_a_job() {
+    assert_children_make_a_job(Ranks::processes(&[2]));
+}
+
+#[test]
+fn children_make_a_job_in_the_store_that_their_rank_zero_hosts() {
+    assert_children_make_a_job(Ranks::processes(&[2]).with_the_store_in_rank_zero());
+}
+
+fn assert_children_make_a_job(ranks: Ranks) {
     if is_child() {
         return assert_eq!(count_ranks(), 2);
     }
-    Ranks::processes(&[2]).run(|| {
+    ranks.run(|| {
         assert_eq!(count_ranks(), 2);
         assert_passes(&mut this_test_as_a_child());
+        announce("the child has ended");
+        await_news("the child has ended", 0..2);
     });
 }
 

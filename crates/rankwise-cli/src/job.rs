@@ -1,11 +1,16 @@
 //! What `bench` and `check` share: they start their own ranks, or are one rank of a job.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
-use rankwise::{AnyBackend, CommBackend, Device, Env, Result};
+use rankwise::{AnyBackend, CommBackend, Device, Env, Error, Result};
 use rankwise_launch::{Job, Outcome};
+use rankwise_util::thread::Task;
 
 use crate::output::print_error;
+
+/// How long the launcher waits for its last line to be written.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 #[group(id = "job")]
@@ -65,7 +70,11 @@ pub fn launch(job: Job) -> Result<Outcome> {
     rankwise::__private::start_logging()?;
     let outcome = job.forward_signals(true).run()?;
     if !outcome.is_success() {
-        print_error(&outcome);
+        // Signals no longer end this process, so it must not wait for ever for a stderr that nobody reads.
+        let report = outcome.to_string();
+        let printing = Task::spawn("report", move || print_error(report));
+        let _ =
+            printing.map_err(|cause| Error::system("start a thread", cause))?.wait(REPORT_TIMEOUT);
     }
     Ok(outcome)
 }

@@ -112,7 +112,9 @@ impl Job {
     }
 
     /// Forwards signals to the ranks, stops and continues them with this process, and lets rank 0 read a
-    /// terminal. SIGINT and SIGTERM then stop ending this process, even after the job is over.
+    /// terminal. SIGINT and SIGTERM then stop ending this process, even after the job is over. So
+    /// install any handler of your own before the first job, since other signals keep the action that they
+    /// had then.
     pub fn forward_signals(self, forward_signals: bool) -> Self {
         Self { forward_signals, ..self }
     }
@@ -140,8 +142,8 @@ impl Job {
         let server = TcpServer::bind_private()?;
         let store = TcpStore::connect(server.address(), STORE_TIMEOUT)?;
         let events = Events::new(self.forward_signals)?;
-        let mut relays = OutputRelays::new(&self.output)?;
-        let mut processes = RankProcesses::new()?;
+        let mut relays = OutputRelays::new(&self.output, self.ranks)?;
+        let mut processes = RankProcesses::new(self.forward_signals)?;
         for rank in 0..self.ranks {
             let mut command = self.command(rank, server.address().port());
             relays.connect(rank, &mut command)?;

@@ -32,10 +32,9 @@ pub fn run_as_ranks(ranks: usize, configure: impl FnOnce(Job) -> Job) -> Result<
     if std::env::var_os(PARENT_VARIABLE).is_some_and(|started_by| started_by == *parent) {
         return Ok(None);
     }
-    // Variables that do not describe a whole job do not matter, since the ranks get their own.
-    if let Ok(env) = Env::read()
-        && env.size() > 1
-    {
+    // A stray `MASTER_ADDR` does not matter, since the ranks get their own.
+    let env = if Env::has_rank_variable() { Some(Env::read()?) } else { None };
+    if let Some(env) = env.filter(|env| env.size() > 1) {
         if env.size() == ranks {
             return Ok(None);
         }

@@ -25,9 +25,10 @@ pub struct RankProcesses {
 }
 
 impl RankProcesses {
-    pub fn new() -> Result<Self> {
-        let group_leader =
-            GroupLeader::start().map_err(|cause| Error::system("start a process", cause))?;
+    /// With `pass_signals_on`, the launcher hears of the signals that a terminal sends to the ranks.
+    pub fn new(pass_signals_on: bool) -> Result<Self> {
+        let group_leader = GroupLeader::start(pass_signals_on)
+            .map_err(|cause| Error::system("start a process", cause))?;
         Ok(Self { group_leader, children: Vec::new() })
     }
 
@@ -81,9 +82,15 @@ impl RankProcesses {
         for child in &mut self.children {
             let pid = Pid::from_child(child);
             let is_running = matches!(child.try_wait(), Ok(None));
-            if is_running && process::getpgid(Some(pid)) != Ok(group) {
-                let _ = process::kill_process(pid, signal);
+            if !is_running {
+                continue;
             }
+            let _ = match process::getpgid(Some(pid)) {
+                Ok(own) if own == group => Ok(()),
+                // A wrapper such as `timeout` makes a group of its own, which has the real program too.
+                Ok(own) if own == pid => process::kill_process_group(pid, signal),
+                _ => process::kill_process(pid, signal),
+            };
         }
     }
 }

@@ -22,6 +22,9 @@ use crate::timeouts::{
     MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY,
 };
 
+/// The kernel ignores a stop if no shell could continue the process. SIGCONT may also just be late.
+const MAX_STOPS_WITHOUT_EFFECT: u32 = 10;
+
 /// When and how a job is ended.
 #[derive(Clone, Copy, Debug)]
 pub struct EndRules {
@@ -43,6 +46,8 @@ pub struct RunningJob {
     ending_since: Option<Instant>,
     /// On `clock`, when the ranks get their next signal: SIGTERM at first, and then SIGKILL.
     deadline: Option<Duration>,
+    /// How often the launcher has tried to stop for the terminal since it last got SIGCONT.
+    stops_without_effect: u32,
     outcome: Outcome,
 }
 
@@ -63,6 +68,7 @@ impl RunningJob {
             clock: Stopwatch::new(MAX_CLOCK_GAP),
             ending_since: None,
             deadline: rules.time_limit,
+            stops_without_effect: 0,
             outcome: Outcome::default(),
         }
     }
@@ -75,6 +81,10 @@ impl RunningJob {
             }
             self.handle(events.next(CLOCK_INTERVAL));
         }
+        // The ranks may have ended at a Ctrl-C that their group's leader is still passing on.
+        if self.terminal.is_lent() && self.ending_since.is_none() {
+            self.handle(events.next(CLOCK_INTERVAL));
+        }
         self.terminal.restore();
         // The ranks' descendants may hold their output open.
         self.processes.signal(Signal::KILL);
@@ -85,14 +95,15 @@ impl RunningJob {
     /// A reader may take any time, unless the user has asked for the job to end.
     fn wait_for_output(&mut self, events: &Events) {
         self.relays.mark_job_ended();
-        let earliest_end = self.clock.read() + LAST_OUTPUT_TIMEOUT;
+        let start = self.clock.read();
         while !self.relays.are_finished() {
+            let waited = self.clock.read() - start;
             let is_interrupted = self.outcome.stop_reason == Some(StopReason::Interrupted);
-            if is_interrupted && self.clock.read() >= earliest_end {
+            if is_interrupted && waited >= LAST_OUTPUT_TIMEOUT {
                 self.outcome.lost_output = Some("nobody was reading it".into());
                 return;
             }
-            self.handle(events.next(LAST_OUTPUT_POLL_INTERVAL));
+            self.handle(events.next(waited.clamp(LAST_OUTPUT_POLL_INTERVAL, CLOCK_INTERVAL)));
         }
         self.outcome.lost_output = self.relays.first_loss();
     }
@@ -174,6 +185,10 @@ impl RunningJob {
                 self.relays.copy_window_size();
                 self.processes.signal(signal);
             }
+            Signal::CONT => {
+                self.stops_without_effect = 0;
+                self.processes.signal(signal);
+            }
             _ => self.forward(signal, is_from_ranks_group),
         }
     }
@@ -234,7 +249,12 @@ impl RunningJob {
         if self.terminal.take_back() {
             let _ = kill_current_process_group(Signal::CONT);
         } else if !self.terminal.is_launcher_in_foreground() {
-            self.suspend(signal, false);
+            self.stops_without_effect += 1;
+            if self.stops_without_effect < MAX_STOPS_WITHOUT_EFFECT {
+                return self.suspend(signal, false);
+            }
+            // No shell is left to bring the job forward. The kernel hangs up on such a job too.
+            self.on_request_to_end(Signal::HUP, false);
         }
     }
 }

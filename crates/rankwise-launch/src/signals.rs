@@ -15,26 +15,29 @@ use rustix::process::{Pid, Signal};
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::iterator::{Handle, SignalsInfo};
 
+/// After a job, these no longer end the process.
 const ALWAYS_CAUGHT: [c_int; 2] = [SIGINT, SIGTERM];
 
+/// A shell ignores these in `$(...)`. The ranks would inherit that, and then get an error from the terminal
+/// in place of the signal at which the launcher lends it to them.
+const CAUGHT_EVEN_IF_IGNORED: [c_int; 2] = [SIGTTIN, SIGTTOU];
+
 /// One of these that is ignored, as SIGHUP is under `nohup`, stays ignored in the launcher and the ranks.
-const CAUGHT_UNLESS_IGNORED: [c_int; 12] = [
-    SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGURG, SIGWINCH, SIGTSTP, SIGTTIN,
-    SIGTTOU, SIGCONT,
-];
+const CAUGHT_UNLESS_IGNORED: [c_int; 10] =
+    [SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGURG, SIGWINCH, SIGTSTP, SIGCONT];
 
 /// A handler cannot be removed again. So between jobs, it takes the signal's default action.
 struct Listeners {
     count: usize,
-    are_none: Arc<AtomicBool>,
+    no_job_is_running: Arc<AtomicBool>,
 }
 
-/// It is `None` before the first job.
+/// The first job fills this.
 static LISTENERS: Mutex<Option<Listeners>> = Mutex::new(None);
 
 pub struct ReceivedSignal {
     pub signal: Signal,
-    /// It is `None` for the terminal.
+    /// The terminal sends its signals with no sender.
     pub sender: Option<Pid>,
 }
 
@@ -52,7 +55,9 @@ impl SignalListener {
         };
         let optional =
             CAUGHT_UNLESS_IGNORED.into_iter().filter(|&signal| handler_of(signal) != libc::SIG_IGN);
-        let mut signals = SignalsInfo::<WithRawSiginfo>::new(optional.chain(ALWAYS_CAUGHT))?;
+        let mut signals = SignalsInfo::<WithRawSiginfo>::new(
+            optional.chain(ALWAYS_CAUGHT).chain(CAUGHT_EVEN_IF_IGNORED),
+        )?;
         let handle = signals.handle();
         rankwise_util::thread::spawn("signal", move || {
             for info in signals.forever() {
@@ -80,18 +85,21 @@ impl Drop for SignalListener {
 
 impl Listeners {
     fn keep_default_actions() -> io::Result<Self> {
-        let are_none = Arc::new(AtomicBool::new(true));
-        for signal in CAUGHT_UNLESS_IGNORED {
+        let no_job_is_running = Arc::new(AtomicBool::new(true));
+        for signal in CAUGHT_UNLESS_IGNORED.into_iter().chain(CAUGHT_EVEN_IF_IGNORED) {
             if handler_of(signal) == libc::SIG_DFL {
-                signal_hook::flag::register_conditional_default(signal, Arc::clone(&are_none))?;
+                signal_hook::flag::register_conditional_default(
+                    signal,
+                    Arc::clone(&no_job_is_running),
+                )?;
             }
         }
-        Ok(Self { count: 0, are_none })
+        Ok(Self { count: 0, no_job_is_running })
     }
 
     fn set_count(&mut self, count: usize) {
         self.count = count;
-        self.are_none.store(count == 0, Ordering::SeqCst);
+        self.no_job_is_running.store(count == 0, Ordering::SeqCst);
     }
 }
 
@@ -116,6 +124,12 @@ pub fn stop_this_process(signal: Signal) {
         libc::raise(signal.as_raw());
         libc::sigaction(signal.as_raw(), handler.as_ptr(), ptr::null_mut());
     }
+}
+
+/// Returns `None` if the group's leader is outside this PID namespace, which rustix does not allow for.
+pub fn own_process_group() -> Option<Pid> {
+    // SAFETY: `getpgrp` has no arguments and cannot fail.
+    Pid::from_raw(unsafe { libc::getpgrp() })
 }
 
 pub fn all_signals() -> sigset_t {

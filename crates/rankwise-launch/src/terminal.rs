@@ -6,18 +6,18 @@
 
 use std::fs::File;
 
-use rustix::process::{Pid, getpgrp};
+use rustix::process::Pid;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp};
 
-use crate::signals::with_all_blocked;
+use crate::signals::{own_process_group, with_all_blocked};
 
 pub struct Terminal {
-    /// It is `None` if the launcher has no controlling terminal.
+    /// The launcher's controlling terminal, if it has one.
     file: Option<File>,
     ranks_group: Pid,
-    /// Whether the ranks have it. One of them may have lent it on, as a debugger does.
+    /// Whether the ranks have the terminal. One of them may have lent it on, as a debugger does.
     is_lent: bool,
-    /// The modes from before the ranks first had it.
+    /// The terminal's modes from before it was first lent.
     modes: Option<Termios>,
 }
 
@@ -31,7 +31,7 @@ impl Terminal {
     }
 
     pub fn is_launcher_in_foreground(&self) -> bool {
-        self.foreground_group() == Some(getpgrp())
+        own_process_group().is_some_and(|own| self.foreground_group() == Some(own))
     }
 
     pub fn is_lent(&self) -> bool {
@@ -51,11 +51,11 @@ impl Terminal {
         self.is_lent
     }
 
-    /// Returns false if it was not lent.
+    /// Returns false if the terminal was not lent.
     pub fn take_back(&mut self) -> bool {
         let was_lent = self.is_lent();
         self.is_lent = false;
-        was_lent && self.set_foreground(getpgrp())
+        was_lent && own_process_group().is_some_and(|own| self.set_foreground(own))
     }
 
     /// Call this when the launcher has been stopped, since the shell has taken the terminal then.

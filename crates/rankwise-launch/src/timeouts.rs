@@ -31,7 +31,7 @@ pub const OPEN_LINE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a thread that relays output from a silent pipe checks whether the job has ended.
 pub const OUTPUT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How often the launcher checks whether the last output is written.
+/// How often the launcher checks whether the last output is written, at first.
 pub const LAST_OUTPUT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// How long an interrupted job waits for its last output to be read.

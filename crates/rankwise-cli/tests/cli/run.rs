@@ -201,3 +201,9 @@ fn ranks_look_for_plugins_beside_the_launcher_too() {
     let own = std::fs::canonicalize(crate::PROGRAM).unwrap();
     assert_eq!(output.stdout.trim(), own.parent().unwrap().to_str().unwrap());
 }
+
+#[test]
+fn signals_reach_a_program_whose_wrapper_has_a_process_group_of_its_own() {
+    let script = r#"exec setsid sh -c 'trap "" TERM; sleep 1000 & echo $$ $!; wait'"#;
+    assert_eq!(signal_the_launcher_with(&["--grace", "0"], script, Signal::TERM).0, Some(1));
+}

@@ -129,3 +129,23 @@ fn a_stream_that_nobody_reads_holds_up_neither_the_other_nor_an_interruption() {
     );
     assert_eq!(job.0.wait().unwrap().code(), Some(1));
 }
+
+#[test]
+fn an_interrupted_launcher_ends_though_nobody_reads_its_stderr() {
+    let (output, writer) = std::io::pipe().unwrap();
+    let mut command = launcher("-n 1", "echo started; exec seq 1000000");
+    let mut job =
+        Launcher(command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap());
+    assert_reads(&output, "started\n");
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    kill_process(Pid::from_child(&job.0), Signal::TERM).unwrap();
+    assert_eq!(within_deadline(move || job.0.wait()).unwrap().code(), Some(1));
+}
+
+#[test]
+fn a_line_that_a_full_buffer_has_cut_off_stays_whole() {
+    // Rank 0 writes as stdio does on a pipe: a block that ends within a line, and the rest much later.
+    let script = r"if [ $RANK = 0 ]; then printf '%04090d\nfirst' 0; sleep 3; echo ' half'
+        else sleep 0.3; echo other; fi";
+    assert_eq!(sorted(&shell("--ranks 2", script).stdout)[1..], ["first half", "other"]);
+}

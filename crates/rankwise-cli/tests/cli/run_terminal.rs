@@ -193,3 +193,18 @@ fn a_rank_that_is_killed_does_not_leave_the_terminal_raw() {
     session.types("\"$RANKWISE\" run -n 1 sh rank\n").expect_status(1);
     session.types("stty -a\n").expect(" icanon ");
 }
+
+#[test]
+fn rank_zero_reads_the_terminal_in_a_command_substitution() {
+    let mut session = Session::new("echo asking >&2; read line; echo got $line");
+    session
+        .types("answer=$(\"$RANKWISE\" run -n 1 sh rank); echo \"[$answer]\"\n")
+        .expect("asking");
+    session.types("it\n").expect("[got it]");
+}
+
+#[test]
+fn a_job_that_reads_the_terminal_with_no_shell_to_continue_it_is_ended() {
+    let mut session = Session::new("sleep 0.3; read line < /dev/tty");
+    session.types("(\"$RANKWISE\" run -n 1 sh rank &)\n").expect("the job was interrupted");
+}

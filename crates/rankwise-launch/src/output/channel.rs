@@ -1,6 +1,6 @@
 //! What a rank writes its output to: a pipe, or a pseudo-terminal if the launcher writes to a terminal.
 //!
-//! Programs look at that. C and Python hold back whole blocks on a pipe, and progress bars stay hidden.
+//! Programs check `isatty`: C and Python hold back whole blocks on a pipe, and progress bars stay hidden.
 
 use std::fs::File;
 use std::io::{self, IsTerminal};

@@ -12,7 +12,7 @@ use super::file::{OutputFile, ReaderGone};
 use crate::timeouts::OPEN_LINE_TIMEOUT;
 
 pub struct Destination {
-    output: OutputFile,
+    pub output: OutputFile,
     /// Whether each line gets its rank in front.
     has_tags: bool,
     /// It is locked for the whole of a write.

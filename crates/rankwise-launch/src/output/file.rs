@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::IntoRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 
@@ -33,7 +34,19 @@ impl OutputFile {
 
     /// Notes any failure. Only a closed pipe is returned too, since a disk that is full may not stay so.
     pub fn write(&self, bytes: &[u8]) -> Result<(), ReaderGone> {
-        let Err(cause) = self.write_all(bytes) else { return Ok(()) };
+        self.write_all(bytes).or_else(|cause| self.note_loss(&cause))
+    }
+
+    /// NFS may report a full disk only when a descriptor is closed, so this closes a copy.
+    pub fn flush(&self) {
+        let Ok(copy) = self.file.try_clone() else { return };
+        // SAFETY: `into_raw_fd` has given up the descriptor, so nothing else uses or closes it.
+        if unsafe { libc::close(copy.into_raw_fd()) } != 0 {
+            let _ = self.note_loss(&io::Error::last_os_error());
+        }
+    }
+
+    fn note_loss(&self, cause: &io::Error) -> Result<(), ReaderGone> {
         let loss = format!("cannot write {}: {cause}", self.name);
         let is_first = self.first_loss.set(loss.clone()).is_ok();
         if cause.kind() == ErrorKind::BrokenPipe {

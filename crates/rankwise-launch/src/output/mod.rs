@@ -9,7 +9,7 @@ mod file;
 mod relay;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -32,6 +32,7 @@ pub struct OutputOptions {
 
 pub struct OutputRelays {
     options: OutputOptions,
+    ranks: usize,
     stdout: Arc<Destination>,
     /// It is `None` if it is the same file as stdout.
     stderr: Option<Arc<Destination>>,
@@ -48,7 +49,7 @@ struct RelayedChannel {
 }
 
 impl OutputRelays {
-    pub fn new(options: &OutputOptions) -> Result<Self> {
+    pub fn new(options: &OutputOptions, ranks: usize) -> Result<Self> {
         let first_loss = Arc::<FirstLoss>::default();
         let open = |name: &str, descriptor: &dyn AsFd| {
             // Rust's own handles would buffer, and would take a file that cannot be written for success.
@@ -62,6 +63,7 @@ impl OutputRelays {
         let destination = |file| Arc::new(Destination::new(file, options.tag));
         Ok(Self {
             options: options.clone(),
+            ranks,
             stdout: destination(stdout),
             stderr: stderr.map(destination),
             first_loss,
@@ -122,7 +124,9 @@ impl OutputRelays {
             destination: Arc::clone(&destination),
         });
         let has_job_ended = Arc::clone(&self.has_job_ended);
-        let relay = Relay { rank, reader, destination, log, has_job_ended };
+        // On a terminal, stdio writes whole lines.
+        let holds_cut_lines = self.ranks > 1 && !reader.is_terminal();
+        let relay = Relay { rank, reader, destination, holds_cut_lines, log, has_job_ended };
         rankwise_util::thread::spawn("output", move || relay.run())?;
         Ok(writer)
     }

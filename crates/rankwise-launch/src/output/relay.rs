@@ -13,6 +13,8 @@ use super::file::{OutputFile, ReaderGone};
 use crate::timeouts::{OUTPUT_POLL_INTERVAL, PARTIAL_LINE_DELAY};
 
 const READ_BYTES: usize = 64 << 10;
+/// A read of this size is taken for a full buffer of stdio, which ends anywhere in a line.
+const BLOCK_BYTES: usize = 4096;
 /// The start of a longer line is passed on at once, to bound memory.
 const MAX_HELD_BYTES: usize = 16 << 20;
 /// A daemon that a rank started may hold the channel open and write for ever, so reading stops soon after
@@ -23,6 +25,9 @@ pub struct Relay {
     pub rank: usize,
     pub reader: Arc<File>,
     pub destination: Arc<Destination>,
+    /// Whether a line that a full buffer has cut off waits for its end. Other ranks' lines could
+    /// otherwise break it, since the next buffer may take minutes to fill.
+    pub holds_cut_lines: bool,
     pub log: Option<Arc<OutputFile>>,
     pub has_job_ended: Arc<AtomicBool>,
 }
@@ -32,6 +37,7 @@ pub struct Relay {
 struct PartialLine {
     /// The part that has not been passed on.
     held: Vec<u8>,
+    /// It is `None` while nothing is held, or only the end of a full buffer.
     held_since: Option<Instant>,
     /// When its first part was passed on. Later parts are not held.
     shown_since: Option<Instant>,
@@ -42,12 +48,17 @@ impl Relay {
         // If nobody reads the launcher's output, the channel is closed here. The rank then sees a broken
         // pipe, as it would without a launcher.
         let _ = self.copy();
+        self.destination.output.flush();
+        if let Some(log) = &self.log {
+            log.flush();
+        }
     }
 
     fn copy(&self) -> Result<(), ReaderGone> {
         let mut chunk = vec![0; READ_BYTES];
         let mut line = PartialLine::default();
         let mut bytes_after_job_end = 0;
+        let mut last_block: Option<Instant> = None;
         while bytes_after_job_end < MAX_BYTES_AFTER_JOB_END {
             // The flag is read before the poll, so an empty channel then means that nothing more will come.
             let has_job_ended = self.has_job_ended.load(Ordering::Acquire);
@@ -65,7 +76,14 @@ impl Relay {
                 if has_job_ended {
                     bytes_after_job_end += len;
                 }
+                if self.holds_cut_lines && len >= BLOCK_BYTES {
+                    last_block = Some(Instant::now());
+                }
                 self.take(&chunk[..len], &mut line)?;
+                // A large write may come in several reads, of which the last is small.
+                if last_block.is_some_and(|time| time.elapsed() < PARTIAL_LINE_DELAY) {
+                    line.held_since = None;
+                }
             } else if has_job_ended {
                 break;
             }
@@ -100,7 +118,8 @@ impl Relay {
 
     /// Passes on what is held of a partial line.
     fn show(&self, line: &mut PartialLine) -> Result<(), ReaderGone> {
-        if line.held_since.take().is_some() {
+        line.held_since = None;
+        if !line.held.is_empty() {
             self.pass_on(&std::mem::take(&mut line.held), line.shown_since)?;
             line.shown_since.get_or_insert_with(Instant::now);
         }

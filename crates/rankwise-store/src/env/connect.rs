@@ -8,7 +8,7 @@ use rankwise_backend::Result;
 
 use super::launch_info::LaunchInfo;
 use super::location::{HostedBy, StoreLocation};
-use super::{attempt, hosting, port_discovery};
+use super::{attempt, hosting, parent_rank, port_discovery};
 use crate::memory::MemoryStore;
 use crate::prefix::PrefixStore;
 use crate::store::Store;
@@ -43,7 +43,8 @@ fn connect(location: &StoreLocation, info: &LaunchInfo, timeout: Duration) -> Re
         }
         StoreLocation::Address { host, port, .. } => {
             let mut context = format!("MASTER_ADDR={host} MASTER_PORT={port}");
-            if info.hosts_store() {
+            // A child of rank 0 uses the store that its parent hosts.
+            if info.hosts_store() && parent_rank::find(info).is_none() {
                 hosting::ensure_server(host, *port).map_err(|error| error.context(&context))?;
                 context += ", which must lead to this machine, where rank 0 hosts the store";
             }

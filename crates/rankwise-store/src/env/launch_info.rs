@@ -38,11 +38,19 @@ pub(super) struct LaunchInfo {
 impl LaunchInfo {
     /// Reads the variables of the innermost launcher.
     pub fn read(var: VarLookup<'_>, read_ancestors: &dyn Fn() -> Vec<Ancestor>) -> Result<Self> {
+        let other = OtherLauncher::detect(var);
         if let Some(launcher) = Launcher::detect(var, read_ancestors) {
             let chosen_by = launcher.spec().detect_var;
-            return Reader { var, read_ancestors, launcher, chosen_by }.read();
+            let info = Reader { var, read_ancestors, launcher, chosen_by }.read()?;
+            // A step of one task may be a shell, as from `srun --pty`, in which another launcher runs.
+            let has_inner_job = info.size == 1
+                && launcher != Launcher::Generic
+                && other.is_some_and(|other| other.shows_several_ranks(var));
+            if !has_inner_job {
+                return Ok(info);
+            }
         }
-        if let Some(other) = OtherLauncher::detect(var) {
+        if let Some(other) = other {
             let chosen_by = other.rank_var;
             let reader = Reader { var, read_ancestors, launcher: Launcher::Generic, chosen_by };
             return reader.read_other(other);

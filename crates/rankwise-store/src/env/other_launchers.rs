@@ -1,6 +1,6 @@
 //! Launchers and schedulers that give a process its rank, and no place to meet the others.
 //!
-//! They count only if no launcher in [`launcher`](super::launcher) has started the process. It then needs
+//! They count only if no launcher in [`launcher`](super::launcher) has started several ranks. The process then needs
 //! `MASTER_ADDR` and `MASTER_PORT` too. Without this list, it would run as a job of one rank and succeed.
 
 use super::variables::{VarLookup, is_set};
@@ -25,13 +25,19 @@ impl OtherLauncher {
         Self { local_rank_var, ..self }
     }
 
-    const fn or_alone(self) -> Self {
+    const fn or_batch_script(self) -> Self {
         Self { may_be_alone: true, ..self }
     }
 
     /// The first in the list whose variables are set.
     pub fn detect(var: VarLookup<'_>) -> Option<&'static Self> {
         ALL.iter().find(|launcher| launcher.has_started_this_process(var))
+    }
+
+    /// Whether its own size variable is above 1.
+    pub fn shows_several_ranks(&self, var: VarLookup<'_>) -> bool {
+        let size = var(self.size_var).ok().flatten().and_then(|size| size.parse::<usize>().ok());
+        size.is_some_and(|size| size > 1)
     }
 
     fn has_started_this_process(&self, var: VarLookup<'_>) -> bool {
@@ -44,7 +50,7 @@ impl OtherLauncher {
     }
 }
 
-/// Those that start processes come before those that start machines, since the former may run in the latter.
+/// Process launchers come before node schedulers, since the former may run under the latter.
 static ALL: [OtherLauncher; 14] = [
     OtherLauncher::new("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")
         .with_local_rank("MV2_COMM_WORLD_LOCAL_RANK"),
@@ -54,12 +60,12 @@ static ALL: [OtherLauncher; 14] = [
         .with_local_rank("HOROVOD_LOCAL_RANK"),
     OtherLauncher::new("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE")
         .with_local_rank("FLUX_TASK_LOCAL_ID")
-        .or_alone(),
+        .or_batch_script(),
     OtherLauncher::new("a PMI launcher", "PMI_RANK", "PMI_SIZE").with_local_rank("PMI_LOCAL_RANK"),
     OtherLauncher::new("PALS", "PALS_RANKID", "WORLD_SIZE").with_local_rank("PALS_LOCAL_RANKID"),
     OtherLauncher::new("aprun", "ALPS_APP_PE", "WORLD_SIZE"),
-    OtherLauncher::new("a PMIx launcher", "PMIX_RANK", "WORLD_SIZE").or_alone(),
-    OtherLauncher::new("pbsdsh", "PBS_VNODENUM", "WORLD_SIZE").or_alone(),
+    OtherLauncher::new("a PMIx launcher", "PMIX_RANK", "WORLD_SIZE").or_batch_script(),
+    OtherLauncher::new("pbsdsh", "PBS_VNODENUM", "WORLD_SIZE").or_batch_script(),
     OtherLauncher::new("a Kubeflow TrainJob", "PET_NODE_RANK", "PET_NNODES"),
     OtherLauncher::new("a LeaderWorkerSet", "LWS_WORKER_INDEX", "LWS_GROUP_SIZE"),
     OtherLauncher::new("a Kubernetes indexed job", "JOB_COMPLETION_INDEX", "WORLD_SIZE"),

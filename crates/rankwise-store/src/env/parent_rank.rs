@@ -13,15 +13,23 @@ use super::launch_info::LaunchInfo;
 
 /// Marks this process as that rank until it exits. Returns the id of an ancestor with the same mark.
 pub(super) fn claim_rank(info: &LaunchInfo) -> Option<u32> {
-    let store = info.store.as_ref()?;
-    let rank_of_job = stable_hash(&format!("{} of {} at {store:?}", info.rank, info.size));
-    let address =
-        |id: u32| SocketAddr::from_abstract_name(format!("rankwise-{rank_of_job:016x}-{id}"));
-    // This fails if the process has joined before, and then has its mark already.
-    if let Ok(mark) = address(std::process::id()).and_then(|own| UnixDatagram::bind_addr(&own)) {
+    // Binding fails if the process has joined before, and then has its mark already.
+    if let Ok(mark) = UnixDatagram::bind_addr(&mark_of(info, std::process::id())?) {
         std::mem::forget(mark);
     }
+    find(info)
+}
+
+/// The id of an ancestor that has claimed this rank.
+pub(super) fn find(info: &LaunchInfo) -> Option<u32> {
     let probe = UnixDatagram::unbound().ok()?;
-    let has_mark = |&id: &u32| address(id).and_then(|mark| probe.connect_addr(&mark)).is_ok();
+    let has_mark =
+        |&id: &u32| mark_of(info, id).is_some_and(|mark| probe.connect_addr(&mark).is_ok());
     ancestor_ids().into_iter().find(has_mark)
+}
+
+/// A job of one rank needs no mark.
+fn mark_of(info: &LaunchInfo, process: u32) -> Option<SocketAddr> {
+    let rank = format!("{} of {} at {:?}", info.rank, info.size, info.store.as_ref()?);
+    SocketAddr::from_abstract_name(format!("rankwise-{:016x}-{process}", stable_hash(&rank))).ok()
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use rankwise_backend::Result;
 
 use super::launch_info::LaunchInfo;
+use super::launcher::Launcher;
+use super::other_launchers::OtherLauncher;
 use super::variables::read_var;
 use super::{ancestry, connect, parent_rank};
 use crate::store::Store;
@@ -53,6 +55,13 @@ impl Env {
     /// The returned store hides the keys of other jobs, and those from before a torchrun restart.
     pub fn store(&self, timeout: Duration) -> Result<Arc<dyn Store>> {
         connect::job_store(&self.0, timeout)
+    }
+
+    /// Whether any launcher's variable gives this process a rank.
+    #[doc(hidden)]
+    pub fn has_rank_variable() -> bool {
+        Launcher::detect(&read_var, &Vec::new).is_some()
+            || OtherLauncher::detect(&read_var).is_some()
     }
 
     /// Marks this process as the rank. If an ancestor is that rank already, returns its process id.

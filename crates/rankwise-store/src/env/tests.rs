@@ -71,6 +71,10 @@ fn other_launchers_join_with_an_address_and_say_what_to_set_without_one() {
         assert_eq!((env.rank, env.size, env.local_rank), (3, 4, local_rank), "{settings}");
     }
     assert!(parse("JOB_COMPLETION_INDEX=0").is_err());
+    assert!(
+        parse(&format!("{SLURM} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_RANK=1 PMI_SIZE=2"))
+            .is_err()
+    );
 }
 
 #[test]

@@ -135,6 +135,11 @@ impl Service {
                 }
                 self.update(key, |table| table.append(key, value));
             }
+            // Our client reads a key like this. It changes nothing, and rechecking the key's waiters for
+            // each of their reads would take quadratic time.
+            Request::CompareSet { key, expected, desired } if is_read(expected, desired) => {
+                reply.blob(self.table.get(key).unwrap_or(expected));
+            }
             Request::CompareSet { key, expected, desired } => {
                 let value = self.update(key, |table| table.compare_set(key, expected, desired));
                 reply.blob(&value);
@@ -176,12 +181,7 @@ impl Service {
     fn max_growth(&self, request: &Request<'_>) -> usize {
         let table = &self.table;
         match request {
-            // That is how our client reads a key, which must work when the store is full.
-            Request::CompareSet { expected, desired, .. }
-                if expected == desired && !desired.is_empty() =>
-            {
-                0
-            }
+            Request::CompareSet { expected, desired, .. } if is_read(expected, desired) => 0,
             Request::Set { key, value } | Request::CompareSet { key, desired: value, .. } => {
                 table.growth(key, value.len())
             }
@@ -301,4 +301,9 @@ impl Service {
             self.waits.insert(client, wait);
         }
     }
+}
+
+/// Whether a `CompareSet` with these values cannot change anything.
+fn is_read(expected: &[u8], desired: &[u8]) -> bool {
+    expected == desired && !desired.is_empty()
 }

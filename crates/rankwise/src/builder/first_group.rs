@@ -91,6 +91,8 @@ impl FirstGroup {
         if self.joins_pytorch
             && let RankSource::Env(env) = &mut self.rank_source
         {
+            // No such rank has a child that may join, but a child that tries is then told why.
+            env.claim_rank();
             *env = env.for_pytorch()?;
         }
         self.rank_source.check_range()?;
@@ -200,9 +202,9 @@ impl FirstGroup {
         };
         // If every rank has started such a child, the children make a job. The name keeps it apart from a
         // group that the ranks themselves are building.
-        let timeout = settings.timeout.min(CHILD_JOIN_TIMEOUT);
+        let timeout = self.overrides.timeout.unwrap_or(settings.timeout.min(CHILD_JOIN_TIMEOUT));
         let children = join(&format!("{} of children", self.name), timeout)
-            .map_err(|error| explain_inherited_rank(env, parent, error))?;
+            .map_err(|error| explain_inherited_rank(env, parent, timeout, error))?;
         // The first connection has the short timeout for every reply.
         Ok(JobInfo { store: self.open_store(settings.timeout)?, ..children })
     }
@@ -285,13 +287,13 @@ fn add_loopback_advice(env: &Env, error: Error) -> Error {
 }
 
 /// The other ranks have done nothing wrong if they have no child to match this process.
-fn explain_inherited_rank(env: &Env, parent: u32, error: Error) -> Error {
+fn explain_inherited_rank(env: &Env, parent: u32, timeout: Duration, error: Error) -> Error {
     if !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Store | ErrorKind::PeerLost) {
         return error;
     }
     invalid_config(format!(
         "this process has inherited its variables from process {parent}, which is rank {} of {} itself, \
-         and the other ranks have not started such a child within {CHILD_JOIN_TIMEOUT:?}; start it with \
+         and the other ranks have not started such a child within {timeout:?}; start it with \
          RANK=0 WORLD_SIZE=1 to run it alone, or under `rankwise run` for a job of its own",
         env.rank(),
         env.size()

@@ -139,7 +139,7 @@ impl Builder {
 
     /// Makes this rank a member of the group that the job's other ranks make with PyTorch's
     /// `init_process_group("nccl")`. Building waits until they make its communicator, which is at
-    /// their first collective unless they pass `device_id`.
+    /// their first collective. They must not pass `device_id`.
     ///
     /// Python ranks publish neither heartbeats nor calls. So a failure is a timeout or NCCL's own
     /// error, and names no rank; and no group or link can be derived from this one.

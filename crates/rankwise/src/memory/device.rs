@@ -50,12 +50,12 @@ impl Device {
         Ok(backend.device(ordinal)?.map_or(Self::host(), Self::new))
     }
 
-    /// The device that this rank should use with `backend`: the host, a GPU as `cuda_for_rank` picks it,
-    /// or the vendor's device whose number is the [local rank](Env::local_rank).
+    /// Like [`for_backend`](Self::for_backend), for this rank: a GPU's number is that of `cuda_for_rank`, and
+    /// any other device's is the [local rank](Env::local_rank).
     pub fn for_rank(backend: &impl CommBackend) -> Result<Self> {
         #[cfg(feature = "cuda")]
         if backend.info().device_kind == rankwise_cuda::KIND {
-            return Self::cuda_for_rank();
+            return Self::for_backend(backend, Self::gpu_of_rank()?);
         }
         Self::for_backend(backend, Env::read()?.local_rank())
     }
@@ -191,7 +191,11 @@ impl Device {
     /// If two ranks do end up on one GPU, `nccl` refuses to build their group.
     #[doc(alias = "set_device", alias = "LOCAL_RANK")]
     pub fn cuda_for_rank() -> Result<Self> {
-        Self::cuda(Env::read()?.local_rank() % Cuda::count()?.max(1))
+        Self::cuda(Self::gpu_of_rank()?)
+    }
+
+    fn gpu_of_rank() -> Result<usize> {
+        Ok(Env::read()?.local_rank() % Cuda::count()?.max(1))
     }
 
     /// The GPU of `stream`, with that stream.

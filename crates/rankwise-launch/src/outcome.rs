@@ -43,6 +43,7 @@ pub(crate) struct RankFailure {
     pub rank: usize,
     /// The exit status as text, such as `exit status: 7`.
     pub status: String,
+    pub exit_code: u8,
 }
 
 impl Outcome {
@@ -90,6 +91,13 @@ impl fmt::Display for Outcome {
 }
 
 impl Outcome {
+    /// A terminal signals the ranks itself, so they may end before the launcher has heard of that signal.
+    pub(crate) fn excuse_ranks_ended_by(&mut self, signal: i32) {
+        let ended =
+            self.failures.extract_if(.., |failure| i32::from(failure.exit_code) == 128 + signal);
+        self.stopped.extend(ended.map(|failure| failure.rank));
+    }
+
     fn describe_failures(&self, first: &RankFailure) -> String {
         let mut text = format!("rank {} failed first ({})", first.rank, first.status);
         let mut others: Vec<_> = self.failed_ranks().skip(1).collect();

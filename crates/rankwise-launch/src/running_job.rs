@@ -4,11 +4,12 @@
 //! Ending has two steps. The ranks first get SIGTERM, or the signal that the launcher received. Those that
 //! are left get SIGKILL after the grace period, or at once after a second Ctrl-C.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use rankwise_store::__private::{blamed, exit_key};
 use rankwise_store::{Store, TcpStore};
-use rankwise_util::Stopwatch;
+use rankwise_util::{Stopwatch, log_thread};
 use rustix::process::{Signal, kill_current_process_group};
 
 use crate::events::{Event, Events};
@@ -19,7 +20,7 @@ use crate::signals::{ReceivedSignal, stop_this_process};
 use crate::terminal::Terminal;
 use crate::timeouts::{
     CLOCK_INTERVAL, FAILURE_REPORT_TIMEOUT, LAST_OUTPUT_POLL_INTERVAL, LAST_OUTPUT_TIMEOUT,
-    MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY,
+    MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY, WAITING_NOTICE_DELAY,
 };
 
 /// The kernel ignores a stop if no shell could continue the process. SIGCONT may also just be late.
@@ -46,6 +47,8 @@ pub struct RunningJob {
     ending_since: Option<Instant>,
     /// On `clock`, when the ranks get their next signal: SIGTERM at first, and then SIGKILL.
     deadline: Option<Duration>,
+    /// On `clock`, when to tell a user who has pressed Ctrl-C what the launcher is waiting for.
+    notice_due: Option<Duration>,
     /// How often the launcher has tried to stop for the terminal since it last got SIGCONT.
     stops_without_effect: u32,
     outcome: Outcome,
@@ -68,6 +71,7 @@ impl RunningJob {
             clock: Stopwatch::new(MAX_CLOCK_GAP),
             ending_since: None,
             deadline: rules.time_limit,
+            notice_due: None,
             stops_without_effect: 0,
             outcome: Outcome::default(),
         }
@@ -79,6 +83,7 @@ impl RunningJob {
             if self.is_past_deadline() {
                 self.on_deadline();
             }
+            self.show_notice_if_due();
             self.handle(events.next(CLOCK_INTERVAL));
         }
         // The ranks may have ended at a Ctrl-C that their group's leader is still passing on.
@@ -106,6 +111,18 @@ impl RunningJob {
             self.handle(events.next(waited.clamp(LAST_OUTPUT_POLL_INTERVAL, CLOCK_INTERVAL)));
         }
         self.outcome.lost_output = self.relays.first_loss();
+    }
+
+    fn show_notice_if_due(&mut self) {
+        let now = self.clock.read();
+        if self.notice_due.take_if(|due| now >= *due).is_some() {
+            let line = format!(
+                "rankwise: the ranks get {:?} to end; press Ctrl-C again to kill them now\n",
+                self.rules.grace
+            );
+            // It may block, and this thread has yet to kill the ranks.
+            log_thread::submit(move || drop(std::io::stderr().write_all(line.as_bytes())));
+        }
     }
 
     fn handle(&mut self, event: Option<Event>) {
@@ -153,7 +170,7 @@ impl RunningJob {
                 self.set_deadline(FAILURE_REPORT_TIMEOUT);
             }
         }
-        self.outcome.failures.push(RankFailure { rank, status });
+        self.outcome.failures.push(RankFailure { rank, status, exit_code });
     }
 
     fn on_deadline(&mut self) {
@@ -205,6 +222,12 @@ impl RunningJob {
         self.outcome.stop_reason.get_or_insert(StopReason::Interrupted);
         let Some(ending_since) = self.ending_since else {
             self.forward(signal, is_from_ranks_group);
+            if is_from_ranks_group {
+                self.outcome.excuse_ranks_ended_by(signal.as_raw());
+            }
+            if signal == Signal::INT {
+                self.notice_due = Some(self.clock.read() + WAITING_NOTICE_DELAY);
+            }
             return self.begin_grace_period();
         };
         // A user who presses Ctrl-C again does not want to wait. Other signals often come twice at once:
@@ -224,6 +247,7 @@ impl RunningJob {
     fn kill_ranks(&mut self) {
         self.processes.signal(Signal::KILL);
         self.deadline = None;
+        self.notice_due = None;
     }
 
     /// Stops the ranks and the launcher, and continues the ranks when the launcher is continued.

@@ -16,6 +16,9 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 /// A signal to end that comes sooner than this after the first is taken for a copy of it.
 pub const REPEATED_SIGNAL_DELAY: Duration = Duration::from_secs(1);
 
+/// If ranks are still running this long after Ctrl-C, the launcher says that it is waiting for them.
+pub const WAITING_NOTICE_DELAY: Duration = Duration::from_secs(1);
+
 /// How often the launcher reads the job's clock, and so how late it may act on a deadline.
 pub const CLOCK_INTERVAL: Duration = Duration::from_millis(50);
 

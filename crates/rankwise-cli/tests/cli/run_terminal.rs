@@ -164,7 +164,7 @@ fn a_second_ctrl_c_ends_the_job_at_once() {
         session
             .types("\"$RANKWISE\" run -n 1 --grace 1h --pass-exit-code sh rank\n")
             .expect("ready");
-        session.types(CTRL_C).expect("saving 0");
+        session.types(CTRL_C).expect("saving 0").expect("press Ctrl-C again");
         session.types(CTRL_C).expect("the job was interrupted").expect_status(128 + 9);
     }
 }
@@ -207,4 +207,14 @@ fn rank_zero_reads_the_terminal_in_a_command_substitution() {
 fn a_job_that_reads_the_terminal_with_no_shell_to_continue_it_is_ended() {
     let mut session = Session::new("sleep 0.3; read line < /dev/tty");
     session.types("(\"$RANKWISE\" run -n 1 sh rank &)\n").expect("the job was interrupted");
+}
+
+#[test]
+fn ranks_that_end_at_ctrl_c_have_not_failed() {
+    let mut session = Session::new("[ $RANK = 0 ] && stty sane && echo ready; exec sleep 1000");
+    // The ranks' exits race with the news of the signal.
+    for _ in 0..10 {
+        session.types("\"$RANKWISE\" run -n 3 sh rank\n").expect("ready");
+        session.types(CTRL_C).expect("rankwise: the job was interrupted").expect_status(1);
+    }
 }

@@ -93,6 +93,11 @@ impl Relay {
             }
         }
         self.show(&mut line)?;
+        if line.shown_since.is_some()
+            && let Some(log) = &self.log
+        {
+            let _ = log.write(b"\n");
+        }
         self.destination.end_line_of(self.rank)
     }
 

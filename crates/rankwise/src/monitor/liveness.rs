@@ -147,7 +147,10 @@ impl Neighbour {
         // The process is checked before the heartbeat is read, since a rank marks its heartbeat as left
         // before it exits. In the other order, a rank that did both in between would seem killed.
         let has_ended = self.process.as_ref().is_some_and(|process| process.has_ended(own_process));
-        self.stand_in_if_debugged(job, own_process)?;
+        // In a job of two ranks both sides have the same neighbour, and one warning is enough.
+        if side == Side::Next || job.info.size > 2 {
+            self.stand_in_if_debugged(job, own_process)?;
+        }
         if side == Side::Previous && !has_ended {
             return Ok(Status::Alive);
         }

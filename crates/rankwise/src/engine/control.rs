@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use rankwise_backend::{CommBackend, Dump};
+use rankwise_backend::{CommBackend, Dump, Stream};
 
 use super::Communicator;
-use crate::state::CommControl;
+use crate::state::{CommControl, GroupId};
 use crate::util::{log, thread};
 
 impl CommControl for Communicator {
@@ -14,6 +14,10 @@ impl CommControl for Communicator {
         if let Some(queue) = &self.device_queue {
             self.has_spread_failure.call_once(|| self.mark_dependent_groups(queue));
         }
+    }
+
+    fn mark_if_dependent(&self, source: GroupId, streams: &[Stream], since_ticks: u64) {
+        self.mark_if_sending(source, streams, since_ticks);
     }
 
     fn inherit_failure(&self) {

@@ -3,9 +3,9 @@
 use rankwise_backend::{Error, ErrorKind, Op, Result, Stream};
 use smallvec::SmallVec;
 
+use super::dependents::sends;
 use super::device_queue::{DeviceQueue, QueuePosition, QueuedOp};
 use super::launch::RecordedOp;
-use super::void_results::sends;
 use super::{LaunchGuard, LaunchOutcome, OperationEnd};
 use crate::op::ValidatedOp;
 use crate::state::CallResult;

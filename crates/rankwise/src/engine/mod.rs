@@ -11,6 +11,7 @@ mod compose;
 mod connect;
 mod context;
 mod control;
+mod dependents;
 mod destroy;
 mod device_launch;
 mod device_queue;

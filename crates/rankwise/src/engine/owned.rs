@@ -172,7 +172,7 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
     let lifecycle =
         if device.is_host() { config.lifecycle } else { config.lifecycle.with_held_abort() };
 
-    let comm = Arc::new_cyclic(|this: &Weak<Communicator>| Communicator {
+    Ok(Arc::new_cyclic(|this: &Weak<Communicator>| Communicator {
         context: Arc::clone(context),
         rank_info: info.rank_info(),
         state: Arc::new(GroupState::new(
@@ -191,9 +191,5 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
         launch_lock: Mutex::new(()),
         has_spread_failure: Once::new(),
         has_launch_checks: is_strict || job.settings.check_nan,
-    });
-    if !device.is_host() {
-        context.void_results.add_comm(&comm);
-    }
-    Ok(comm)
+    }))
 }

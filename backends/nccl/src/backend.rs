@@ -67,7 +67,14 @@ impl<V: Variant> CommBackend for NcclBased<V> {
     /// conda environment and the system's folders, in that order. This needs no GPU.
     fn open(library: Option<&OsStr>) -> Result<Self> {
         if let Some(home) = library.map(Path::new).filter(|path| path.is_dir()) {
-            return Self::recognize(Library::open(&file_in_home(home, V::FILE.as_ref()))?);
+            let library =
+                Library::open(&file_in_home(home, V::FILE.as_ref())).map_err(|error| {
+                    error.context(format_args!(
+                        "{} is a directory, and was searched as NCCL_HOME is",
+                        home.display()
+                    ))
+                })?;
+            return Self::recognize(library);
         }
         if let Some(path) = library
             && path.as_encoded_bytes().contains(&b'/')

@@ -122,7 +122,9 @@ fn in_any_order_a_failed_backend_is_aborted_once_and_a_root_cause_is_logged_once
 fn the_first_error_and_the_first_root_cause_stand() {
     let mut lifecycle = after(&["connected"]);
     let effects = lifecycle.set_error(first("first"));
-    assert!(effects.void_results && effects.wake_monitor && effects.start_abort);
+    let expected =
+        Effects { void_results: true, wake_monitor: true, start_abort: true, log_and_dump: None };
+    assert_eq!(effects, expected);
     assert_eq!(lifecycle.set_error(first("second")), Effects::default());
     assert_eq!(lifecycle.failure(), Some(&error("first")));
 
@@ -155,7 +157,8 @@ fn a_held_abort_starts_only_when_it_is_allowed() {
 #[test]
 fn an_error_on_standby_is_diagnosed_only_once_the_link_is_used() {
     let mut lifecycle = Lifecycle::on_standby();
-    assert!(!lifecycle.set_error(first("unused")).wake_monitor);
+    let effects = lifecycle.set_error(first("unused"));
+    assert_eq!(effects, Effects { void_results: true, ..Effects::default() });
     assert!(lifecycle.has_ended() && !lifecycle.is_handling_failure());
     assert!(lifecycle.leave_standby().wake_monitor && lifecycle.needs_diagnosis());
 }

@@ -109,6 +109,10 @@
 // communicator.
 #define RANKWISE_FLAG_COMPARES_CALLS 1
 
+// The communicator is one direction of a link: it has two members, and only carries transfers from
+// rank 0 to rank 1.
+#define RANKWISE_INIT_LINK 1
+
 #define RANKWISE_LOG_ERROR 1
 
 #define RANKWISE_LOG_WARN 2
@@ -232,6 +236,24 @@ typedef struct RankwiseHint {
     struct RankwiseBytes value;
 } RankwiseHint;
 
+// A communicator's keys, for use after `create` has returned.
+typedef struct RankwiseRetainedStore {
+    size_t size;
+    RankwiseStatus (*set)(const struct RankwiseRetainedStore *store,
+                          struct RankwiseBytes key,
+                          struct RankwiseBytes value,
+                          struct RankwiseReport *report);
+    // Waits for the key for up to `timeout_ns`, which may be 0. If it is not set by then, the value's
+    // `ptr` is null. A value lasts until `release`.
+    RankwiseStatus (*wait)(const struct RankwiseRetainedStore *store,
+                           struct RankwiseBytes key,
+                           uint64_t timeout_ns,
+                           struct RankwiseBytes *value,
+                           struct RankwiseReport *report);
+    // The last call on this handle.
+    void (*release)(const struct RankwiseRetainedStore *store);
+} RankwiseRetainedStore;
+
 // A key-value store that only the members of one new communicator see.
 typedef struct RankwiseStore {
     size_t size;
@@ -244,6 +266,10 @@ typedef struct RankwiseStore {
                            struct RankwiseBytes key,
                            struct RankwiseBytes *value,
                            struct RankwiseReport *report);
+    // Since 1.1. Gives a handle to the same keys that lasts until it is released.
+    RankwiseStatus (*retain)(const struct RankwiseStore *store,
+                             const struct RankwiseRetainedStore **retained,
+                             struct RankwiseReport *report);
 } RankwiseStore;
 
 // Says when to stop waiting for peers.
@@ -269,6 +295,10 @@ typedef struct RankwiseInit {
     size_t hint_count;
     const struct RankwiseStore *store;
     const struct RankwiseDeadline *deadline;
+    // Since 1.1. This machine's IPv4 or IPv6 address that reaches the job's store, as text; or empty.
+    struct RankwiseBytes local_address;
+    // Since 1.1. `RANKWISE_INIT_*` bits.
+    uint64_t flags;
 } RankwiseInit;
 
 // Elements in the communicator's kind of memory.

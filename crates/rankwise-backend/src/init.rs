@@ -1,7 +1,9 @@
 //! The arguments of the calls that make a communicator: `create`, `split` and `shrink`.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::{Deadline, DeviceRuntime, Error, ErrorKind, Result};
 
@@ -20,6 +22,30 @@ pub trait KeyValue: Sync {
 
     /// Waits until a member has set `key`, or [`Init::deadline`] says to give up.
     fn wait(&self, key: &str) -> Result<Vec<u8>>;
+
+    /// A handle to the same keys that the communicator may keep, so that it can connect lazily.
+    ///
+    /// It is unsupported in a program whose rankwise is older than this method.
+    fn retain(&self) -> Result<Arc<dyn RetainedStore>> {
+        Err(cannot_retain())
+    }
+}
+
+pub(crate) fn cannot_retain() -> Error {
+    let message = "this program's store cannot be kept after create; it needs a newer rankwise";
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+/// A communicator's keys after `create` has returned; from [`KeyValue::retain`].
+///
+/// The keys last until all members have left the group. Any thread may call any method.
+pub trait RetainedStore: fmt::Debug + Send + Sync {
+    /// Publishes `value` to the other members.
+    fn set(&self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// Waits until a member has set `key`, or returns `None` after `timeout`, which may be zero. Within
+    /// a launch, keep the timeout short, and check the launch's deadline between tries.
+    fn wait(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>>;
 }
 
 /// Describes a communicator to be made. All its members have reached the rendezvous.
@@ -40,6 +66,12 @@ pub struct Init<'a> {
     pub store: &'a dyn KeyValue,
     /// Says when to stop waiting for peers.
     pub deadline: &'a Deadline<'a>,
+    /// This machine's address on the network that reaches the job's store, and so probably the other
+    /// members. It is `None` if the store is a file or is in memory.
+    pub local_address: Option<IpAddr>,
+    /// Whether this is one direction of a link: it has two members, and only carries transfers from
+    /// rank 0 to rank 1. A rank may have many of these, so they should be small.
+    pub is_link: bool,
 }
 
 impl<'a> Init<'a> {
@@ -51,7 +83,17 @@ impl<'a> Init<'a> {
         store: &'a dyn KeyValue,
         deadline: &'a Deadline<'a>,
     ) -> Self {
-        Self { name, rank, members, device: None, hints: &[], store, deadline }
+        Self {
+            name,
+            rank,
+            members,
+            device: None,
+            hints: &[],
+            store,
+            deadline,
+            local_address: None,
+            is_link: false,
+        }
     }
 
     /// The number of members.

@@ -40,7 +40,7 @@ pub use device::{DeviceId, DeviceRuntime, Event, Stream};
 pub use element::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, RankList, Result};
 pub use info::BackendInfo;
-pub use init::{Child, Init, KeyValue, PYTORCH_HINT, Split};
+pub use init::{Child, Init, KeyValue, PYTORCH_HINT, RetainedStore, Split};
 pub use library::{open_library, open_library_apart};
 pub use op::{Direction, Launch, Op, OpKind, Transfer};
 pub use plugin::{Plugin, PluginComm};

@@ -1,5 +1,6 @@
 //! A store that puts a prefix before every key, like c10d's `PrefixStore`.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,5 +44,9 @@ impl Store for PrefixStore {
 
     fn is_served_by_this_process(&self) -> bool {
         self.store.is_served_by_this_process()
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        self.store.local_address()
     }
 }

@@ -1,6 +1,7 @@
 //! The interface that all stores implement. It follows c10d's `Store`.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use rankwise_backend::Result;
@@ -35,5 +36,10 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Whether other processes would lose the store if this one ended.
     fn is_served_by_this_process(&self) -> bool {
         false
+    }
+
+    /// This machine's address on the network that reaches the store, if the store is on a network.
+    fn local_address(&self) -> Option<IpAddr> {
+        None
     }
 }

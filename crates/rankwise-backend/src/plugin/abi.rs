@@ -65,6 +65,10 @@ pub const RANKWISE_REDUCTION_AVG: u32 = 4;
 /// communicator.
 pub const RANKWISE_FLAG_COMPARES_CALLS: u64 = 1;
 
+/// The communicator is one direction of a link: it has two members, and only carries transfers from
+/// rank 0 to rank 1.
+pub const RANKWISE_INIT_LINK: u64 = 1;
+
 pub const RANKWISE_LOG_ERROR: u32 = 1;
 pub const RANKWISE_LOG_WARN: u32 = 2;
 pub const RANKWISE_LOG_INFO: u32 = 3;
@@ -121,6 +125,30 @@ pub struct RankwiseDeadline {
     ) -> RankwiseStatus,
 }
 
+/// A communicator's keys, for use after `create` has returned.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RankwiseRetainedStore {
+    pub size: usize,
+    pub set: unsafe extern "C" fn(
+        store: *const RankwiseRetainedStore,
+        key: RankwiseBytes,
+        value: RankwiseBytes,
+        report: *mut RankwiseReport,
+    ) -> RankwiseStatus,
+    /// Waits for the key for up to `timeout_ns`, which may be 0. If it is not set by then, the value's
+    /// `ptr` is null. A value lasts until `release`.
+    pub wait: unsafe extern "C" fn(
+        store: *const RankwiseRetainedStore,
+        key: RankwiseBytes,
+        timeout_ns: u64,
+        value: *mut RankwiseBytes,
+        report: *mut RankwiseReport,
+    ) -> RankwiseStatus,
+    /// The last call on this handle.
+    pub release: unsafe extern "C" fn(store: *const RankwiseRetainedStore),
+}
+
 /// A key-value store that only the members of one new communicator see.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -139,6 +167,14 @@ pub struct RankwiseStore {
         value: *mut RankwiseBytes,
         report: *mut RankwiseReport,
     ) -> RankwiseStatus,
+    /// Since 1.1. Gives a handle to the same keys that lasts until it is released.
+    pub retain: Option<
+        unsafe extern "C" fn(
+            store: *const RankwiseStore,
+            retained: *mut *const RankwiseRetainedStore,
+            report: *mut RankwiseReport,
+        ) -> RankwiseStatus,
+    >,
 }
 
 /// Collects a backend's dump.
@@ -287,6 +323,10 @@ pub struct RankwiseInit {
     pub hint_count: usize,
     pub store: *const RankwiseStore,
     pub deadline: *const RankwiseDeadline,
+    /// Since 1.1. This machine's IPv4 or IPv6 address that reaches the job's store, as text; or empty.
+    pub local_address: RankwiseBytes,
+    /// Since 1.1. `RANKWISE_INIT_*` bits.
+    pub flags: u64,
 }
 
 /// One rank's arguments to `split` or `shrink`.

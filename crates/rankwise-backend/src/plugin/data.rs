@@ -52,12 +52,17 @@ pub(super) unsafe fn slice_or_empty<'a, T>(ptr: *const T, len: usize) -> &'a [T]
 /// # Safety
 /// `ptr` points to a struct whose first field is its size in bytes. Zeros are valid for every field
 /// of `T`.
+#[inline]
 pub(super) unsafe fn read_sized<T: Copy>(ptr: *const T) -> T {
     let source = ptr.cast::<usize>();
     // SAFETY: the caller promises that the struct starts with a `usize`.
     let their_size = unsafe { source.read() };
+    if their_size >= size_of::<T>() {
+        // SAFETY: the struct has all of this side's fields (size rule).
+        return unsafe { ptr.read() };
+    }
     // Only whole words are copied, so that an odd size cannot leave half of a pointer.
-    let words = their_size.min(size_of::<T>()) / size_of::<usize>();
+    let words = their_size / size_of::<usize>();
     let mut copy = MaybeUninit::<T>::zeroed();
     // SAFETY: `words` fits within both the source (size rule) and the copy. The rest of the copy is
     // zeros, which the caller promises are valid.
@@ -65,6 +70,22 @@ pub(super) unsafe fn read_sized<T: Copy>(ptr: *const T) -> T {
         copy.as_mut_ptr().cast::<usize>().copy_from_nonoverlapping(source, words);
         copy.assume_init()
     }
+}
+
+/// Reads one field of a struct that starts with its size, or gives `None` if the other side's struct is
+/// too old to have it. This is for structs of callbacks, which must not be copied (callback rule).
+///
+/// # Safety
+/// `ptr` points to a struct whose first field is its size in bytes, and whose field at `offset`, if it
+/// has one, is an `F`.
+pub(super) unsafe fn read_newer_field<T, F: Copy>(ptr: *const T, offset: usize) -> Option<F> {
+    // SAFETY: the caller promises that the struct starts with a `usize`.
+    let their_size = unsafe { ptr.cast::<usize>().read() };
+    if their_size < offset + size_of::<F>() {
+        return None;
+    }
+    // SAFETY: the field lies within the struct (size rule), and the caller promises its type.
+    Some(unsafe { ptr.byte_add(offset).cast::<F>().read() })
 }
 
 /// A C struct of callbacks, followed by the Rust state that they work on.

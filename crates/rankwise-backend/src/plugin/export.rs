@@ -124,7 +124,7 @@ unsafe extern "C" fn create<B: CommBackend>(
     // this call (borrow rule).
     unsafe {
         catch_and_report(report, || {
-            with_imported_init(&*init, &mut |init| {
+            with_imported_init(init, &mut |init| {
                 let comm = as_backend::<B>(backend).create(init)?;
                 comm_out.write(into_handle(comm));
                 Ok(())
@@ -143,7 +143,7 @@ unsafe extern "C" fn launch<B: CommBackend>(
     // call (borrow rule). The host meets the conditions of `CommBackend::launch` (trait rule).
     unsafe {
         catch_and_report(report, || {
-            with_imported_launch(&*launch, |launch| {
+            with_imported_launch(launch, |launch| {
                 as_backend::<B>(backend).launch(as_comm::<B>(comm), launch)
             })
         })
@@ -212,7 +212,7 @@ unsafe extern "C" fn split<B: CommBackend>(
     // during this call (borrow rule).
     unsafe {
         catch_and_report(report, || {
-            with_imported_split(&*split, &mut |split| {
+            with_imported_split(split, &mut |split| {
                 let child = as_backend::<B>(backend).split(as_comm::<B>(parent), split)?;
                 child_out.write(child.map_or(ptr::null_mut(), into_handle));
                 Ok(())
@@ -232,7 +232,7 @@ unsafe extern "C" fn shrink<B: CommBackend>(
     // during this call (borrow rule).
     unsafe {
         catch_and_report(report, || {
-            with_imported_split(&*split, &mut |split| {
+            with_imported_split(split, &mut |split| {
                 let child = as_backend::<B>(backend).shrink(as_comm::<B>(parent), split)?;
                 child_out.write(into_handle(child));
                 Ok(())

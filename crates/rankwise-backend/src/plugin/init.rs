@@ -5,8 +5,8 @@
 
 use std::ptr;
 
-use super::abi::{RankwiseBytes, RankwiseHint, RankwiseInit, RankwiseSplit};
-use super::data::slice_or_empty;
+use super::abi::{RANKWISE_INIT_LINK, RankwiseBytes, RankwiseHint, RankwiseInit, RankwiseSplit};
+use super::data::{read_sized, slice_or_empty};
 use super::deadline::{export_deadline, with_imported_deadline};
 use super::device_export::ExportedDevice;
 use super::device_import::ImportedDevice;
@@ -33,6 +33,7 @@ pub(super) fn with_exported_init(
             value: RankwiseBytes::borrowed(value),
         });
     }
+    let local_address = init.local_address.map(|address| address.to_string()).unwrap_or_default();
     call(&RankwiseInit {
         size: size_of::<RankwiseInit>(),
         name: RankwiseBytes::borrowed(init.name),
@@ -44,6 +45,8 @@ pub(super) fn with_exported_init(
         hint_count: hints.len(),
         store: store.as_ptr(),
         deadline: deadline.as_ptr(),
+        local_address: RankwiseBytes::borrowed(&local_address),
+        flags: if init.is_link { RANKWISE_INIT_LINK } else { 0 },
     })
 }
 
@@ -52,10 +55,12 @@ pub(super) fn with_exported_init(
 /// # Safety
 /// The host passed `raw` to the current call, so the borrow rule covers every pointer in it.
 pub(super) unsafe fn with_imported_init(
-    raw: &RankwiseInit,
+    raw: *const RankwiseInit,
     work: &mut dyn FnMut(&Init<'_>) -> Result<()>,
 ) -> Result<()> {
-    // SAFETY: the name, the members, the hints, the store, the device and the deadline all stay valid
+    // SAFETY: the struct starts with its size, and its fields are integers and raw pointers.
+    let raw = unsafe { read_sized(raw) };
+    // SAFETY: the strings, the members, the hints, the store, the device and the deadline all stay valid
     // during the current call (borrow rule). Only the device outlives this function, and it is
     // retained.
     unsafe {
@@ -71,6 +76,8 @@ pub(super) unsafe fn with_imported_init(
             let mut init = Init::new(&name, raw.rank, members, &store, deadline);
             init.device = device.as_ref();
             init.hints = &hints;
+            init.local_address = raw.local_address.to_string_lossy().parse().ok();
+            init.is_link = raw.flags & RANKWISE_INIT_LINK != 0;
             work(&init)
         })
     }
@@ -100,17 +107,19 @@ pub(super) fn with_exported_split(
 /// # Safety
 /// The host passed `raw` to the current call, so the borrow rule covers every pointer in it.
 pub(super) unsafe fn with_imported_split(
-    raw: &RankwiseSplit,
+    raw: *const RankwiseSplit,
     work: &mut dyn FnMut(&Split<'_>) -> Result<()>,
 ) -> Result<()> {
+    // SAFETY: the struct starts with its size, and its other fields are raw pointers.
+    let raw = unsafe { read_sized(raw) };
     // SAFETY: the deadline and the child, if there is one, stay valid during the current call (borrow
     // rule). `parent_ranks` has one element for each member of the child.
     unsafe {
         with_imported_deadline(raw.deadline, |deadline| {
-            let Some(raw_child) = raw.child.as_ref() else {
+            if raw.child.is_null() {
                 return work(&Split::new(None, deadline));
-            };
-            with_imported_init(raw_child, &mut |init| {
+            }
+            with_imported_init(raw.child, &mut |init| {
                 let child = Child::new(*init, slice_or_empty(raw.parent_ranks, init.size()));
                 work(&Split::new(Some(child), deadline))
             })

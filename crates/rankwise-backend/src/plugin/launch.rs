@@ -7,7 +7,7 @@ use std::ptr;
 use smallvec::SmallVec;
 
 use super::abi::*;
-use super::data::slice_or_empty;
+use super::data::{read_sized, slice_or_empty};
 use super::deadline::{export_deadline, with_imported_deadline};
 use crate::{
     DType, Direction, Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Stream, Transfer,
@@ -128,9 +128,11 @@ pub(super) fn with_exported_launch<R>(
 /// The host passed `raw` to the current call, so the borrow rule covers every pointer in it.
 #[inline]
 pub(super) unsafe fn with_imported_launch(
-    raw: &RankwiseLaunch,
+    raw: *const RankwiseLaunch,
     work: impl FnOnce(&Launch<'_>) -> Result<()>,
 ) -> Result<()> {
+    // SAFETY: the struct starts with its size, and its fields are numbers and raw pointers.
+    let raw = unsafe { read_sized(raw) };
     let input = import_buffer(raw.input)?;
     let output = import_buffer(raw.output)?;
     let reduction = variant_for_code(ReduceOp::ALL, "reduction", raw.reduction)?;

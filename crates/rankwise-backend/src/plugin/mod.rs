@@ -18,9 +18,10 @@
 //! - **Borrow rule.** A pointer that is passed to a call, and everything that it points to, is valid
 //!   until that call returns. An array is as long as its count says. Neither side frees what the other
 //!   allocated. The few pointers that live longer say so in `abi.rs`.
-//! - **Size rule.** A struct that starts with `size` is at least that many bytes long.
-//! - **Handle rule.** A backend, a communicator or a device's context is passed only to the table that
-//!   made it, and only until it is closed, freed or released.
+//! - **Size rule.** A struct that starts with `size` is at least that many bytes long. It may be shorter
+//!   than this side's, so no reference to the other side's struct is ever made.
+//! - **Handle rule.** A backend, a communicator, a retained store or a device's context is passed only to
+//!   the table that made it, and only until it is closed, freed or released.
 //! - **Callback rule.** A callback in a struct is given the same pointer to that struct that its
 //!   caller was given, never a copy of the struct.
 //! - **Thread rule.** Any thread may make any call, except that `launch`, `split`, `shrink` and
@@ -44,6 +45,7 @@ mod launch;
 mod load;
 mod log;
 mod report;
+mod retained_store;
 mod store;
 mod table;
 

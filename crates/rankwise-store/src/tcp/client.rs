@@ -1,7 +1,7 @@
 //! The TCP store's client. It uses only opcodes 0 to 12, which older PyTorch servers know too.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -25,6 +25,8 @@ const MISSING: &[u8] = b"\xc7\x1f\x93\x5a\xe8\x04\xb6\x7d\x2e\xf1\x68\xab\x39\xd
 #[derive(Debug)]
 pub struct TcpStore {
     address: SocketAddr,
+    /// This machine's end of the first connection.
+    local_address: IpAddr,
     reply_timeout: Duration,
     /// A pool of connections. A wait occupies its connection, so concurrent calls each take their own.
     idle: Mutex<Vec<Connection>>,
@@ -68,7 +70,10 @@ impl TcpStore {
         for &address in addresses {
             match Connection::open(address, CONNECT_TIMEOUT, reply_timeout) {
                 Ok(connection) => {
-                    return Ok(Self { address, reply_timeout, idle: Mutex::new(vec![connection]) });
+                    let local_address =
+                        connection.socket.get_ref().local_addr()?.ip().to_canonical();
+                    let idle = Mutex::new(vec![connection]);
+                    return Ok(Self { address, local_address, reply_timeout, idle });
                 }
                 Err(cause) => last_error = io::Error::other(format!("{address}: {cause}")),
             }
@@ -194,6 +199,10 @@ impl Store for TcpStore {
 
     fn is_served_by_this_process(&self) -> bool {
         server::is_served_by_this_process(self.address)
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        Some(self.local_address)
     }
 }
 

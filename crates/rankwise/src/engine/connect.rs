@@ -4,11 +4,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rankwise_backend::{AnyComm, CommBackend, Deadline, Error, Init, KeyValue, Result};
-use rankwise_store::Store;
+use rankwise_backend::{AnyComm, CommBackend, Deadline, Error, Init, Result};
 
 use super::Communicator;
-use crate::job::PyTorchStore;
+use super::backend_store::{BackendKeys, ConnectingStore};
 use crate::state::{CallResult, GroupState};
 use crate::store::{self, WireError};
 use crate::util::error::as_seen_by_peers;
@@ -34,11 +33,13 @@ impl Communicator {
         let watch = ConnectWatch::new(state, interrupt);
         let check = || watch.check();
         let deadline = Deadline::new(timeout).or_when(&check);
-        let store = BackendStore { state, deadline: &deadline };
+        let store = ConnectingStore { keys: BackendKeys(Arc::clone(state)), deadline: &deadline };
         let info = &state.info;
         let mut init = Init::new(&info.name, info.rank, &info.members, &store, &deadline);
         init.device = self.context.device.runtime();
         init.hints = &self.context.hints;
+        init.local_address = store.keys.store().local_address();
+        init.is_link = info.is_link();
 
         match self.context.device.bind().and_then(|()| make_comm(&init)) {
             Ok(backend_comm) => {
@@ -99,51 +100,6 @@ impl<'a> ConnectWatch<'a> {
         match store::read::<WireError>(state.job.store(), &state.info.keys().connect_error())? {
             Some(error) => Err(error.to_error()),
             None => Ok(()),
-        }
-    }
-}
-
-/// The part of the store that a backend sees while it connects.
-struct BackendStore<'a> {
-    state: &'a GroupState,
-    deadline: &'a Deadline<'a>,
-}
-
-impl BackendStore<'_> {
-    fn store(&self) -> &dyn Store {
-        match &self.state.job.info.pytorch {
-            Some(PyTorchStore(store)) => &**store,
-            None => self.state.job.store(),
-        }
-    }
-
-    /// The backend's key is written under all of these names, and may be found under any.
-    fn full_keys(&self, key: &str) -> Result<Vec<String>> {
-        match &self.state.job.info.pytorch {
-            Some(_) => PyTorchStore::backend_keys(key),
-            None => Ok(vec![self.state.info.keys().backend(key)]),
-        }
-    }
-}
-
-impl KeyValue for BackendStore<'_> {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        for key in self.full_keys(key)? {
-            self.state.delete_with_group(key.clone());
-            self.store().set(&key, value)?;
-        }
-        Ok(())
-    }
-
-    fn wait(&self, key: &str) -> Result<Vec<u8>> {
-        let keys = self.full_keys(key)?;
-        loop {
-            for key in &keys {
-                self.deadline.check()?;
-                if let Some(value) = self.store().wait(key, self.state.job.poll_rate().period())? {
-                    return Ok(value);
-                }
-            }
         }
     }
 }

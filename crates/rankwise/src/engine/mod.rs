@@ -5,6 +5,7 @@
 //! frees it. A communicator never waits for a failure's diagnosis, and leaves that to whoever gets its
 //! [`CallError`](crate::state::CallError).
 
+mod backend_store;
 mod communicator;
 mod completion;
 mod compose;

@@ -4,6 +4,7 @@
 //! one. So each request runs on a thread of its own, and its caller stops waiting once the monitor has
 //! found that the store has failed.
 
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -109,5 +110,9 @@ impl Store for WatchedStore {
 
     fn is_served_by_this_process(&self) -> bool {
         self.store.is_served_by_this_process()
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        self.store.local_address()
     }
 }

@@ -99,6 +99,10 @@ impl GroupInfo {
         self.ancestry.clone()
     }
 
+    pub fn is_link(&self) -> bool {
+        self.ancestry.fails_with.is_some()
+    }
+
     pub fn is_descendant_of(&self, ancestor: GroupId) -> bool {
         self.ancestry.ancestors.contains(&ancestor)
     }

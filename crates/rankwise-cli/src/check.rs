@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rankwise::{CommBackend, Result, Store};
+use rankwise_conformance::workload::check_tolerance;
 use rankwise_conformance::{CaseReport, Report, Suite, Verdict};
 use rankwise_store::__private::parse_duration;
 use serde_json::json;
@@ -22,8 +23,23 @@ pub struct Args {
     /// How long a case may take before it counts as hung
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
     timeout: Duration,
+    /// For a lossy backend: the error that a floating-point reduction may have, such as 0.01 or 1%,
+    /// relative to the larger of the exact result and the largest input
+    #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = parse_tolerance)]
+    #[arg(allow_negative_numbers = true)]
+    tolerance: f64,
     #[command(flatten)]
     job: job::Args,
+}
+
+fn parse_tolerance(text: &str) -> Result<f64, String> {
+    let fraction = match text.trim().strip_suffix('%') {
+        Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
+        None => text.trim().parse(),
+    };
+    let fraction = fraction.map_err(|_| "expected a fraction such as 0.01, 1e-2 or 1%")?;
+    check_tolerance(fraction).map_err(|error| error.message().to_owned())?;
+    Ok(fraction)
 }
 
 pub fn main(args: &Args, as_rank: bool) -> Result<bool> {
@@ -35,7 +51,7 @@ fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
     let info = backend.info();
     let is_rank_zero = env.rank() == 0;
     let filter = args.filter.as_deref().unwrap_or_default().trim();
-    let suite = Suite::new(backend).timeout(args.timeout).only(filter);
+    let suite = Suite::new(backend).timeout(args.timeout).tolerance(args.tolerance).only(filter);
     let store = env.store(args.timeout)?;
     if is_rank_zero && !args.job.json {
         print_line(format_args!("checking {info} with {} ranks on {}", env.size(), device.id()))?;
@@ -61,7 +77,10 @@ fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
             "passed": report.passed(),
             "failed": report.failed(),
             "skipped": report.skipped(),
+            "tolerance": args.tolerance,
         }))?;
+    } else if args.tolerance > 0.0 {
+        print_line(format_args!("{}, with a tolerance of {}", report.summary(), args.tolerance))?;
     } else {
         print_line(report.summary())?;
     }

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise::{AnyBackend, Device, DeviceBuffer, Element, ProcessGroup, Store};
+use rankwise::{AnyBackend, DType, Device, DeviceBuffer, Element, ProcessGroup, Store};
 
 use crate::failure::{CaseResult, ensure};
 use crate::timeouts::STORE_BARRIER_POLL_INTERVAL;
+use crate::workload::{Form, Operation, Workload};
 
 /// The part of a rank's state that is the same for all cases.
 #[derive(Debug)]
@@ -18,6 +19,7 @@ pub struct RankInfo {
     pub store: Arc<dyn Store>,
     pub rank: usize,
     pub size: usize,
+    pub tolerance: f64,
 }
 
 impl RankInfo {
@@ -72,7 +74,7 @@ impl Context {
     }
 
     fn build_group(&self, name: String) -> CaseResult<ProcessGroup> {
-        let RankInfo { backend, device, store, rank, size } = &*self.info;
+        let RankInfo { backend, device, store, rank, size, .. } = &*self.info;
         let builder = ProcessGroup::builder(device.clone()).rank(*rank, *size, Arc::clone(store));
         Ok(builder.name(name).timeout(self.timeout).build_with(backend.clone())?)
     }
@@ -135,6 +137,17 @@ impl Context {
             ensure!(!self.is_cancelled.load(Ordering::Relaxed), "another rank failed");
         }
         Ok(())
+    }
+
+    /// Like [`Workload::new`], with the suite's tolerance.
+    pub fn workload(
+        &self,
+        operation: Operation,
+        form: Form,
+        dtype: DType,
+        count: usize,
+    ) -> Workload {
+        Workload { tolerance: self.info.tolerance, ..Workload::new(operation, form, dtype, count) }
     }
 
     /// Copies `values` into a new buffer on this rank's device.

@@ -13,6 +13,7 @@ use crate::context::RankInfo;
 use crate::report::{CaseReport, Report};
 use crate::runner::Runner;
 use crate::timeouts::DEFAULT_CASE_TIMEOUT;
+use crate::workload::check_tolerance;
 
 /// The conformance suite for one backend.
 #[derive(Clone, Debug)]
@@ -21,6 +22,7 @@ pub struct Suite {
     backend: AnyBackend,
     timeout: Duration,
     filter: String,
+    tolerance: f64,
 }
 
 impl Suite {
@@ -30,6 +32,7 @@ impl Suite {
             backend: AnyBackend::new(backend),
             timeout: DEFAULT_CASE_TIMEOUT,
             filter: String::new(),
+            tolerance: 0.0,
         }
     }
 
@@ -41,6 +44,18 @@ impl Suite {
     /// Runs only the cases whose names contain `text`.
     pub fn only(self, text: impl Into<String>) -> Self {
         Self { filter: text.into(), ..self }
+    }
+
+    /// Accepts a lossy backend, such as one that compresses gradients. The default is 0, and a run
+    /// with more than 0.5 is an error.
+    ///
+    /// Each element of a floating-point reduction may then differ from the exact result by `fraction`
+    /// times the larger of two magnitudes: that of the exact result, and the largest that the inputs
+    /// are drawn from. The inputs and their sums are kept in the range of `f16`.
+    ///
+    /// Integer reductions and all data that is only moved must still be exact, and no input may change.
+    pub fn tolerance(self, fraction: f64) -> Self {
+        Self { tolerance: fraction, ..self }
     }
 
     /// Runs with `ranks` threads as the ranks. On a device backend, rank `r` has device `r`, with a
@@ -80,7 +95,9 @@ impl Suite {
         device: Device,
         mut progress: impl FnMut(&CaseReport),
     ) -> Result<Report> {
-        let info = RankInfo { backend: self.backend.clone(), device, store, rank, size };
+        check_tolerance(self.tolerance)?;
+        let backend = self.backend.clone();
+        let info = RankInfo { backend, device, store, rank, size, tolerance: self.tolerance };
         self.run_cases(info, &mut progress)
     }
 

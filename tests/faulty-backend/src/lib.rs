@@ -70,6 +70,13 @@ impl Faulty {
     }
 }
 
+/// Zeroes the low half of each `f32`, as if it had been sent as a `bf16`.
+fn cut_to_bf16(floats: &mut [u8]) {
+    for float in floats.chunks_exact_mut(4) {
+        float[..2].fill(0);
+    }
+}
+
 impl CommBackend for Faulty {
     type Comm = Comm;
 
@@ -168,6 +175,13 @@ impl CommBackend for Faulty {
         }
         // SAFETY: the caller keeps the operation's buffers valid, as `shm` requires. Each bug only
         // shortens, reorders or reuses those buffers, or retypes them to elements of the same size.
-        unsafe { self.shm.launch(&comm.shm, &launch) }
+        unsafe { self.shm.launch(&comm.shm, &launch) }?;
+        if let ("lossy", Op::AllReduce { output, .. }) = (&*self.bug, op)
+            && output.dtype() == DType::F32
+        {
+            // SAFETY: the output is host memory, which only this launch may use until it returns.
+            cut_to_bf16(unsafe { output.as_bytes_mut() });
+        }
+        Ok(())
     }
 }

@@ -63,6 +63,10 @@ fn wrong_usage_is_status_2_and_names_the_cause() {
         ("bench all_reduce -d all --plot a.svg", "room for 10 lines, not 20"),
         ("bench barrier --plot a.svg", "no size above 0"),
         ("check --timeout soon", "not a duration"),
+        ("check --tolerance some", "such as 0.01"),
+        ("check --tolerance 5", "from 0 to 0.5"),
+        ("check --tolerance -0.1", "from 0 to 0.5"),
+        ("check --tolerance nan", "from 0 to 0.5"),
         ("trace /nonexistent", "RANKWISE_DUMP_DIR"),
     ] {
         let output = rankwise(flags, &[]);

@@ -103,3 +103,21 @@ fn each_planted_bug_is_caught() {
         assert!(line["reason"].as_str().unwrap().contains(symptom), "{bug}: {line}");
     }
 }
+
+#[test]
+fn a_tolerance_admits_a_lossy_backend_but_no_wrong_result() {
+    for (bug, flags, symptom) in [
+        ("lossy", "all_reduce/ --tolerance 1%", None),
+        ("lossy", "all_reduce/types", Some("f32[333], sum")),
+        ("lossy", "all_reduce/types --tolerance 1e-4", Some("f32[333], sum")),
+        ("drops-tail", "all_reduce/sizes --tolerance 0.5", Some("1 elements are wrong")),
+        ("max-is-min", "all_reduce/started --tolerance 0.5", Some("f64[20011], max")),
+        ("signed-u32", "all_reduce/types --tolerance 0.5", Some("u32[333], min")),
+        ("wrong-root", "broadcast/started --tolerance 0.5", Some("f64[20011]")),
+    ] {
+        let output = check(&format!("{}:{bug}", plugin("faulty")), &format!("{flags} --ranks 2"));
+        let said = format!("{bug} {flags}: {}{}", output.stdout, output.stderr);
+        assert_eq!(output.code, Some(symptom.is_some().into()), "{said}");
+        assert!(output.stdout.contains(symptom.unwrap_or("\"tolerance\":0.01")), "{said}");
+    }
+}

@@ -42,7 +42,7 @@ fn types(context: &Context, operation: Operation) -> CaseResult {
             for &form in operation.forms() {
                 run_and_check(
                     &group,
-                    Workload { reduction, ..Workload::new(operation, form, dtype, 333) },
+                    Workload { reduction, ..context.workload(operation, form, dtype, 333) },
                 )?;
             }
         }
@@ -59,7 +59,7 @@ fn sizes(context: &Context, operation: Operation) -> CaseResult {
     let bytes = [1, 48, 49, 65_537].map(|count| (DType::U8, count));
     for (dtype, count) in floats.into_iter().chain(bytes) {
         for &form in operation.forms().iter().filter(|&&form| form != Form::Uneven) {
-            run_and_check(&group, Workload::new(operation, form, dtype, count))?;
+            run_and_check(&group, context.workload(operation, form, dtype, count))?;
         }
     }
     Ok(())
@@ -68,7 +68,7 @@ fn sizes(context: &Context, operation: Operation) -> CaseResult {
 fn uneven(context: &Context, operation: Operation) -> CaseResult {
     let group = context.group()?;
     for (seed, count) in [0, 1, 1, 1, 9, 9, 5000, 5000, 150_000].into_iter().enumerate() {
-        let workload = Workload::new(operation, Form::Uneven, DType::I32, count);
+        let workload = context.workload(operation, Form::Uneven, DType::I32, count);
         run_and_check(&group, Workload { seed, root: seed % group.size(), ..workload })?;
     }
     Ok(())
@@ -81,7 +81,7 @@ fn roots(context: &Context, operation: Operation) -> CaseResult {
             for count in [5, 40_003] {
                 run_and_check(
                     &group,
-                    Workload { root, ..Workload::new(operation, form, DType::I64, count) },
+                    Workload { root, ..context.workload(operation, form, DType::I64, count) },
                 )?;
             }
         }
@@ -96,7 +96,7 @@ fn started(context: &Context, operation: Operation) -> CaseResult {
         let root = group.size() - 1;
         let reduction = ReduceOp::Max;
         let workload =
-            Workload { root, reduction, ..Workload::new(operation, form, DType::F64, 20_011) };
+            Workload { root, reduction, ..context.workload(operation, form, DType::F64, 20_011) };
         let trial = workload.prepare(&group)?.start_and_wait(&group)?;
         check_trial(&group, workload, &trial)?;
     }

@@ -10,5 +10,5 @@ mod spec;
 mod trial;
 
 pub use self::operation::{Form, Operation};
-pub use self::spec::Workload;
+pub use self::spec::{Workload, check_tolerance};
 pub use self::trial::Trial;

@@ -1,12 +1,19 @@
 //! Test data that varies by rank and index, and what reducing it must give.
 //!
 //! Floating-point operands are chosen so that every partial sum and product is exact. So the order
-//! in which a backend combines them does not matter, and only an average needs a tolerance.
+//! in which a backend combines them does not matter, and only an average needs a tolerance, unless the
+//! backend is lossy.
 
 use rankwise::{DType, ReduceOp, bf16, f16};
 
 /// The data repeats after this many elements. It is prime, so no chunk size is a multiple of it.
 const PERIOD: usize = 8191;
+
+/// For a lossy backend, sums have at most this many bits, so that it can send them as `f16`.
+const LOSSY_SUM_BITS: i32 = 15;
+
+/// The largest factor of a floating-point product.
+const MAX_FACTOR: f64 = 3.0;
 
 /// A pseudo-random number that depends only on `words`, so every rank can compute any rank's data.
 pub fn hash(words: &[usize]) -> u64 {
@@ -44,6 +51,8 @@ pub struct Pattern {
     pub reduction: Option<ReduceOp>,
     pub ranks: usize,
     pub seed: usize,
+    /// The error that a floating-point reduction may have, as `Suite::tolerance` defines it.
+    pub tolerance: f64,
 }
 
 impl Pattern {
@@ -89,9 +98,11 @@ impl Pattern {
         if expected == actual {
             return true;
         }
-        source == Source::Reduced
-            && self.dtype.is_float()
-            && (self.decode(expected) - self.decode(actual)).abs() <= self.tolerance()
+        if source != Source::Reduced || !self.dtype.is_float() {
+            return false;
+        }
+        let expected = self.decode(expected);
+        (expected - self.decode(actual)).abs() <= self.rounding_error() + self.lossy_error(expected)
     }
 
     /// Formats the element of `bytes` at `index`. Integers are in hexadecimal, where a stray byte
@@ -158,7 +169,9 @@ impl Pattern {
     fn float(&self, rank: usize, index: usize) -> f64 {
         let bits = hash(&[self.seed, rank, index]);
         let magnitude = match self.reduction {
-            Some(ReduceOp::Prod) if rank < 4 => [0.5, 1.0, 2.0, 3.0][(bits >> 1) as usize % 4],
+            Some(ReduceOp::Prod) if rank < 4 => {
+                [0.5, 1.0, 2.0, MAX_FACTOR][(bits >> 1) as usize % 4]
+            }
             Some(ReduceOp::Prod) if rank < 10 => [0.5, 1.0, 2.0][(bits >> 1) as usize % 3],
             Some(ReduceOp::Prod) => 1.0,
             _ => (1 + (bits >> 1) % self.max_magnitude()) as f64,
@@ -177,12 +190,26 @@ impl Pattern {
 
     /// The largest whole operand for which a sum over all ranks is still exact.
     fn max_magnitude(&self) -> u64 {
-        ((1 << self.significand_bits()) / self.ranks as u64).max(1)
+        let mut bits = self.significand_bits();
+        if self.tolerance > 0.0 {
+            bits = bits.min(LOSSY_SUM_BITS);
+        }
+        ((1 << bits) / self.ranks as u64).max(1)
     }
 
-    /// The allowed error. A backend may compute an average by scaling each operand before the sum,
-    /// which rounds at every step.
-    fn tolerance(&self) -> f64 {
+    /// The error that the tolerance allows. It is not relative to `expected` alone, because operands
+    /// that cancel keep their own errors.
+    fn lossy_error(&self, expected: f64) -> f64 {
+        let largest_operand = match self.reduction {
+            Some(ReduceOp::Prod) => MAX_FACTOR,
+            _ => self.max_magnitude() as f64,
+        };
+        self.tolerance * expected.abs().max(largest_operand)
+    }
+
+    /// The error that any backend is allowed. It may compute an average by scaling each operand before
+    /// the sum, which rounds at every step.
+    fn rounding_error(&self) -> f64 {
         if self.reduction != Some(ReduceOp::Avg) {
             return 0.0;
         }

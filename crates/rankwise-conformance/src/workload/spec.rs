@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use rankwise::{DType, ReduceOp};
+use rankwise::{DType, Error, ErrorKind, ReduceOp, Result};
 
 use super::operation::{Form, Operation};
+
+/// With a larger tolerance, a sum that leaves out a rank could pass.
+const MAX_TOLERANCE: f64 = 0.5;
 
 /// An operation and its arguments.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +28,15 @@ pub struct Workload {
     pub root: usize,
     /// Picks the data, and the uneven counts.
     pub seed: usize,
+    /// The error that a floating-point reduction may have, as `Suite::tolerance` defines it.
+    pub tolerance: f64,
 }
 
 impl Workload {
     /// A workload whose reduction is a sum and whose root is 0. Assign to the fields to change those.
     pub fn new(operation: Operation, form: Form, dtype: DType, count: usize) -> Self {
-        Self { operation, form, dtype, count, reduction: ReduceOp::Sum, root: 0, seed: count }
+        let reduction = ReduceOp::Sum;
+        Self { operation, form, dtype, count, reduction, root: 0, seed: count, tolerance: 0.0 }
     }
 }
 
@@ -45,4 +51,15 @@ impl fmt::Display for Workload {
         }
         Ok(())
     }
+}
+
+/// Refuses a tolerance with which the results would mean nothing.
+pub fn check_tolerance(tolerance: f64) -> Result<()> {
+    if (0.0..=MAX_TOLERANCE).contains(&tolerance) {
+        return Ok(());
+    }
+    let message = format!(
+        "the tolerance is {tolerance}; give a fraction from 0 to {MAX_TOLERANCE}, such as 0.01 for 1%"
+    );
+    Err(Error::new(ErrorKind::InvalidArgument, message))
 }

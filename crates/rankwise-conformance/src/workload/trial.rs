@@ -28,8 +28,8 @@ impl Workload {
 impl Trial {
     fn new(workload: Workload, device: &Device, rank: usize, size: usize) -> Result<Self> {
         let reduction = workload.operation.reduces().then_some(workload.reduction);
-        let pattern =
-            Pattern { dtype: workload.dtype, reduction, ranks: size, seed: workload.seed };
+        let Workload { dtype, seed, tolerance, .. } = workload;
+        let pattern = Pattern { dtype, reduction, ranks: size, seed, tolerance };
         let layout = Layout::new(&workload, rank, size);
         let input = filled_buffer(device, &pattern, &layout.input)?;
         let output = filled_buffer(device, &pattern, &layout.output_before)?;

@@ -71,7 +71,7 @@ fn a_status_without_a_report_and_a_null_communicator_are_errors() {
 }
 
 #[test]
-fn a_name_finds_exactly_one_plugin_and_never_in_the_working_directory() {
+fn a_name_finds_the_first_plugin_and_never_in_the_working_directory() {
     let root = TempDir::new().unwrap();
     let folders = ["first", "second", "current", "installed"].map(|name| root.path().join(name));
     let [first, second, current, installed] = folders.clone();
@@ -107,7 +107,7 @@ fn a_name_finds_exactly_one_plugin_and_never_in_the_working_directory() {
     ranks.env("CURRENT", current.to_str().unwrap()).run(|| {
         std::env::set_current_dir(std::env::var_os("CURRENT").unwrap()).unwrap();
         assert_eq!(open(" One_Of ").unwrap().info().name, "one-of");
-        assert_error(open("twin"), InvalidConfig, "first/librankwise_twin.so and /");
+        assert_eq!(open("twin").unwrap().info().name, "twin");
         assert_error(open("shm"), InvalidConfig, "one linked into this program and /");
         assert_error(open("renamed"), InvalidConfig, "rename it to librankwise_original.so");
         assert_error(open("here"), Unavailable, "RANKWISE_PLUGIN_PATH");
@@ -118,6 +118,54 @@ fn a_name_finds_exactly_one_plugin_and_never_in_the_working_directory() {
         assert_eq!(open("spare").unwrap().info().name, "spare");
         // This plugin is in the test program's own folder.
         assert_eq!(open("faulty").unwrap().info().name, "faulty");
+    });
+}
+
+#[test]
+fn versioned_files_and_standard_folders_come_after_all_else() {
+    // Each name is in two of these files, and selects the first. No file can be loaded, so the error
+    // says which was found.
+    let files = [
+        "installed/bin/librankwise_a.so",
+        "path/librankwise_a.so.1",
+        "path/librankwise_b.so.1.2.3",
+        "venv/lib/rankwise/librankwise_b.so",
+        "venv/lib/rankwise/librankwise_c.so.1",
+        "conda/lib/rankwise/librankwise_c.so",
+        "conda/lib/rankwise/librankwise_d.so",
+        "installed/lib/rankwise/librankwise_d.so",
+        "installed/lib/rankwise/librankwise_e.so.10",
+        "installed/lib/rankwise/librankwise_e.so.9",
+        "path/librankwise_f.so.1",
+        "path/librankwise_f.so.1.2",
+    ];
+    let ignored = [
+        "path/librankwise_shm.so.1",
+        "venv/lib/rankwise/librankwise_shm.so",
+        "path/librankwise_g.so.bak",
+    ];
+    let root = TempDir::new().unwrap();
+    for file in files.iter().chain(&ignored) {
+        let path = root.path().join(file);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, "not loadable").unwrap();
+    }
+    let mut ranks = Ranks::processes(&[1]);
+    for (variable, folder) in [
+        ("RANKWISE_PLUGIN_PATH", "path"),
+        ("RANKWISE_INSTALL_DIR", "installed/bin"),
+        ("VIRTUAL_ENV", "venv"),
+        ("CONDA_PREFIX", "conda"),
+    ] {
+        ranks = ranks.env(variable, root.path().join(folder).to_str().unwrap());
+    }
+    ranks.run(move || {
+        for (name, pair) in ["a", "b", "c", "d", "e", "f"].into_iter().zip(files.chunks(2)) {
+            let error = assert_error(open(name), Unavailable, pair[0]);
+            assert!(!error.message().contains(pair[1]), "{error}");
+        }
+        assert_eq!(open("shm").unwrap().info().name, "shm");
+        assert_error(open("g"), Unavailable, "no backend is named");
     });
 }
 

@@ -50,7 +50,10 @@ pub use plugin::{Plugin, PluginComm};
 pub mod __private {
     pub use crate::plugin::abi::{RankwiseHost, RankwisePlugin};
     pub use crate::plugin::export::plugin_table;
-    pub use crate::plugin::{INSTALL_DIR, installed_plugins, plugin_folders, program_folder};
+    pub use crate::plugin::{
+        INSTALL_DIR, configured_plugin_folders, distinct_plugin_files, installed_plugins,
+        plugin_folders, program_folder,
+    };
     pub use crate::registry::{Registration, linked_backends};
     pub use crate::selection::selected_backend;
     pub use inventory;

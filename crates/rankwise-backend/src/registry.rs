@@ -1,11 +1,11 @@
 //! Opens the backend that a selection string names, whether it is linked in or a plugin.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::erased::ErasedBackend;
-use crate::plugin::{find_plugin_files, installed_plugins, plugin_file_name, plugin_folders};
+use crate::plugin::{find_plugin_file, installed_plugins, plugin_file_name, plugin_folders};
 use crate::selection::{BACKEND_VARIABLE, Selection, selected_backend};
 use crate::{CommBackend, Error, ErrorKind, Plugin, Result};
 
@@ -58,7 +58,7 @@ pub(crate) fn open_default() -> Result<Arc<dyn ErasedBackend>> {
     }
 }
 
-/// Opens the backend that `selection` names. A name must match exactly one backend.
+/// Opens the backend that `selection` names. A linked backend's name must match no other.
 pub(crate) fn open(selection: &OsStr) -> Result<Arc<dyn ErasedBackend>> {
     let selection = Selection::parse(selection)?;
     if selection.is_path() {
@@ -67,12 +67,12 @@ pub(crate) fn open(selection: &OsStr) -> Result<Arc<dyn ErasedBackend>> {
     let name = selection.backend.to_string_lossy();
     let linked: Vec<_> =
         inventory::iter::<Registration>().filter(|entry| is_same_name(entry.name, &name)).collect();
-    let plugin_files = find_plugin_files(&name, !linked.is_empty());
-    match (linked.as_slice(), plugin_files.as_slice()) {
-        ([registration], []) => (registration.open)(selection.library),
-        ([], [file]) => Ok(Arc::new(load_named_plugin(&name, file, selection.library)?)),
-        ([], []) => Err(not_found(&name)),
-        _ => Err(ambiguous(&name, linked.len(), &plugin_files)),
+    let plugin_file = find_plugin_file(&name, !linked.is_empty());
+    match (linked.as_slice(), plugin_file.as_deref()) {
+        ([registration], None) => (registration.open)(selection.library),
+        ([], Some(file)) => Ok(Arc::new(load_named_plugin(&name, file, selection.library)?)),
+        ([], None) => Err(not_found(&name)),
+        _ => Err(ambiguous(&name, linked.len(), plugin_file.as_deref())),
     }
 }
 
@@ -97,9 +97,9 @@ fn is_same_name(a: &str, b: &str) -> bool {
     plugin_file_name(a) == plugin_file_name(b)
 }
 
-fn ambiguous(name: &str, linked_count: usize, plugin_files: &[PathBuf]) -> Error {
+fn ambiguous(name: &str, linked_count: usize, plugin_file: Option<&Path>) -> Error {
     let mut candidates = vec!["one linked into this program".to_owned(); linked_count];
-    candidates.extend(plugin_files.iter().map(|file| file.display().to_string()));
+    candidates.extend(plugin_file.map(|file| file.display().to_string()));
     let message = format!(
         "several backends are named {name:?}: {}; remove all but one, or give a plugin's path",
         candidates.join(" and ")

@@ -49,6 +49,9 @@ mod retained_store;
 mod store;
 mod table;
 
-pub use find::{INSTALL_DIR, installed_plugins, plugin_folders, program_folder};
-pub(crate) use find::{find_plugin_files, plugin_file_name};
+pub use find::{
+    INSTALL_DIR, configured_plugin_folders, distinct_plugin_files, installed_plugins,
+    plugin_folders, program_folder,
+};
+pub(crate) use find::{find_plugin_file, plugin_file_name};
 pub use load::{Plugin, PluginComm};

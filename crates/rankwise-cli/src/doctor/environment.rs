@@ -1,7 +1,7 @@
 //! Finds environment variables that are set wrongly.
 
 use rankwise::{Device, Env, ProcessGroup, Shm};
-use rankwise_backend::__private::{INSTALL_DIR, plugin_folders};
+use rankwise_backend::__private::{INSTALL_DIR, configured_plugin_folders};
 
 /// The variables that rankwise reads, without their `RANKWISE_` prefix.
 const KNOWN_VARIABLES: [&str; 9] = [
@@ -28,7 +28,7 @@ pub fn problems() -> Vec<String> {
         problems.push(error.to_string());
     }
 
-    for folder in plugin_folders() {
+    for folder in configured_plugin_folders() {
         if folder.is_dir() {
             continue;
         }

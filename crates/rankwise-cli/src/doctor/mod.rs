@@ -4,6 +4,7 @@ mod environment;
 mod gpu;
 mod probe;
 mod report;
+mod shadowed;
 
 use std::ffi::OsString;
 

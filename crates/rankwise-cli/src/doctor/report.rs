@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::environment;
 use super::gpu::{self, CudaReport};
 use super::probe::Probe;
+use super::shadowed::{ShadowedFile, shadowed_files};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -21,6 +22,7 @@ pub struct Report {
     backends: Vec<Probe>,
     plugins: Vec<Probe>,
     plugin_folders: Vec<String>,
+    shadowed: Vec<ShadowedFile>,
     nccl: Vec<Probe>,
     cuda: CudaReport,
     /// The problems with environment variables.
@@ -39,6 +41,7 @@ impl Report {
                 .iter()
                 .map(|path| path.display().to_string())
                 .collect(),
+            shadowed: shadowed_files(),
             nccl: gpu::nccl_libraries(),
             cuda: gpu::cuda_report(),
             environment: environment::problems(),
@@ -63,6 +66,9 @@ impl fmt::Display for Report {
             &self.plugins,
             "none; list the folders of librankwise_NAME.so files in RANKWISE_PLUGIN_PATH",
         )?;
+        for ShadowedFile { path, by } in &self.shadowed {
+            writeln!(f, "      {path} is shadowed by {by}; give its path to use it")?;
+        }
         write_section(f, "NCCL libraries, in the order of search", &self.nccl, "none")?;
         if !self.environment.is_empty() {
             writeln!(f, "Environment")?;

@@ -94,3 +94,28 @@ fn it_knows_the_variable_that_run_sets() {
     let complaint = "RANKWISE_INSTALL_DIR lists /nonexistent, which is not a folder";
     assert_eq!(output.json()[0]["environment"], serde_json::json!([complaint]));
 }
+
+#[test]
+fn it_names_a_shadowed_file_and_misses_no_standard_folder() {
+    let prefix = tempfile::tempdir().unwrap();
+    let folder = prefix.path().join("lib/rankwise");
+    std::fs::create_dir_all(&folder).unwrap();
+    let source = include_str!("../../../../examples/c-plugin/acme.c");
+    let used = compile_library(&folder, "librankwise_c_acme.so.2", source, &[]);
+    let [copy, old, shm] = ["c_acme.so.2.0", "c_acme.so.1", "shm.so"]
+        .map(|name| folder.join(format!("librankwise_{name}")));
+    std::fs::copy(&used, copy).unwrap();
+    std::fs::write(&old, "no library").unwrap();
+    std::fs::write(&shm, "no library").unwrap();
+    let variables = [("VIRTUAL_ENV", "/nonexistent".as_ref()), ("CONDA_PREFIX", prefix.path())];
+
+    let report = &rankwise_with(&variables, "doctor --json --backend c-acme", &[]).json()[0];
+    assert_eq!(report["requested"]["path"], used.to_str().unwrap());
+    assert_eq!(report["environment"], serde_json::json!([]));
+    assert_eq!(
+        report["shadowed"],
+        serde_json::json!([{"path": shm, "by": "the linked backend shm"}, {"path": old, "by": used}])
+    );
+    let text = rankwise_with(&variables, "doctor", &[]).stdout;
+    assert!(text.contains(&format!("{} is shadowed by /", old.display())), "{text}");
+}

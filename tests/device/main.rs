@@ -1,5 +1,6 @@
 //! Groups on devices: the simulated accelerator, a stand-in for NCCL, and real NCCL on a real GPU.
 
+mod capabilities;
 mod continuations;
 mod cuda;
 mod cuda_graphs;

@@ -2,12 +2,17 @@
 
 mod bad_input;
 mod conformance;
+mod extensions;
 mod failures;
 mod futures;
+mod init;
+mod layers;
 mod plugin_calls;
+mod plugin_growth;
 mod plugin_loading;
 mod polling;
 mod rendezvous;
 mod shm;
 mod starting;
+mod types;
 mod work;

@@ -29,7 +29,8 @@ mod timeouts;
 use std::ffi::OsStr;
 
 use rankwise_backend::{
-    BackendInfo, CommBackend, Dump, Error, ErrorKind, Init, Launch, Op, OpKind, Result,
+    BackendInfo, CommBackend, DType, Dump, Error, ErrorKind, Init, Launch, Op, OpKind, ReduceOp,
+    Result,
 };
 
 use crate::lanes::Lanes;
@@ -38,6 +39,24 @@ use crate::peers::Peers;
 use crate::pipes::Pipes;
 
 rankwise_backend::register_backend!("shm", Shm);
+
+const OPS: [OpKind; 15] = [
+    OpKind::Transfers,
+    OpKind::Barrier,
+    OpKind::AllReduce,
+    OpKind::Reduce,
+    OpKind::Broadcast,
+    OpKind::AllGather,
+    OpKind::AllGatherUneven,
+    OpKind::ReduceScatter,
+    OpKind::ReduceScatterUneven,
+    OpKind::AllToAll,
+    OpKind::AllToAllUneven,
+    OpKind::Gather,
+    OpKind::GatherUneven,
+    OpKind::Scatter,
+    OpKind::ScatterUneven,
+];
 
 /// The shared-memory backend.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,22 +81,13 @@ impl CommBackend for Shm {
     }
 
     fn info(&self) -> BackendInfo {
-        BackendInfo::new("shm", env!("CARGO_PKG_VERSION")).with_compares_calls(true).with_ops([
-            OpKind::Barrier,
-            OpKind::AllReduce,
-            OpKind::Reduce,
-            OpKind::Broadcast,
-            OpKind::AllGather,
-            OpKind::AllGatherUneven,
-            OpKind::ReduceScatter,
-            OpKind::ReduceScatterUneven,
-            OpKind::AllToAll,
-            OpKind::AllToAllUneven,
-            OpKind::Gather,
-            OpKind::GatherUneven,
-            OpKind::Scatter,
-            OpKind::ScatterUneven,
-        ])
+        // `Reducer` has every type, and every reduction but the pre-multiplied sum. The two crates are
+        // released together, so `ALL` claims nothing that it lacks.
+        let mut reductions = ReduceOp::ALL.to_vec();
+        reductions.retain(|&reduction| reduction != ReduceOp::PreMulSum);
+        BackendInfo::new("shm", env!("CARGO_PKG_VERSION"))
+            .with_compares_calls(true)
+            .with_capability(OPS, DType::ALL, &reductions)
     }
 
     fn create(&self, init: &Init<'_>) -> Result<ShmComm> {

@@ -74,6 +74,12 @@
 
 #define RANKWISE_OP_SCATTER_UNEVEN 14
 
+// Since 1.1. A plugin gets it if its info lists an extension.
+#define RANKWISE_OP_EXTENSION 15
+
+// Since 1.1. A plugin gets it if its info names a native handle.
+#define RANKWISE_OP_NATIVE 16
+
 #define RANKWISE_DTYPE_I8 0
 
 #define RANKWISE_DTYPE_U8 1
@@ -94,6 +100,17 @@
 
 #define RANKWISE_DTYPE_F64 9
 
+// Since 1.1. A plugin gets this and the later types only where its info's `capabilities` list them.
+#define RANKWISE_DTYPE_I16 10
+
+#define RANKWISE_DTYPE_U16 11
+
+#define RANKWISE_DTYPE_F8E4M3 12
+
+#define RANKWISE_DTYPE_F8E5M2 13
+
+#define RANKWISE_DTYPE_BOOL 14
+
 #define RANKWISE_REDUCTION_SUM 0
 
 #define RANKWISE_REDUCTION_PROD 1
@@ -103,6 +120,15 @@
 #define RANKWISE_REDUCTION_MAX 3
 
 #define RANKWISE_REDUCTION_AVG 4
+
+// Since 1.1. A plugin gets this and the later reductions only where its info's `capabilities` list them.
+#define RANKWISE_REDUCTION_BIT_AND 5
+
+#define RANKWISE_REDUCTION_BIT_OR 6
+
+#define RANKWISE_REDUCTION_BIT_XOR 7
+
+#define RANKWISE_REDUCTION_PREMUL_SUM 8
 
 // The backend detects mismatched calls itself. If ranks disagree about a launch, it fails on all of
 // them, and none gets wrong data. A launch also fails if a rank that it needs has destroyed its
@@ -153,6 +179,23 @@ typedef struct RankwiseReport {
     RankwiseStatus (*fail)(struct RankwiseReport *report, const struct RankwiseError *error);
 } RankwiseReport;
 
+// Operations that a backend implements for just these types and reductions.
+typedef struct RankwiseCapability {
+    // Bit `1 << RANKWISE_OP_*` for each operation.
+    uint64_t ops;
+    // Bit `1 << RANKWISE_DTYPE_*` for each element type.
+    uint64_t dtypes;
+    // Bit `1 << RANKWISE_REDUCTION_*` for each reduction. Only operations that reduce look at it.
+    uint64_t reductions;
+} RankwiseCapability;
+
+// A set of calls that a backend offers besides the standard operations.
+typedef struct RankwiseExtension {
+    struct RankwiseBytes name;
+    // Each version has all the calls of those before it, unchanged.
+    uint32_t version;
+} RankwiseExtension;
+
 // An open backend's name and capabilities. `name` and `version` are required; the rest may be empty.
 typedef struct RankwiseInfo {
     size_t size;
@@ -163,13 +206,22 @@ typedef struct RankwiseInfo {
     struct RankwiseBytes library;
     // The kind of device whose memory it works on; empty for the host.
     struct RankwiseBytes device_kind;
-    // Bit `1 << RANKWISE_OP_*` for each collective that it implements. All implement transfers.
+    // Bit `1 << RANKWISE_OP_*` for each collective that it implements for all the types and reductions of
+    // version 1.0. All backends implement transfers of those types.
     uint64_t ops;
     // The keys of the hints that it understands.
     const struct RankwiseBytes *hints;
     size_t hint_count;
     // `RANKWISE_FLAG_*` bits.
     uint64_t flags;
+    // Since 1.1. What it implements besides `ops`.
+    const struct RankwiseCapability *capabilities;
+    size_t capability_count;
+    // Since 1.1.
+    const struct RankwiseExtension *extensions;
+    size_t extension_count;
+    // Since 1.1. The C type of the handle that it lends to applications, such as "ncclComm_t".
+    struct RankwiseBytes native_handle;
 } RankwiseInfo;
 
 // A device's `upload`, `download` or `copy`.
@@ -327,6 +379,28 @@ typedef struct RankwiseTransfer {
     uint64_t fingerprint;
 } RankwiseTransfer;
 
+// One call of an extension, apart from its buffers.
+typedef struct RankwiseExtensionCall {
+    size_t size;
+    struct RankwiseBytes extension;
+    struct RankwiseBytes name;
+    // The arguments that are the same on all ranks. They need not be aligned.
+    struct RankwiseBytes arguments;
+    // The arguments that differ between ranks.
+    struct RankwiseBytes local_arguments;
+} RankwiseExtensionCall;
+
+// The application's code that wants a communicator's native handle.
+typedef struct RankwiseNativeCall {
+    size_t size;
+    // Call it once, on the thread that called `launch`, and return its failure. Until it returns, the
+    // handle must stay valid even after an abort.
+    RankwiseStatus (*run)(const struct RankwiseNativeCall *call,
+                          void *handle,
+                          void *stream,
+                          struct RankwiseReport *report);
+} RankwiseNativeCall;
+
 // One validated operation. Fields that it has no use for are empty.
 typedef struct RankwiseLaunch {
     size_t size;
@@ -348,6 +422,17 @@ typedef struct RankwiseLaunch {
     uint64_t fingerprint;
     const struct RankwiseDeadline *deadline;
     void *stream;
+    // Since 1.1. What this rank multiplies its input by in `RANKWISE_REDUCTION_PREMUL_SUM`, or null.
+    const double *premul_factor;
+    // Since 1.1. The call of `RANKWISE_OP_EXTENSION`.
+    const struct RankwiseExtensionCall *extension_call;
+    // Since 1.1. The call of `RANKWISE_OP_NATIVE`.
+    const struct RankwiseNativeCall *native_call;
+    // Since 1.1. The source line of the application's call.
+    struct RankwiseBytes file;
+    size_t line;
+    // Since 1.1. The call's label. Its `ptr` is null if there is none.
+    struct RankwiseBytes label;
 } RankwiseLaunch;
 
 // A plugin's `destroy` or `health`.
@@ -424,6 +509,9 @@ typedef struct RankwiseHost {
     // Whether messages of a `RANKWISE_LOG_*` level are enabled.
     bool (*is_logged)(uint32_t level);
     void (*log)(uint32_t level, struct RankwiseBytes source, struct RankwiseBytes message);
+    // Since 1.1. Gives a table through which a plugin can wrap any backend of the host. Its `open` takes a
+    // backend string, such as "shm", and its `launch` takes all that the host can compose.
+    const struct RankwisePlugin *(*backends)(void);
 } RankwiseHost;
 
 #endif  /* RANKWISE_PLUGIN_H */
@@ -446,10 +534,20 @@ static inline RankwiseBytes rankwise_text(const char *text) {
     return bytes;
 }
 
+// The size of an element in bytes, or 0 for a type that is newer than this header. Only the buffers of
+// an extension's call can have such a type.
+static inline size_t rankwise_dtype_size(uint32_t dtype) {
+    static const uint8_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 2, 4, 8, 2, 2, 1, 1, 1};
+    return dtype < sizeof sizes ? sizes[dtype] : 0;
+}
+
 // The size of a buffer in bytes.
 static inline size_t rankwise_byte_len(RankwiseBuffer buffer) {
-    static const uint8_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 2, 4, 8};
-    return buffer.count * sizes[buffer.dtype];
+    return buffer.count * rankwise_dtype_size(buffer.dtype);
 }
+
+// Whether a struct of the host has a field that is newer than version 1.0.
+#define RANKWISE_HAS(pointer, field) \
+    ((pointer)->size >= (size_t)((const char *)&(pointer)->field - (const char *)(pointer)) + sizeof (pointer)->field)
 
 #endif  /* RANKWISE_PLUGIN_ENTRY_H */

@@ -2,10 +2,17 @@
 
 use std::ffi::OsStr;
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
+use crate::compose::Complete;
 use crate::erased::{ErasedBackend, ErasedComm};
-use crate::{BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Result, Split, registry};
+use crate::plugin::abi::{RankwiseHost, RankwisePlugin};
+use crate::plugin::export::table_of;
+use crate::plugin::host_table;
+use crate::{
+    BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Plugin, Result, Split, registry,
+};
 
 /// Any backend, with its type erased.
 ///
@@ -13,6 +20,8 @@ use crate::{BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Result,
 /// backend or of a plugin, such as `shm`, or a plugin's path. A colon and a library for that backend
 /// may follow, as in `nccl:/opt/x/libnccl.so.2`. Given `None`, it uses `RANKWISE_BACKEND`, or else
 /// `shm`.
+///
+/// Within a plugin, a name may also be that of a backend in the program that has loaded it.
 #[derive(Clone)]
 pub struct AnyBackend(Arc<dyn ErasedBackend>);
 
@@ -26,13 +35,29 @@ impl AnyBackend {
     }
 }
 
+/// What every plugin is given. It is defined here because it lets a plugin open an [`AnyBackend`].
+static HOST_TABLE: RankwiseHost = host_table(backends_for_plugins);
+
+extern "C" fn backends_for_plugins() -> *const RankwisePlugin {
+    table_of::<Complete<AnyBackend>>()
+}
+
+impl Plugin {
+    /// Loads the plugin at `path`, and opens its backend over `library`.
+    ///
+    /// This runs the file's code. The file is never unloaded.
+    pub fn load(path: &Path, library: Option<&OsStr>) -> Result<Self> {
+        Self::load_for(&HOST_TABLE, path, library)
+    }
+}
+
 impl CommBackend for AnyBackend {
     type Comm = AnyComm;
 
     fn open(selection: Option<&OsStr>) -> Result<Self> {
         let backend = match selection {
-            Some(selection) => registry::open(selection)?,
-            None => registry::open_default()?,
+            Some(selection) => registry::open(selection, &HOST_TABLE)?,
+            None => registry::open_default(&HOST_TABLE)?,
         };
         Ok(Self(backend))
     }

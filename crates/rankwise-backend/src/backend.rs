@@ -79,7 +79,7 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
     /// is queued on the stream. Once it has failed, it never touches host buffers again.
     ///
     /// # Safety
-    /// The caller keeps the rules of [`Op`](crate::Op), launches only kinds that
+    /// The caller keeps the rules of [`Op`](crate::Op), launches only what
     /// [`info`](Self::info) lists, and keeps the [rule on threads](Self#threads). `comm` is not
     /// destroyed. On a device, the stream is ordered after the previous launch's work. The buffers are
     /// in the communicator's kind of memory, and are valid and left alone until the work is done.

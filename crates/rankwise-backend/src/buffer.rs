@@ -67,6 +67,12 @@ impl RawBuffer {
         Self::new(self.ptr.wrapping_add(start * self.dtype.size()), end - start, self.dtype)
     }
 
+    /// The same memory as elements of `u8`.
+    #[inline]
+    pub(crate) fn retyped_as_bytes(self) -> Self {
+        Self::new(self.ptr, self.byte_len(), DType::U8)
+    }
+
     /// The buffer's bytes.
     ///
     /// # Safety

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use crate::Result;
+use crate::{RawBuffer, Result};
 
 /// Which memory a buffer lives in: the host's, or that of one device of this process.
 #[derive(Clone, Copy, Debug, Eq)]
@@ -166,4 +166,29 @@ pub unsafe trait DeviceRuntime: fmt::Debug + Send + Sync + 'static {
     /// capture.
     #[doc(alias = "query", alias = "cuEventQuery")]
     unsafe fn is_done(&self, event: Event) -> Result<bool>;
+}
+
+/// Copies `from` to `to` in the order of `stream`, or at once if `device` is `None` for the host.
+///
+/// # Safety
+/// Both are in that memory, equally long, and equal or disjoint. They stay valid until the copy is made.
+/// `stream` is a live stream of the device.
+pub unsafe fn copy(
+    device: Option<&dyn DeviceRuntime>,
+    to: RawBuffer,
+    from: RawBuffer,
+    stream: Stream,
+) -> Result<()> {
+    if to.is_empty() || to.ptr() == from.ptr() {
+        return Ok(());
+    }
+    let Some(runtime) = device else {
+        // SAFETY: the slices must be valid host memory and must not alias. The caller promises that
+        // they are valid and equal or disjoint, and the equal case has returned above.
+        unsafe { to.as_bytes_mut().copy_from_slice(from.as_bytes()) };
+        return Ok(());
+    };
+    // SAFETY: the runtime needs disjoint memory that stays valid. The caller promises that it is valid
+    // and equal or disjoint, and the equal case has returned above.
+    unsafe { runtime.copy(to.ptr(), from.ptr(), to.byte_len(), stream) }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::OpKind;
+use crate::capabilities::Capabilities;
+use crate::{Capability, DType, Error, ErrorKind, ExtensionInfo, OpKind, ReduceOp, Result};
 
 /// A backend's name, library and capabilities.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,8 +25,12 @@ pub struct BackendInfo {
     /// Whether the backend compares fingerprints and uneven counts itself; see
     /// [`with_compares_calls`](Self::with_compares_calls).
     pub compares_calls: bool,
-    /// The operations that it implements, as a set of [`OpKind::bit`]s.
-    ops: u64,
+    /// The calls of its own that it offers.
+    pub extensions: Vec<ExtensionInfo>,
+    /// The C type of the handle that it lends to applications, such as `ncclComm_t`.
+    pub native_handle: Option<String>,
+    /// What it implements itself.
+    capabilities: Capabilities,
 }
 
 impl BackendInfo {
@@ -39,20 +44,56 @@ impl BackendInfo {
             device_kind: "host".into(),
             hints: Vec::new(),
             compares_calls: false,
-            ops: OpKind::Transfers.bit(),
+            extensions: Vec::new(),
+            native_handle: None,
+            capabilities: Capabilities::NONE,
         }
+        .with_ops([OpKind::Transfers])
     }
 
-    /// Adds operations that the backend implements itself; the group composes the rest.
+    /// Adds operations that the backend implements itself, for all of [`DType::BASIC`] and
+    /// [`ReduceOp::BASIC`]. The group composes the rest.
     ///
-    /// The group cannot compute on a device, so a device backend needs at least
-    /// [`OpKind::AllReduce`] and [`OpKind::Reduce`].
+    /// The group cannot compute on a device. So it refuses a reduction there, unless the backend has it
+    /// for [`OpKind::AllReduce`] or [`OpKind::Reduce`].
     #[must_use]
-    pub fn with_ops(mut self, ops: impl IntoIterator<Item = OpKind>) -> Self {
+    pub fn with_ops(self, ops: impl IntoIterator<Item = OpKind>) -> Self {
+        self.with_capability(ops, DType::BASIC, ReduceOp::BASIC)
+    }
+
+    /// Adds operations that the backend implements itself, for just these types and reductions. Only the
+    /// operations that reduce look at `reductions`.
+    ///
+    /// Write the lists out, since `ALL` would also claim what a later release adds.
+    #[must_use]
+    pub fn with_capability(
+        mut self,
+        ops: impl IntoIterator<Item = OpKind>,
+        dtypes: &[DType],
+        reductions: &[ReduceOp],
+    ) -> Self {
         for op in ops {
-            self.ops |= op.bit();
+            self.capabilities.insert(op, dtypes, reductions);
         }
         self
+    }
+
+    /// Offers an extension, whose calls `launch` then gets as [`Op::Extension`](crate::Op::Extension).
+    ///
+    /// A higher `version` may only add calls. For any other change, choose a new name.
+    #[must_use]
+    pub fn with_extension(mut self, name: impl Into<String>, version: u32) -> Self {
+        let name = name.into();
+        self.extensions.retain(|extension| extension.name != name);
+        self.extensions.push(ExtensionInfo { name, version });
+        self
+    }
+
+    /// Offers to lend each communicator's handle, whose C type is `type_name`. `launch` then gets
+    /// [`Op::Native`](crate::Op::Native).
+    #[must_use]
+    pub fn with_native_handle(self, type_name: impl Into<String>) -> Self {
+        Self { native_handle: Some(type_name.into()), ..self }
     }
 
     /// Sets the kind of device memory that the backend works on.
@@ -91,15 +132,43 @@ impl BackendInfo {
         self
     }
 
-    /// Whether the backend implements `op` itself.
-    #[inline]
+    /// Whether the backend implements `op` itself, for all basic types and reductions.
     pub fn supports(&self, op: OpKind) -> bool {
-        self.ops & op.bit() != 0
+        self.capabilities.contains_basic(op)
     }
 
-    /// The operations that the backend implements itself.
+    /// The operations that the backend [`supports`](Self::supports).
     pub fn ops(&self) -> impl Iterator<Item = OpKind> {
         OpKind::ALL.iter().copied().filter(|&op| self.supports(op))
+    }
+
+    /// All that the backend implements itself.
+    pub fn capabilities(&self) -> Vec<Capability> {
+        self.capabilities.to_list()
+    }
+
+    /// Whether the backend implements this itself. `reduction` is ignored unless `op` reduces.
+    #[inline]
+    pub(crate) fn implements(&self, op: OpKind, dtype: DType, reduction: ReduceOp) -> bool {
+        self.capabilities.contains(op, dtype, reduction)
+    }
+
+    /// Fails, and says what there is instead, unless the backend offers this or a later version of the
+    /// extension called `name`.
+    pub fn check_extension(&self, name: &str, version: u32) -> Result<()> {
+        let problem = match self.extensions.iter().find(|offered| offered.name == name) {
+            Some(offered) if offered.version >= version => return Ok(()),
+            Some(offered) => format!(
+                "has version {} of the extension {name:?}, but {version} is needed; upgrade it",
+                offered.version
+            ),
+            None => {
+                let names: Vec<_> = self.extensions.iter().map(|offered| &offered.name).collect();
+                format!("has no extension {name:?}, only {names:?}; select a backend that has it")
+            }
+        };
+        let message = format!("{} {} {problem}", self.name, self.version);
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 }
 

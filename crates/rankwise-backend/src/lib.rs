@@ -12,21 +12,30 @@
 //! - **A backend is thin.** Queues, threads, streams, events and deadlines belong to the group.
 //! - **Send and receive are enough.** The group builds any collective that [`BackendInfo`] does not
 //!   list from [`Op::Transfers`].
+//! - **A backend can add and wrap.** It may offer calls of its own, as [`Op::Extension`], and a [`Layer`]
+//!   runs around any other backend.
 //! - **`abort` and `dump` work while a call is stuck.** They wait on no lock that `launch` holds.
 
 mod any;
 mod backend;
 mod buffer;
+mod capabilities;
+mod compose;
 mod deadline;
 mod device;
 mod element;
 mod erased;
 mod error;
+mod extension;
 mod info;
 mod init;
+mod launch;
+mod layer;
 mod library;
 mod library_file;
 mod op;
+mod opening;
+mod operands;
 mod plugin;
 pub mod reduce;
 mod registry;
@@ -35,19 +44,25 @@ mod selection;
 pub use any::{AnyBackend, AnyComm};
 pub use backend::{CommBackend, Dump};
 pub use buffer::{Parts, RawBuffer};
+pub use capabilities::Capability;
 pub use deadline::Deadline;
 pub use device::{DeviceId, DeviceRuntime, Event, Stream};
-pub use element::{DType, Element, ReduceOp};
+pub use element::{DType, Element, ReduceOp, Scalar};
 pub use error::{Error, ErrorKind, RankList, Result};
+pub use extension::{ExtensionCall, ExtensionInfo, NativeCall};
 pub use info::BackendInfo;
 pub use init::{Child, Init, KeyValue, PYTORCH_HINT, RetainedStore, Split};
+pub use launch::{CallSite, Launch};
+pub use layer::{Layer, LayerComm, Layered};
 pub use library::{open_library, open_library_apart};
-pub use op::{Direction, Launch, Op, OpKind, Transfer};
+pub use op::{Direction, Op, OpKind, Transfer};
 pub use plugin::{Plugin, PluginComm};
 
 /// Items for this crate's macros and for rankwise's other crates. They are no part of the API.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::compose::{Composer, check_can_run, transfer_fingerprint};
+    pub use crate::device::copy;
     pub use crate::plugin::abi::{RankwiseHost, RankwisePlugin};
     pub use crate::plugin::export::plugin_table;
     pub use crate::plugin::{

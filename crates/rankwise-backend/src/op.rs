@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use crate::{Deadline, Parts, RawBuffer, ReduceOp, Stream};
+use crate::{ExtensionCall, NativeCall, Parts, RawBuffer, ReduceOp};
 
 /// One operation, already validated.
 ///
-/// An operation's buffers have one element type, are aligned for it, and may be empty. An input and
+/// A collective's buffers have one element type, are aligned for it, and may be empty. An input and
 /// an output are disjoint unless the variant names an in-place form. Inputs are never written, except
 /// where they are the output.
 ///
@@ -103,6 +103,19 @@ pub enum Op<'a> {
     /// Between two ranks, the n-th send matches the n-th receive. No other rank takes part.
     #[doc(alias = "batch_isend_irecv", alias = "p2p")]
     Transfers(&'a [Transfer]),
+    /// A call of an extension that the backend [lists](crate::BackendInfo::with_extension). All ranks
+    /// make it. Its buffers may have any types and lengths.
+    Extension {
+        /// Which call it is, and its other arguments.
+        call: ExtensionCall<'a>,
+        /// What the call reads.
+        input: RawBuffer,
+        /// What the call writes; in place, the same buffer.
+        output: RawBuffer,
+    },
+    /// The application borrows the communicator's [native handle](crate::BackendInfo::with_native_handle).
+    /// All ranks do so.
+    Native(NativeCall<'a>),
 }
 
 impl Op<'_> {
@@ -126,6 +139,8 @@ impl Op<'_> {
             Self::Scatter { .. } => OpKind::ScatterUneven,
             Self::Barrier => OpKind::Barrier,
             Self::Transfers(_) => OpKind::Transfers,
+            Self::Extension { .. } => OpKind::Extension,
+            Self::Native(_) => OpKind::Native,
         }
     }
 }
@@ -173,10 +188,21 @@ kinds! {
     GatherUneven "gather_uneven",
     Scatter "scatter",
     ScatterUneven "scatter_uneven",
+    Extension "extension",
+    Native "with_native",
 }
 
 impl OpKind {
-    /// This kind's bit in a set of operations, both in `BackendInfo` and in the plugin ABI.
+    /// Whether operations of this kind take a [`ReduceOp`].
+    #[inline]
+    pub const fn reduces(self) -> bool {
+        matches!(
+            self,
+            Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterUneven
+        )
+    }
+
+    /// This kind's bit in a set of operations of the plugin ABI.
     #[inline]
     pub(crate) const fn bit(self) -> u64 {
         1 << self as u32
@@ -212,36 +238,5 @@ impl Transfer {
     #[inline]
     pub fn new(direction: Direction, peer: usize, buffer: RawBuffer, fingerprint: u64) -> Self {
         Self { direction, peer, buffer, fingerprint }
-    }
-}
-
-/// What [`CommBackend::launch`](crate::CommBackend::launch) is asked to do.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Launch<'a> {
-    /// The operation.
-    pub op: &'a Op<'a>,
-    /// The sequence number of the application's call on this rank, as the group's dump shows it.
-    pub sequence: u64,
-    /// A hash of the call's description. It is equal on all ranks that agree about a collective. Each
-    /// [`Transfer`] has its own.
-    pub fingerprint: u64,
-    /// Says when to stop waiting for peers.
-    pub deadline: &'a Deadline<'a>,
-    /// The stream to queue on; null on the host.
-    pub stream: Stream,
-}
-
-impl<'a> Launch<'a> {
-    /// Describes a launch.
-    #[inline]
-    pub fn new(
-        op: &'a Op<'a>,
-        sequence: u64,
-        fingerprint: u64,
-        deadline: &'a Deadline<'a>,
-        stream: Stream,
-    ) -> Self {
-        Self { op, sequence, fingerprint, deadline, stream }
     }
 }

@@ -5,9 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::erased::ErasedBackend;
+use crate::opening::Opening;
+use crate::plugin::abi::RankwiseHost;
 use crate::plugin::{find_plugin_file, installed_plugins, plugin_file_name, plugin_folders};
 use crate::selection::{BACKEND_VARIABLE, Selection, selected_backend};
 use crate::{CommBackend, Error, ErrorKind, Plugin, Result};
+
+pub(crate) const DEFAULT_BACKEND: &str = "shm";
 
 /// Lets programs that link this crate select a backend by name.
 ///
@@ -50,35 +54,43 @@ pub fn linked_backends() -> Vec<&'static str> {
     names
 }
 
-/// Opens the backend that `RANKWISE_BACKEND` selects, or else `shm`.
-pub(crate) fn open_default() -> Result<Arc<dyn ErasedBackend>> {
+/// Opens the backend that `RANKWISE_BACKEND` selects, or else the default.
+pub(crate) fn open_default(host: &'static RankwiseHost) -> Result<Arc<dyn ErasedBackend>> {
     match selected_backend() {
-        Some(selection) => open(&selection).map_err(|error| error.context(BACKEND_VARIABLE)),
-        None => open("shm".as_ref()),
+        Some(selection) => open(&selection, host).map_err(|error| error.context(BACKEND_VARIABLE)),
+        None => open(DEFAULT_BACKEND.as_ref(), host),
     }
 }
 
-/// Opens the backend that `selection` names. A linked backend's name must match no other.
-pub(crate) fn open(selection: &OsStr) -> Result<Arc<dyn ErasedBackend>> {
-    let selection = Selection::parse(selection)?;
+/// Opens the backend that `text` selects. A linked backend's name must match no other. A plugin is given
+/// the table `host`.
+pub(crate) fn open(text: &OsStr, host: &'static RankwiseHost) -> Result<Arc<dyn ErasedBackend>> {
+    let selection = Selection::parse(text)?;
+    let _opening = Opening::begin(text)?;
+    let load = |file: &Path| Plugin::load_for(host, file, selection.library);
     if selection.is_path() {
-        return Ok(Arc::new(Plugin::load(Path::new(selection.backend), selection.library)?));
+        return Ok(Arc::new(load(selection.backend.as_ref())?));
     }
     let name = selection.backend.to_string_lossy();
     let linked: Vec<_> =
         inventory::iter::<Registration>().filter(|entry| is_same_name(entry.name, &name)).collect();
+    // A plugin has a registry of its own, without the backends that its program links.
+    if linked.is_empty()
+        && let Some(backend) = Plugin::open_in_host(text)?
+    {
+        return Ok(Arc::new(backend));
+    }
     let plugin_file = find_plugin_file(&name, !linked.is_empty());
     match (linked.as_slice(), plugin_file.as_deref()) {
         ([registration], None) => (registration.open)(selection.library),
-        ([], Some(file)) => Ok(Arc::new(load_named_plugin(&name, file, selection.library)?)),
+        ([], Some(file)) => Ok(Arc::new(check_name(load(file)?, &name, file)?)),
         ([], None) => Err(not_found(&name)),
         _ => Err(ambiguous(&name, linked.len(), plugin_file.as_deref())),
     }
 }
 
-/// Loads the plugin that was found under `name`, and checks that it calls itself the same.
-fn load_named_plugin(name: &str, file: &Path, library: Option<&OsStr>) -> Result<Plugin> {
-    let plugin = Plugin::load(file, library)?;
+/// Checks that the plugin that was found under `name` calls itself the same.
+fn check_name(plugin: Plugin, name: &str, file: &Path) -> Result<Plugin> {
     let actual = plugin.info().name;
     if !is_same_name(&actual, name) {
         let message = format!(

@@ -3,6 +3,7 @@
 //! This crate is no part of rankwise's API, and may change in any release. It knows nothing of
 //! groups or backends, so a backend that uses it has no access that an outside vendor lacks.
 
+pub mod hash;
 pub mod log_thread;
 #[cfg(feature = "linux")]
 pub mod memfd;

@@ -46,10 +46,11 @@ mod work;
 /// The version of cudarc whose slices are buffers.
 #[cfg(feature = "cuda")]
 pub use cudarc;
+pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use rankwise_backend::{
-    AnyBackend, BackendInfo, CommBackend, DType, DeviceId, Element, Error, ErrorKind, RawBuffer,
-    ReduceOp, Result, Stream,
+    AnyBackend, BackendInfo, CommBackend, DType, DeviceId, Element, Error, ErrorKind,
+    ExtensionCall, OpKind, RawBuffer, ReduceOp, Result, Scalar, Stream,
 };
 #[cfg(feature = "cuda")]
 pub use rankwise_nccl::Nccl;
@@ -57,7 +58,7 @@ pub use rankwise_shm::Shm;
 pub use rankwise_store::{Env, FileStore, MemoryStore, Store, TcpServer, TcpStore};
 
 pub use builder::Builder;
-pub use group::{Link, LinkStart, ProcessGroup, Start};
+pub use group::{Extension, Link, LinkStart, ProcessGroup, Start};
 pub use local::local;
 pub use memory::{Buffer, BufferMut, Device, DeviceBuffer, Memory, RawSlice};
 pub use op::{Batch, RecvFrom, SendTo};

@@ -1,7 +1,10 @@
-//! `acme`: a whole backend that only sends and receives, over a Unix socket to each peer.
+//! `acme`: a whole backend that sends and receives over a Unix socket to each peer. It also has one call
+//! of its own, in `extension.rs`.
 //!
 //! It is a teaching example. It sleeps and retries where a product would block in `poll(2)`, and any
 //! local user could connect to it while a group forms.
+
+mod extension;
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -30,9 +33,13 @@ const HEADER_BYTES: usize = size_of::<u64>();
 #[derive(Clone, Copy, Debug)]
 pub struct Acme;
 
-/// The communicator: a socket to each peer, indexed by rank. This rank's own entry is `None`.
+/// The communicator.
 #[derive(Debug)]
-pub struct Sockets(Vec<Option<UnixStream>>);
+pub struct Sockets {
+    /// A socket to each peer, indexed by rank. This rank's own entry is `None`.
+    sockets: Vec<Option<UnixStream>>,
+    place: extension::Place,
+}
 
 impl CommBackend for Acme {
     type Comm = Sockets;
@@ -46,7 +53,9 @@ impl CommBackend for Acme {
 
     // This lists no collectives, so the group builds them all from sends and receives.
     fn info(&self) -> BackendInfo {
-        BackendInfo::new("acme", env!("CARGO_PKG_VERSION")).with_vendor("Acme")
+        BackendInfo::new("acme", env!("CARGO_PKG_VERSION"))
+            .with_vendor("Acme")
+            .with_extension("acme", 1)
     }
 
     // Each rank publishes an address, connects to the lower ranks, and accepts the higher ones.
@@ -73,7 +82,7 @@ impl CommBackend for Acme {
             }
         }
         tracing::debug!(rank = init.rank, "acme is connected");
-        Ok(Sockets(sockets))
+        Ok(Sockets { sockets, place: extension::Place { rank: init.rank, size: init.size() } })
     }
 
     // Shutting the sockets down loses nothing, since a peer can still read what was already sent.
@@ -84,16 +93,33 @@ impl CommBackend for Acme {
 
     // This takes no lock, so it works while `launch` is stuck. It fails the calls at both ends.
     fn abort(&self, comm: &Sockets) {
-        for socket in comm.0.iter().flatten() {
+        for socket in comm.sockets.iter().flatten() {
             // This fails only if the socket is already shut down.
             let _ = socket.shutdown(Shutdown::Both);
         }
     }
 
     unsafe fn launch(&self, comm: &Sockets, launch: &Launch<'_>) -> Result<()> {
-        let Op::Transfers(transfers) = launch.op else {
-            return Err(Error::unsupported(launch.op.kind()));
-        };
+        // SAFETY: the caller of `launch` keeps every buffer valid and unused until we return. The other
+        // buffers that `extension::launch` transfers are its own.
+        unsafe {
+            match *launch.op {
+                Op::Transfers(transfers) => comm.transfer(transfers, launch.deadline),
+                Op::Extension { call, output, .. } => {
+                    let transfer =
+                        |transfers: &[Transfer]| comm.transfer(transfers, launch.deadline);
+                    extension::launch(call, output, comm.place, launch.fingerprint, transfer)
+                }
+                _ => Err(Error::unsupported(launch.op.kind())),
+            }
+        }
+    }
+}
+
+impl Sockets {
+    /// # Safety
+    /// The buffers are valid host memory that nothing else is using.
+    unsafe fn transfer(&self, transfers: &[Transfer], deadline: &Deadline<'_>) -> Result<()> {
         let mut messages: Vec<_> = transfers.iter().map(Message::new).collect();
         while !messages.is_empty() {
             // All messages progress together. Those with the same peer and direction share a byte
@@ -103,14 +129,14 @@ impl CommBackend for Acme {
             for message in &mut messages {
                 let Transfer { peer, direction, .. } = *message.transfer;
                 let is_first = busy_streams.insert((peer, direction));
-                if is_first && let Some(socket) = &comm.0[peer] {
-                    // SAFETY: the caller of `launch` keeps every buffer valid and unused until we return.
+                if is_first && let Some(socket) = &self.sockets[peer] {
+                    // SAFETY: the caller keeps every buffer valid and unused until we return.
                     has_progressed |= unsafe { message.advance(socket) }?;
                 }
             }
             messages.retain(|message| !message.is_complete());
             if !has_progressed {
-                sleep_and_check(launch.deadline)?;
+                sleep_and_check(deadline)?;
             }
         }
         Ok(())

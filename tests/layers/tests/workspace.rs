@@ -31,7 +31,8 @@ const CORE_LAYERS: Layers<'_> = Layers {
 /// Every crate directly inside these folders is checked.
 const FOLDERS_OF_CRATES: [&str; 2] = ["crates", "backends"];
 
-const OTHER_CRATES: [&str; 5] = [
+const OTHER_CRATES: [&str; 6] = [
+    "examples/log-layer",
     "examples/vendor-backend",
     "tests",
     "tests/faulty-backend",

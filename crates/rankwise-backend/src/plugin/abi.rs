@@ -42,6 +42,10 @@ pub const RANKWISE_OP_GATHER: u32 = 11;
 pub const RANKWISE_OP_GATHER_UNEVEN: u32 = 12;
 pub const RANKWISE_OP_SCATTER: u32 = 13;
 pub const RANKWISE_OP_SCATTER_UNEVEN: u32 = 14;
+/// Since 1.1. A plugin gets it if its info lists an extension.
+pub const RANKWISE_OP_EXTENSION: u32 = 15;
+/// Since 1.1. A plugin gets it if its info names a native handle.
+pub const RANKWISE_OP_NATIVE: u32 = 16;
 
 pub const RANKWISE_DTYPE_I8: u32 = 0;
 pub const RANKWISE_DTYPE_U8: u32 = 1;
@@ -53,12 +57,23 @@ pub const RANKWISE_DTYPE_F16: u32 = 6;
 pub const RANKWISE_DTYPE_BF16: u32 = 7;
 pub const RANKWISE_DTYPE_F32: u32 = 8;
 pub const RANKWISE_DTYPE_F64: u32 = 9;
+/// Since 1.1. A plugin gets this and the later types only where its info's `capabilities` list them.
+pub const RANKWISE_DTYPE_I16: u32 = 10;
+pub const RANKWISE_DTYPE_U16: u32 = 11;
+pub const RANKWISE_DTYPE_F8E4M3: u32 = 12;
+pub const RANKWISE_DTYPE_F8E5M2: u32 = 13;
+pub const RANKWISE_DTYPE_BOOL: u32 = 14;
 
 pub const RANKWISE_REDUCTION_SUM: u32 = 0;
 pub const RANKWISE_REDUCTION_PROD: u32 = 1;
 pub const RANKWISE_REDUCTION_MIN: u32 = 2;
 pub const RANKWISE_REDUCTION_MAX: u32 = 3;
 pub const RANKWISE_REDUCTION_AVG: u32 = 4;
+/// Since 1.1. A plugin gets this and the later reductions only where its info's `capabilities` list them.
+pub const RANKWISE_REDUCTION_BIT_AND: u32 = 5;
+pub const RANKWISE_REDUCTION_BIT_OR: u32 = 6;
+pub const RANKWISE_REDUCTION_BIT_XOR: u32 = 7;
+pub const RANKWISE_REDUCTION_PREMUL_SUM: u32 = 8;
 
 /// The backend detects mismatched calls itself. If ranks disagree about a launch, it fails on all of
 /// them, and none gets wrong data. A launch also fails if a rank that it needs has destroyed its
@@ -278,6 +293,27 @@ pub type RankwiseOrder = Option<
     ) -> RankwiseStatus,
 >;
 
+/// Operations that a backend implements for just these types and reductions.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RankwiseCapability {
+    /// Bit `1 << RANKWISE_OP_*` for each operation.
+    pub ops: u64,
+    /// Bit `1 << RANKWISE_DTYPE_*` for each element type.
+    pub dtypes: u64,
+    /// Bit `1 << RANKWISE_REDUCTION_*` for each reduction. Only operations that reduce look at it.
+    pub reductions: u64,
+}
+
+/// A set of calls that a backend offers besides the standard operations.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RankwiseExtension {
+    pub name: RankwiseBytes,
+    /// Each version has all the calls of those before it, unchanged.
+    pub version: u32,
+}
+
 /// An open backend's name and capabilities. `name` and `version` are required; the rest may be empty.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -290,13 +326,22 @@ pub struct RankwiseInfo {
     pub library: RankwiseBytes,
     /// The kind of device whose memory it works on; empty for the host.
     pub device_kind: RankwiseBytes,
-    /// Bit `1 << RANKWISE_OP_*` for each collective that it implements. All implement transfers.
+    /// Bit `1 << RANKWISE_OP_*` for each collective that it implements for all the types and reductions of
+    /// version 1.0. All backends implement transfers of those types.
     pub ops: u64,
     /// The keys of the hints that it understands.
     pub hints: *const RankwiseBytes,
     pub hint_count: usize,
     /// `RANKWISE_FLAG_*` bits.
     pub flags: u64,
+    /// Since 1.1. What it implements besides `ops`.
+    pub capabilities: *const RankwiseCapability,
+    pub capability_count: usize,
+    /// Since 1.1.
+    pub extensions: *const RankwiseExtension,
+    pub extension_count: usize,
+    /// Since 1.1. The C type of the handle that it lends to applications, such as "ncclComm_t".
+    pub native_handle: RankwiseBytes,
 }
 
 /// One of the user's tuning hints.
@@ -373,6 +418,34 @@ pub struct RankwiseTransfer {
     pub fingerprint: u64,
 }
 
+/// One call of an extension, apart from its buffers.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RankwiseExtensionCall {
+    pub size: usize,
+    pub extension: RankwiseBytes,
+    pub name: RankwiseBytes,
+    /// The arguments that are the same on all ranks. They need not be aligned.
+    pub arguments: RankwiseBytes,
+    /// The arguments that differ between ranks.
+    pub local_arguments: RankwiseBytes,
+}
+
+/// The application's code that wants a communicator's native handle.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RankwiseNativeCall {
+    pub size: usize,
+    /// Call it once, on the thread that called `launch`, and return its failure. Until it returns, the
+    /// handle must stay valid even after an abort.
+    pub run: unsafe extern "C" fn(
+        call: *const RankwiseNativeCall,
+        handle: *mut c_void,
+        stream: *mut c_void,
+        report: *mut RankwiseReport,
+    ) -> RankwiseStatus,
+}
+
 /// One validated operation. Fields that it has no use for are empty.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -396,6 +469,17 @@ pub struct RankwiseLaunch {
     pub fingerprint: u64,
     pub deadline: *const RankwiseDeadline,
     pub stream: *mut c_void,
+    /// Since 1.1. What this rank multiplies its input by in `RANKWISE_REDUCTION_PREMUL_SUM`, or null.
+    pub premul_factor: *const f64,
+    /// Since 1.1. The call of `RANKWISE_OP_EXTENSION`.
+    pub extension_call: *const RankwiseExtensionCall,
+    /// Since 1.1. The call of `RANKWISE_OP_NATIVE`.
+    pub native_call: *const RankwiseNativeCall,
+    /// Since 1.1. The source line of the application's call.
+    pub file: RankwiseBytes,
+    pub line: usize,
+    /// Since 1.1. The call's label. Its `ptr` is null if there is none.
+    pub label: RankwiseBytes,
 }
 
 /// The functions that the host program offers. This table lasts as long as the process, and any
@@ -407,6 +491,9 @@ pub struct RankwiseHost {
     /// Whether messages of a `RANKWISE_LOG_*` level are enabled.
     pub is_logged: unsafe extern "C" fn(level: u32) -> bool,
     pub log: unsafe extern "C" fn(level: u32, source: RankwiseBytes, message: RankwiseBytes),
+    /// Since 1.1. Gives a table through which a plugin can wrap any backend of the host. Its `open` takes a
+    /// backend string, such as "shm", and its `launch` takes all that the host can compose.
+    pub backends: Option<unsafe extern "C" fn() -> *const RankwisePlugin>,
 }
 
 /// A plugin's `split` or `shrink`. It gives a communicator that is made from some members of `parent`,

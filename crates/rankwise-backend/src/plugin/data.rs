@@ -23,6 +23,18 @@ impl RankwiseBytes {
         unsafe { slice_or_empty(self.ptr, self.len) }
     }
 
+    pub(super) const NULL: Self = Self { ptr: std::ptr::null(), len: 0 };
+
+    /// The bytes as text, which is empty if they are not UTF-8.
+    ///
+    /// # Safety
+    /// As for [`as_slice`](Self::as_slice).
+    #[inline]
+    pub(super) unsafe fn as_str<'a>(self) -> &'a str {
+        // SAFETY: the caller meets the conditions of `as_slice`.
+        str::from_utf8(unsafe { self.as_slice() }).unwrap_or_default()
+    }
+
     /// Copies the bytes as text, replacing any that are not UTF-8.
     ///
     /// # Safety

@@ -18,10 +18,10 @@ use super::abi::*;
 use super::data::Handle;
 use super::device_export::ExportedDevice;
 use super::dump::export_dump;
+use super::host::adopt_host;
 use super::info::ExportedInfo;
 use super::init::{with_imported_init, with_imported_split};
 use super::launch::with_imported_launch;
-use super::log::forward_logs_to;
 use super::report::{catch_and_log, catch_and_report};
 use crate::{CommBackend, DeviceRuntime, Result};
 
@@ -35,19 +35,28 @@ macro_rules! export_backend {
     ($backend:ty) => {
         const _: () = {
             #[unsafe(no_mangle)]
-            extern "C" fn rankwise_plugin_v1(
-                host: &'static $crate::__private::RankwiseHost,
+            unsafe extern "C" fn rankwise_plugin_v1(
+                host: *const $crate::__private::RankwiseHost,
             ) -> &'static $crate::__private::RankwisePlugin {
-                $crate::__private::plugin_table::<$backend>(host)
+                // SAFETY: only a host calls this, with its table.
+                unsafe { $crate::__private::plugin_table::<$backend>(host) }
             }
         };
     };
 }
 
 /// The body of a plugin's entry function.
+///
+/// # Safety
+/// `host` is a host's table.
 #[doc(hidden)]
-pub fn plugin_table<B: CommBackend>(host: &'static RankwiseHost) -> &'static RankwisePlugin {
-    forward_logs_to(host);
+pub unsafe fn plugin_table<B: CommBackend>(host: *const RankwiseHost) -> &'static RankwisePlugin {
+    // SAFETY: the caller promises a host's table.
+    unsafe { adopt_host(host) };
+    table_of::<B>()
+}
+
+pub(crate) fn table_of<B: CommBackend>() -> &'static RankwisePlugin {
     const {
         &RankwisePlugin {
             size: size_of::<RankwisePlugin>(),

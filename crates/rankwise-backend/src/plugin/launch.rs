@@ -9,8 +9,13 @@ use smallvec::SmallVec;
 use super::abi::*;
 use super::data::{read_sized, slice_or_empty};
 use super::deadline::{export_deadline, with_imported_deadline};
+use super::extension::{
+    export_extension_call, export_native_call, import_extension_call, run_native_call,
+};
+use crate::operands::Operands;
 use crate::{
-    DType, Direction, Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Stream, Transfer,
+    CallSite, DType, Direction, Error, Launch, NativeCall, Op, OpKind, Parts, RawBuffer, ReduceOp,
+    Result, Stream, Transfer,
 };
 
 /// A list of up to this many transfers is kept on the stack.
@@ -33,58 +38,6 @@ impl From<Parts<'_>> for RankwiseParts {
     }
 }
 
-/// The arguments of any collective, in the one flat form that `RankwiseLaunch` has.
-struct Operands<'a> {
-    input: RawBuffer,
-    input_parts: Parts<'a>,
-    output: RawBuffer,
-    output_parts: Parts<'a>,
-    reduction: ReduceOp,
-    root: usize,
-}
-
-impl<'a> Operands<'a> {
-    /// The values of the fields that an operation does not use.
-    const UNUSED: Self = Self {
-        input: RawBuffer::empty(DType::U8),
-        input_parts: Parts::Even(0),
-        output: RawBuffer::empty(DType::U8),
-        output_parts: Parts::Even(0),
-        reduction: ReduceOp::Sum,
-        root: 0,
-    };
-
-    #[inline]
-    fn of(op: &Op<'a>) -> Self {
-        let unused = Self::UNUSED;
-        match *op {
-            Op::AllReduce { input, output, op } => Self { input, output, reduction: op, ..unused },
-            Op::Reduce { input, output, op, root } => {
-                Self { input, output, reduction: op, root, ..unused }
-            }
-            Op::Broadcast { buffer, root } => {
-                Self { input: buffer, output: buffer, root, ..unused }
-            }
-            Op::AllGather { input, output, parts } => {
-                Self { input, output, output_parts: parts, ..unused }
-            }
-            Op::ReduceScatter { input, output, parts, op } => {
-                Self { input, input_parts: parts, output, reduction: op, ..unused }
-            }
-            Op::AllToAll { input, input_parts, output, output_parts } => {
-                Self { input, input_parts, output, output_parts, ..unused }
-            }
-            Op::Gather { input, output, parts, root } => {
-                Self { input, output, output_parts: parts, root, ..unused }
-            }
-            Op::Scatter { input, output, parts, root } => {
-                Self { input, input_parts: parts, output, root, ..unused }
-            }
-            Op::Barrier | Op::Transfers(_) => unused,
-        }
-    }
-}
-
 /// Runs `call` with the C form of `launch`.
 #[inline]
 pub(super) fn with_exported_launch<R>(
@@ -93,15 +46,13 @@ pub(super) fn with_exported_launch<R>(
 ) -> R {
     let deadline = export_deadline(launch.deadline);
     let mut raw_transfers = SmallVec::<[RankwiseTransfer; MAX_INLINE_TRANSFERS]>::new();
-    if let Op::Transfers(transfers) = *launch.op {
-        for transfer in transfers {
-            raw_transfers.push(RankwiseTransfer {
-                is_send: transfer.direction == Direction::Send,
-                peer: transfer.peer,
-                buffer: transfer.buffer.into(),
-                fingerprint: transfer.fingerprint,
-            });
-        }
+    let mut extension_call = None;
+    let mut native_call = None;
+    match *launch.op {
+        Op::Transfers(transfers) => raw_transfers.extend(transfers.iter().map(export_transfer)),
+        Op::Extension { call, .. } => extension_call = Some(export_extension_call(call)),
+        Op::Native(call) => native_call = Some(export_native_call(call)),
+        _ => {}
     }
     let operands = Operands::of(launch.op);
     call(&RankwiseLaunch {
@@ -119,7 +70,23 @@ pub(super) fn with_exported_launch<R>(
         fingerprint: launch.fingerprint,
         deadline: deadline.as_ptr(),
         stream: launch.stream.0,
+        premul_factor: launch.premul_factor.as_ref().map_or(ptr::null(), ptr::from_ref),
+        extension_call: extension_call.as_ref().map_or(ptr::null(), ptr::from_ref),
+        native_call: native_call.as_ref().map_or(ptr::null(), |call| call.as_ptr()),
+        file: RankwiseBytes::borrowed(launch.site.file),
+        line: launch.site.line as usize,
+        label: launch.site.label.map_or(RankwiseBytes::NULL, RankwiseBytes::borrowed),
     })
+}
+
+#[inline]
+fn export_transfer(transfer: &Transfer) -> RankwiseTransfer {
+    RankwiseTransfer {
+        is_send: transfer.direction == Direction::Send,
+        peer: transfer.peer,
+        buffer: transfer.buffer.into(),
+        fingerprint: transfer.fingerprint,
+    }
 }
 
 /// Runs `work` with the Rust form of `raw`.
@@ -133,48 +100,54 @@ pub(super) unsafe fn with_imported_launch(
 ) -> Result<()> {
     // SAFETY: the struct starts with its size, and its fields are numbers and raw pointers.
     let raw = unsafe { read_sized(raw) };
-    let input = import_buffer(raw.input)?;
-    let output = import_buffer(raw.output)?;
-    let reduction = variant_for_code(ReduceOp::ALL, "reduction", raw.reduction)?;
-    let root = raw.root;
-    // SAFETY: the input's counts stay valid during the current call (borrow rule).
-    let input_parts = unsafe { import_parts(raw.input_parts) };
-    // SAFETY: the output's counts stay valid during the current call (borrow rule).
-    let output_parts = unsafe { import_parts(raw.output_parts) };
+    let kind = variant_for_code(OpKind::ALL, "operation", raw.op)?;
+    let operands = Operands {
+        input: import_buffer(raw.input)?,
+        // SAFETY: the input's counts stay valid during the current call (borrow rule).
+        input_parts: unsafe { import_parts(raw.input_parts) },
+        output: import_buffer(raw.output)?,
+        // SAFETY: the output's counts stay valid during the current call (borrow rule).
+        output_parts: unsafe { import_parts(raw.output_parts) },
+        reduction: variant_for_code(ReduceOp::ALL, "reduction", raw.reduction)?,
+        root: raw.root,
+    };
     let mut transfers = SmallVec::<[Transfer; MAX_INLINE_TRANSFERS]>::new();
-    let op = match raw.op {
-        RANKWISE_OP_ALL_REDUCE => Op::AllReduce { input, output, op: reduction },
-        RANKWISE_OP_REDUCE => Op::Reduce { input, output, op: reduction, root },
-        RANKWISE_OP_BROADCAST => Op::Broadcast { buffer: output, root },
-        RANKWISE_OP_ALL_GATHER | RANKWISE_OP_ALL_GATHER_UNEVEN => {
-            Op::AllGather { input, output, parts: output_parts }
-        }
-        RANKWISE_OP_REDUCE_SCATTER | RANKWISE_OP_REDUCE_SCATTER_UNEVEN => {
-            Op::ReduceScatter { input, output, parts: input_parts, op: reduction }
-        }
-        RANKWISE_OP_ALL_TO_ALL | RANKWISE_OP_ALL_TO_ALL_UNEVEN => {
-            Op::AllToAll { input, input_parts, output, output_parts }
-        }
-        RANKWISE_OP_GATHER | RANKWISE_OP_GATHER_UNEVEN => {
-            Op::Gather { input, output, parts: output_parts, root }
-        }
-        RANKWISE_OP_SCATTER | RANKWISE_OP_SCATTER_UNEVEN => {
-            Op::Scatter { input, output, parts: input_parts, root }
-        }
-        RANKWISE_OP_BARRIER => Op::Barrier,
-        RANKWISE_OP_TRANSFERS => {
+    // SAFETY: only a native operation has this closure, and its call is valid during the current call
+    // (borrow rule). The backend that calls it vouches for the handle.
+    let run_native = |handle, stream| unsafe { run_native_call(raw.native_call, handle, stream) };
+    let op = match kind {
+        OpKind::Transfers => {
             // SAFETY: the array has `transfer_count` elements during the current call (borrow rule).
             for raw_transfer in unsafe { slice_or_empty(raw.transfers, raw.transfer_count) } {
                 transfers.push(import_transfer(raw_transfer)?);
             }
             Op::Transfers(&transfers)
         }
-        code => return Err(newer_than_plugin("operation", code)),
+        OpKind::Extension => {
+            // SAFETY: this operation has such a call, valid during the current call (borrow rule).
+            let call = unsafe { import_extension_call(raw.extension_call) };
+            Op::Extension { call, input: operands.input, output: operands.output }
+        }
+        OpKind::Native => Op::Native(NativeCall::new(&run_native)),
+        _ => operands.to_op(kind).ok_or_else(|| Error::unsupported(kind))?,
     };
-    // SAFETY: the deadline stays valid during the current call (borrow rule).
+    // SAFETY: the strings, the factor and the deadline stay valid during the current call (borrow rule).
     unsafe {
+        let site = CallSite {
+            file: raw.file.as_str(),
+            line: raw.line as u32,
+            label: (!raw.label.ptr.is_null()).then(|| raw.label.as_str()),
+        };
         with_imported_deadline(raw.deadline, |deadline| {
-            work(&Launch::new(&op, raw.sequence, raw.fingerprint, deadline, Stream(raw.stream)))
+            work(&Launch {
+                op: &op,
+                sequence: raw.sequence,
+                fingerprint: raw.fingerprint,
+                deadline,
+                stream: Stream(raw.stream),
+                premul_factor: raw.premul_factor.as_ref().copied(),
+                site,
+            })
         })
     }
 }

@@ -6,10 +6,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, ptr};
 
-use super::abi::{RankwiseBytes, RankwisePlugin, RankwiseSplit};
+use super::abi::{RankwiseBytes, RankwiseHost, RankwisePlugin, RankwiseSplit};
 use super::data::Handle;
 use super::device_import::ImportedDevice;
 use super::dump::collect_dump;
+use super::host::hosts_backends;
 use super::info::import_info;
 use super::init::{with_exported_init, with_exported_split};
 use super::launch::with_exported_launch;
@@ -74,22 +75,33 @@ macro_rules! call_plugin {
 }
 
 impl Plugin {
-    /// Loads the plugin at `path`, and opens its backend over `library`.
-    ///
-    /// This runs the file's code. The file is never unloaded.
-    pub fn load(path: &Path, library: Option<&OsStr>) -> Result<Self> {
+    /// Like [`load`](Self::load), with the table that the plugin is given.
+    pub(crate) fn load_for(
+        host: &'static RankwiseHost,
+        path: &Path,
+        library: Option<&OsStr>,
+    ) -> Result<Self> {
         // The path is made absolute because the loader would search for a bare name. A leading `~` is
         // left in place, so that the error can point it out.
         let absolute = std::path::absolute(path).map_err(|cause| unusable_plugin(path, cause))?;
         let path = if path.starts_with("~") { path } else { &absolute };
 
-        let backend = OpenBackend::open(load_table(path)?, library)
+        let backend = OpenBackend::open(load_table(path, host)?, library)
             .map_err(|error| error.context(format_args!("the plugin {}", path.display())))?;
         let mut info = backend.info().map_err(|reason| unusable_plugin(path, reason))?;
         if info.library.is_none() {
             info.library = Some(path.to_owned());
         }
         Ok(Self { backend: Arc::new(backend), info })
+    }
+
+    /// In a plugin, has its host open the backend that `selection` names. Gives `None` in a program, and
+    /// if the host is too old for that.
+    pub(crate) fn open_in_host(selection: &OsStr) -> Result<Option<Self>> {
+        let Some(table) = hosts_backends() else { return Ok(None) };
+        let backend = OpenBackend::open(table, Some(selection))?;
+        let info = backend.info().map_err(|reason| Error::new(ErrorKind::Backend, reason))?;
+        Ok(Some(Self { backend: Arc::new(backend), info }))
     }
 }
 

@@ -13,10 +13,6 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 use super::abi::*;
 use super::report::catch_and_log;
 
-/// The table that the host passes to every plugin's entry function.
-pub(super) static HOST_TABLE: RankwiseHost =
-    RankwiseHost { size: size_of::<RankwiseHost>(), is_logged, log };
-
 /// Invokes a `tracing` macro at a `RANKWISE_LOG_*` level. Those macros need a constant level, so each
 /// level has an arm of its own.
 macro_rules! at_level {
@@ -31,13 +27,13 @@ macro_rules! at_level {
     };
 }
 
-extern "C" fn is_logged(level: u32) -> bool {
+pub(super) extern "C" fn is_logged(level: u32) -> bool {
     catch_and_log(|| at_level!(level, event_enabled))
 }
 
 /// # Safety
 /// Both strings follow the borrow rule.
-unsafe extern "C" fn log(level: u32, source: RankwiseBytes, message: RankwiseBytes) {
+pub(super) unsafe extern "C" fn log(level: u32, source: RankwiseBytes, message: RankwiseBytes) {
     // SAFETY: the source is valid during this call (borrow rule).
     let source = unsafe { source.to_string_lossy() };
     // SAFETY: the message is valid during this call (borrow rule).
@@ -46,12 +42,12 @@ unsafe extern "C" fn log(level: u32, source: RankwiseBytes, message: RankwiseByt
 }
 
 /// Sends the plugin's log events to `host`, unless the plugin already has a subscriber.
-pub(super) fn forward_logs_to(host: &'static RankwiseHost) {
+pub(super) fn forward_logs_to(host: RankwiseHost) {
     let _ = tracing::subscriber::set_global_default(Forwarder(host));
 }
 
 /// The plugin's subscriber. It forwards events, and ignores spans.
-struct Forwarder(&'static RankwiseHost);
+struct Forwarder(RankwiseHost);
 
 fn level_of(metadata: &Metadata<'_>) -> u32 {
     match *metadata.level() {

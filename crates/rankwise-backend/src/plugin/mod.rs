@@ -38,7 +38,9 @@ mod device_export;
 mod device_import;
 mod dump;
 pub(crate) mod export;
+mod extension;
 mod find;
+mod host;
 mod info;
 mod init;
 mod launch;
@@ -54,4 +56,5 @@ pub use find::{
     plugin_folders, program_folder,
 };
 pub(crate) use find::{find_plugin_file, plugin_file_name};
+pub(crate) use host::host_table;
 pub use load::{Plugin, PluginComm};

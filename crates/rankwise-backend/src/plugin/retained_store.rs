@@ -1,7 +1,6 @@
 //! Carries a [`RetainedStore`] from the host to the plugin, which keeps it until it releases it.
 
 use std::collections::HashSet;
-use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -70,7 +69,7 @@ unsafe extern "C" fn wait(
         catch_and_report(report, || {
             value_out.write(match state.store.wait(&key.to_string_lossy(), timeout)? {
                 Some(value) => state.keep(&value),
-                None => RankwiseBytes { ptr: ptr::null(), len: 0 },
+                None => RankwiseBytes::NULL,
             });
             Ok(())
         })

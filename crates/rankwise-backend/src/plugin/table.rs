@@ -7,7 +7,6 @@ use libloading::Library;
 
 use super::abi::{RankwiseHost, RankwisePlugin};
 use super::data::read_sized;
-use super::log::HOST_TABLE;
 use crate::{Error, ErrorKind, Result, open_library};
 
 /// The major version of the ABI that this host implements.
@@ -20,7 +19,7 @@ const MAX_PROBED_VERSION: u32 = 99;
 type EntryFunction = unsafe extern "C" fn(*const RankwiseHost) -> *const RankwisePlugin;
 
 /// Loads the plugin at `path`, and copies its table. The required functions are all present.
-pub(super) fn load_table(path: &Path) -> Result<RankwisePlugin> {
+pub(super) fn load_table(path: &Path, host: &'static RankwiseHost) -> Result<RankwisePlugin> {
     // SAFETY: the user named this file as a plugin, and so trusts its initialisers.
     let library = unsafe { open_library(path) }?;
     let Some(entry) = find_entry(&library, ABI_VERSION) else {
@@ -28,7 +27,7 @@ pub(super) fn load_table(path: &Path) -> Result<RankwisePlugin> {
     };
     // SAFETY: version 1 of the ABI gives the entry this signature, and the host's table is static, as
     // it requires.
-    let raw_table = unsafe { entry(&HOST_TABLE) };
+    let raw_table = unsafe { entry(host) };
     if raw_table.is_null() {
         return Err(unusable_plugin(path, "its entry function returned null"));
     }

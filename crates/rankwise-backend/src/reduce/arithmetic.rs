@@ -1,5 +1,8 @@
 //! The arithmetic of one element, without branches so that it vectorises.
 
+use std::ops::{BitAnd, BitOr, BitXor};
+
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::Element;
@@ -16,9 +19,15 @@ pub(super) trait Number: Copy {
     fn canonical(self) -> Self;
 }
 
+/// A type that also has the bitwise reductions.
+pub(super) trait Integer:
+    Number + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
+{
+}
+
 /// An element type as it is stored in a buffer.
 pub(super) trait Stored: Element {
-    /// The type in which it is accumulated: `f32` for the 16-bit floats, and otherwise itself.
+    /// The type in which it is accumulated: `f32` for the narrower floats, and otherwise itself.
     type Wide: Number;
 
     /// Converts a block of elements to the accumulator's type.
@@ -47,6 +56,7 @@ fn map<A: Copy, B: Copy, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B
 
 macro_rules! integers {
     ($($ty:ty)*) => {$(
+        impl Integer for $ty {}
         impl Number for $ty {
             #[inline(always)]
             fn add(self, other: Self) -> Self { self.wrapping_add(other) }
@@ -103,9 +113,40 @@ macro_rules! computed_as_stored {
     )*};
 }
 
-integers!(i8 u8 i32 u32 i64 u64);
+integers!(i8 u8 i16 u16 i32 u32 i64 u64);
 floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
-computed_as_stored!(i8 u8 i32 u32 i64 u64 f32 f64);
+computed_as_stored!(i8 u8 i16 u16 i32 u32 i64 u64 f32 f64);
+
+/// A result beyond the type's range becomes its largest finite value, as in NCCL.
+macro_rules! eight_bit_floats {
+    ($($ty:ty)*) => {$(
+        impl Stored for $ty {
+            type Wide = f32;
+
+            #[inline(always)]
+            unsafe fn widen<const N: usize, const F16C: bool>(block: [Self; N]) -> [f32; N] {
+                static VALUES: [f32; 256] = {
+                    let mut values = [0.0; 256];
+                    let mut bits = 0;
+                    while bits < values.len() {
+                        values[bits] = <$ty>::from_bits(bits as u8).to_f32();
+                        bits += 1;
+                    }
+                    values
+                };
+                map(block, |x| VALUES[usize::from(x.to_bits())])
+            }
+
+            // The conversion has branches and cannot be vectorised, so inlining would only add code.
+            #[inline(never)]
+            unsafe fn narrow<const N: usize, const F16C: bool>(block: [f32; N]) -> [Self; N] {
+                block.map(Self::from_f32)
+            }
+        }
+    )*};
+}
+
+eight_bit_floats!(F8E4M3 F8E5M2);
 
 impl Stored for bf16 {
     type Wide = f32;
@@ -159,41 +200,42 @@ impl Stored for f16 {
     }
 }
 
-/// A [`ReduceOp`](crate::ReduceOp) as a type, so that each kernel is compiled for one reduction.
-pub(super) trait Operator {
+/// A [`ReduceOp`](crate::ReduceOp) on `W` as a type, so that each kernel is compiled for one reduction.
+pub(super) trait Operator<W> {
     /// Combines the running total with the next operand.
-    fn combine<W: Number>(total: W, next: W) -> W;
+    fn combine(total: W, next: W) -> W;
 
     /// Turns the total of `count` operands into the result.
     #[inline(always)]
-    fn finish<W: Number>(total: W, _count: usize) -> W {
+    fn finish(total: W, _count: usize) -> W {
         total
     }
 }
 
 macro_rules! operators {
-    ($($name:ident $method:ident),*) => {$(
+    ($bound:ident: $($name:ident $method:ident),*) => {$(
         pub(super) struct $name;
 
-        impl Operator for $name {
+        impl<W: $bound> Operator<W> for $name {
             #[inline(always)]
-            fn combine<W: Number>(total: W, next: W) -> W { total.$method(next) }
+            fn combine(total: W, next: W) -> W { total.$method(next) }
         }
     )*};
 }
 
-operators!(Sum add, Prod mul, Min min, Max max);
+operators!(Number: Sum add, Prod mul, Min min, Max max);
+operators!(Integer: And bitand, Or bitor, Xor bitxor);
 
 pub(super) struct Avg;
 
-impl Operator for Avg {
+impl<W: Number> Operator<W> for Avg {
     #[inline(always)]
-    fn combine<W: Number>(total: W, next: W) -> W {
+    fn combine(total: W, next: W) -> W {
         total.add(next)
     }
 
     #[inline(always)]
-    fn finish<W: Number>(total: W, count: usize) -> W {
+    fn finish(total: W, count: usize) -> W {
         total.div(count)
     }
 }

@@ -38,7 +38,7 @@ impl Isa {
         *BEST.get_or_init(|| Self::available().pop().unwrap_or(Self::Baseline))
     }
 
-    pub(super) fn kernel<T: Stored, Op: Operator>(self) -> Kernel {
+    pub(super) fn kernel<T: Stored, Op: Operator<T::Wide>>(self) -> Kernel {
         match self {
             Self::Baseline => run::<T, Op, false>,
             #[cfg(target_arch = "x86_64")]
@@ -53,7 +53,7 @@ impl Isa {
 /// The pointers meet the conditions of `Reducer::run`, and the processor has the enabled features.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,f16c")]
-unsafe fn run_avx2<T: Stored, Op: Operator>(
+unsafe fn run_avx2<T: Stored, Op: Operator<T::Wide>>(
     sources: &[*const u8],
     targets: &[*mut u8],
     len: usize,
@@ -66,7 +66,7 @@ unsafe fn run_avx2<T: Stored, Op: Operator>(
 /// The pointers meet the conditions of `Reducer::run`, and the processor has the enabled features.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl,f16c")]
-unsafe fn run_avx512<T: Stored, Op: Operator>(
+unsafe fn run_avx512<T: Stored, Op: Operator<T::Wide>>(
     sources: &[*const u8],
     targets: &[*mut u8],
     len: usize,
@@ -81,7 +81,7 @@ unsafe fn run_avx512<T: Stored, Op: Operator>(
 /// # Safety
 /// The pointers meet the conditions of `Reducer::run`. If `F16C` is true, the processor has that feature.
 #[inline(always)]
-unsafe fn run<T: Stored, Op: Operator, const F16C: bool>(
+unsafe fn run<T: Stored, Op: Operator<T::Wide>, const F16C: bool>(
     sources: &[*const u8],
     targets: &[*mut u8],
     len: usize,
@@ -102,7 +102,7 @@ unsafe fn run<T: Stored, Op: Operator, const F16C: bool>(
 /// # Safety
 /// The caller meets the conditions of [`run`], and `at` is at most `len`.
 #[inline(always)]
-unsafe fn reduce_blocks<T: Stored, Op: Operator, const N: usize, const F16C: bool>(
+unsafe fn reduce_blocks<T: Stored, Op: Operator<T::Wide>, const N: usize, const F16C: bool>(
     sources: &[*const u8],
     targets: &[*mut u8],
     mut at: usize,

@@ -31,12 +31,13 @@ fn scalar(op: ReduceOp, values: [f32; 3]) -> f32 {
         ReduceOp::Min => values.into_iter().min_by(f32::total_cmp).unwrap(),
         ReduceOp::Max => values.into_iter().max_by(f32::total_cmp).unwrap(),
         ReduceOp::Avg => (a + b + c) / 3.0,
+        _ => unreachable!("{op} is not among the basic reductions"),
     }
 }
 
 fn matches_scalar_f32<T: Element>(widen: fn(T) -> f32, narrow: fn(f32) -> T) {
     let operands = random_operands::<T>();
-    for &op in ReduceOp::ALL {
+    for &op in ReduceOp::BASIC {
         let expected: Vec<T> = (0..operands[0].len())
             .map(|index| scalar(op, [0, 1, 2].map(|rank| widen(operands[rank][index]))))
             .map(|value| narrow(if value.is_nan() { f32::from_bits(0x7fc0_0000) } else { value }))
@@ -54,6 +55,25 @@ fn every_instruction_set_gives_the_bits_of_scalar_f32_arithmetic() {
     matches_scalar_f32::<f32>(|x| x, |x| x);
     matches_scalar_f32(f16::to_f32, f16::from_f32);
     matches_scalar_f32(bf16::to_f32, bf16::from_f32);
+    matches_scalar_f32(|x: F8E4M3| x.to_f32(), F8E4M3::from_f32);
+    matches_scalar_f32(|x: F8E5M2| x.to_f32(), F8E5M2::from_f32);
+}
+
+#[test]
+fn eight_bit_sums_saturate() {
+    let e4m3 = reduce(ReduceOp::Sum, Isa::best(), &vec![vec![F8E4M3::from_f32(320.0)]; 2]);
+    let e5m2 = reduce(ReduceOp::Sum, Isa::best(), &vec![vec![F8E5M2::from_f32(-49152.0)]; 2]);
+    assert_eq!([e4m3[0].to_f32(), e5m2[0].to_f32()], [448.0, -57344.0]);
+}
+
+#[test]
+fn bitwise_reductions_ignore_the_sign() {
+    let operands = [vec![-4_i16; 75], vec![0b0110; 75]];
+    for isa in Isa::available() {
+        assert_eq!(reduce(ReduceOp::BitAnd, isa, &operands), [0b0100; 75]);
+        assert_eq!(reduce(ReduceOp::BitOr, isa, &operands), [-2; 75]);
+        assert_eq!(reduce(ReduceOp::BitXor, isa, &operands), [-6; 75]);
+    }
 }
 
 #[test]

@@ -38,10 +38,10 @@ pub struct Args {
     /// Calls before the timing
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value = "1", value_parser = parse_whole_number)]
     pub warmup_iters: usize,
-    /// The element type, such as f32, float or bf16, or all
+    /// The element type, such as f32, float, bf16 or f8e4m3; all is the ten that every backend has
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32", value_parser = parse_one_or_all::<DType>)]
     datatype: OneOrAll<DType>,
-    /// The reduction: sum, prod, min, max, avg or all
+    /// The reduction: sum, prod, min, max, avg, all of those, band, bor, bxor or premul_sum
     #[arg(short = 'o', long, value_name = "OP", default_value = "sum", value_parser = parse_one_or_all::<ReduceOp>)]
     op: OneOrAll<ReduceOp>,
     /// The root [default: 0; a broadcast's rotates, so that calls cannot pipeline]
@@ -100,7 +100,9 @@ impl Args {
             return Err(usage_error(message));
         }
         if self.series().is_empty() {
-            return Err(usage_error("avg needs a floating-point type"));
+            return Err(usage_error(
+                "avg and premul_sum need a floating-point type, and band, bor and bxor any other",
+            ));
         }
         if self.forms().is_empty() {
             let name = self.operation.name();
@@ -179,10 +181,13 @@ impl Args {
 
     /// The valid combinations of `-d` and `-o`.
     pub fn series(&self) -> Vec<Series> {
-        let reductions =
-            if self.operation.reduces() { self.op.select(ReduceOp::ALL) } else { &[ReduceOp::Sum] };
+        let reductions = if self.operation.reduces() {
+            self.op.select(ReduceOp::BASIC)
+        } else {
+            &[ReduceOp::Sum]
+        };
         let mut series = Vec::new();
-        for &dtype in self.datatype.select(DType::ALL) {
+        for &dtype in self.datatype.select(DType::BASIC) {
             for &reduction in reductions {
                 if reduction.supports(dtype) {
                     series.push(Series { dtype, reduction });

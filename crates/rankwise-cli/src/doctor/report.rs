@@ -111,6 +111,9 @@ fn write_section(
 fn write_probe(f: &mut fmt::Formatter<'_>, probe: &Probe) -> fmt::Result {
     if let Some(loaded) = &probe.loaded {
         writeln!(f, "  ok  {}", loaded.summary)?;
+        for line in &loaded.details {
+            writeln!(f, "        {line}")?;
+        }
     }
     if let Some(error) = &probe.error {
         writeln!(f, "  NO  {}: {}", probe.selection, error.replace('\n', "\n      "))?;

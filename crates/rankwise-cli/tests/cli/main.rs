@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod layers;
 mod plugins;
 mod run;
 mod run_output;

@@ -28,6 +28,7 @@ fn the_vendor_example_passes_when_built_outside_the_workspace() {
     for (from, to) in [
         ("examples/vendor-backend/Cargo.toml", "Cargo.toml"),
         ("examples/vendor-backend/src/lib.rs", "src/lib.rs"),
+        ("examples/vendor-backend/src/extension.rs", "src/extension.rs"),
         ("Cargo.lock", "Cargo.lock"),
     ] {
         let text = std::fs::read_to_string(root.join(from)).unwrap();

@@ -2,15 +2,24 @@
 
 use std::fmt::Debug;
 
-use rankwise::{DeviceBuffer, Element, ProcessGroup};
+use rankwise::{DeviceBuffer, Element, ErrorKind, ProcessGroup};
 
 use crate::failure::{CaseResult, Failure, ensure};
 use crate::workload::{Trial, Workload};
 
-/// Runs `workload` as a blocking call, and checks the result.
+/// Runs `workload` as a blocking call, and checks the result, or that it is refused if the backend lacks it.
 pub fn run_and_check(group: &ProcessGroup, workload: Workload) -> CaseResult {
     let mut trial = workload.prepare(group)?;
-    trial.call(group)?;
+    let result = trial.call(group);
+    if workload.is_refused_by(group.backend_info()) {
+        let kind = result.map_err(|error| error.kind());
+        ensure!(
+            kind == Err(ErrorKind::Unsupported),
+            "{workload}: it is not listed, but gave {kind:?}"
+        );
+        return Ok(group.check()?);
+    }
+    result?;
     check_trial(group, workload, &trial)
 }
 

@@ -1,6 +1,6 @@
 //! Cases that run every operation in every form, type, reduction, size and root.
 
-use rankwise::{DType, DeviceBuffer, ReduceOp, Work};
+use rankwise::{BackendInfo, DType, DeviceBuffer, ReduceOp, Work};
 
 use super::case::Case;
 use super::checks::{check_buffer, check_trial, run_and_check};
@@ -97,10 +97,19 @@ fn started(context: &Context, operation: Operation) -> CaseResult {
         let reduction = ReduceOp::Max;
         let workload =
             Workload { root, reduction, ..context.workload(operation, form, DType::F64, 20_011) };
+        let workload = or_sum_of_floats(workload, group.backend_info());
         let trial = workload.prepare(&group)?.start_and_wait(&group)?;
         check_trial(&group, workload, &trial)?;
     }
     Ok(())
+}
+
+/// `workload`, or the sum of floats in its place if the backend lacks its type or reduction.
+fn or_sum_of_floats(workload: Workload, backend: &BackendInfo) -> Workload {
+    if !workload.is_refused_by(backend) {
+        return workload;
+    }
+    Workload { dtype: DType::F32, reduction: ReduceOp::Sum, ..workload }
 }
 
 /// Each rank in turn enters the barrier late, and sets a key just before. All ranks must see that key

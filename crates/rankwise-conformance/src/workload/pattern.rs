@@ -4,7 +4,7 @@
 //! in which a backend combines them does not matter, and only an average needs a tolerance, unless the
 //! backend is lossy.
 
-use rankwise::{DType, ReduceOp, bf16, f16};
+use rankwise::{DType, F8E4M3, F8E5M2, ReduceOp, bf16, f16};
 
 /// The data repeats after this many elements. It is prime, so no chunk size is a multiple of it.
 const PERIOD: usize = 8191;
@@ -22,6 +22,11 @@ pub fn hash(words: &[usize]) -> u64 {
         let state = (state ^ state >> 31).wrapping_mul(0x94d0_49bb_1331_11eb);
         state ^ state >> 29
     })
+}
+
+/// The factor of `rank` in a pre-multiplied sum. Halving is exact, and the signs tell the ranks apart.
+pub fn premul_factor(rank: usize) -> f64 {
+    if rank.is_multiple_of(2) { 0.5 } else { -0.5 }
 }
 
 /// Whose data a segment of a buffer holds.
@@ -138,6 +143,9 @@ impl Pattern {
             Some(ReduceOp::Min) => operands.fold(f64::INFINITY, f64::min),
             Some(ReduceOp::Max) => operands.fold(f64::NEG_INFINITY, f64::max),
             Some(ReduceOp::Avg) => operands.sum::<f64>() / self.ranks as f64,
+            Some(ReduceOp::PreMulSum) => {
+                operands.enumerate().map(|(rank, operand)| premul_factor(rank) * operand).sum()
+            }
             _ => operands.sum(),
         }
     }
@@ -148,6 +156,10 @@ impl Pattern {
             Some(ReduceOp::Prod) => operands.fold(1, i128::wrapping_mul),
             Some(ReduceOp::Min) => operands.fold(i128::MAX, i128::min),
             Some(ReduceOp::Max) => operands.fold(i128::MIN, i128::max),
+            Some(ReduceOp::BitAnd) => operands.fold(-1, |bits, operand| bits & operand),
+            Some(ReduceOp::BitOr) => operands.fold(0, |bits, operand| bits | operand),
+            Some(ReduceOp::BitXor) => operands.fold(0, |bits, operand| bits ^ operand),
+            _ if self.dtype == DType::Bool => operands.sum::<i128>().min(1),
             _ => operands.sum(),
         }
     }
@@ -158,22 +170,30 @@ impl Pattern {
         let unused = 64 - 8 * self.dtype.size() as u32;
         let bits = hash(&[self.seed, rank, index]);
         let value = match self.dtype {
-            DType::I8 | DType::I32 | DType::I64 => i128::from(bits as i64 >> unused),
+            DType::Bool => return i128::from(bits & 1),
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => i128::from(bits as i64 >> unused),
             _ => i128::from(bits >> unused),
         };
         value | i128::from(self.reduction == Some(ReduceOp::Prod))
     }
 
     /// A floating-point operand. Most factors of a product are powers of two, and those of the later
-    /// ranks are 1, so that the product is exact and in range even for 16-bit types.
+    /// ranks are 1, so that the product is exact and in range even for the narrow types.
     fn float(&self, rank: usize, index: usize) -> f64 {
         let bits = hash(&[self.seed, rank, index]);
+        let is_narrowest = self.dtype.size() == 1;
+        let ranks_with_any_factor = if is_narrowest { 1 } else { 4 };
+        let ranks_with_powers = if is_narrowest { 5 } else { 10 };
         let magnitude = match self.reduction {
-            Some(ReduceOp::Prod) if rank < 4 => {
+            Some(ReduceOp::Prod) if rank < ranks_with_any_factor => {
                 [0.5, 1.0, 2.0, MAX_FACTOR][(bits >> 1) as usize % 4]
             }
-            Some(ReduceOp::Prod) if rank < 10 => [0.5, 1.0, 2.0][(bits >> 1) as usize % 3],
+            Some(ReduceOp::Prod) if rank < ranks_with_powers => {
+                [0.5, 1.0, 2.0][(bits >> 1) as usize % 3]
+            }
             Some(ReduceOp::Prod) => 1.0,
+            // In a larger job even a sum of ones could be inexact.
+            _ if rank as u64 >= 1 << self.significand_bits() => 0.0,
             _ => (1 + (bits >> 1) % self.max_magnitude()) as f64,
         };
         if bits & 1 == 0 { magnitude } else { -magnitude }
@@ -181,6 +201,8 @@ impl Pattern {
 
     fn significand_bits(&self) -> i32 {
         match self.dtype {
+            DType::F8E5M2 => 3,
+            DType::F8E4M3 => 4,
             DType::BF16 => 8,
             DType::F16 => 11,
             DType::F32 => 24,
@@ -220,6 +242,8 @@ impl Pattern {
 
     fn encode(&self, value: f64) -> u64 {
         match self.dtype {
+            DType::F8E4M3 => F8E4M3::from_f64(value).to_bits().into(),
+            DType::F8E5M2 => F8E5M2::from_f64(value).to_bits().into(),
             DType::BF16 => bf16::from_f64(value).to_bits().into(),
             DType::F16 => f16::from_f64(value).to_bits().into(),
             DType::F32 => (value as f32).to_bits().into(),
@@ -230,6 +254,8 @@ impl Pattern {
     fn decode(&self, bytes: &[u8]) -> f64 {
         let bits = bits(bytes);
         match self.dtype {
+            DType::F8E4M3 => F8E4M3::from_bits(bits as u8).to_f64(),
+            DType::F8E5M2 => F8E5M2::from_bits(bits as u8).to_f64(),
             DType::BF16 => bf16::from_bits(bits as u16).into(),
             DType::F16 => f16::from_bits(bits as u16).into(),
             DType::F32 => f32::from_bits(bits as u32).into(),

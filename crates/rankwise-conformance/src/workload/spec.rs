@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rankwise::{DType, Error, ErrorKind, ReduceOp, Result};
+use rankwise::{BackendInfo, DType, Error, ErrorKind, OpKind, ReduceOp, Result};
 
 use super::operation::{Form, Operation};
 
@@ -37,6 +37,18 @@ impl Workload {
     pub fn new(operation: Operation, form: Form, dtype: DType, count: usize) -> Self {
         let reduction = ReduceOp::Sum;
         Self { operation, form, dtype, count, reduction, root: 0, seed: count, tolerance: 0.0 }
+    }
+
+    /// Whether a group on `backend` refuses this call, since it can be neither launched nor composed.
+    pub fn is_refused_by(&self, backend: &BackendInfo) -> bool {
+        let kind = match self.operation {
+            Operation::AllReduce => OpKind::AllReduce,
+            Operation::Reduce => OpKind::Reduce,
+            Operation::ReduceScatter if self.form == Form::Uneven => OpKind::ReduceScatterUneven,
+            Operation::ReduceScatter => OpKind::ReduceScatter,
+            _ => return false,
+        };
+        !backend.can_reduce(kind, self.dtype, self.reduction)
     }
 }
 

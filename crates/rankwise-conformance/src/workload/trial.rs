@@ -1,11 +1,13 @@
 //! One rank's buffers for a workload, the call on them, and the check of the result.
 
-use rankwise::{CommBackend, Device, DeviceBuffer, ProcessGroup, RecvFrom, Result, SendTo};
+use rankwise::{
+    CommBackend, Device, DeviceBuffer, ProcessGroup, RecvFrom, ReduceOp, Result, SendTo,
+};
 
 use super::layout::Layout;
 use super::operation::Form::{InPlace, Uneven};
 use super::operation::Operation::*;
-use super::pattern::{Pattern, Segment};
+use super::pattern::{Pattern, Segment, premul_factor};
 use super::spec::Workload;
 
 /// A [`Workload`] with one rank's buffers.
@@ -36,6 +38,16 @@ impl Trial {
         Ok(Self { workload, pattern, layout, input, output })
     }
 
+    /// The handle to make the call on, if it needs another than `group`.
+    #[inline]
+    fn handle_with_factor<B: CommBackend>(
+        &self,
+        group: &ProcessGroup<B>,
+    ) -> Option<ProcessGroup<B>> {
+        let needs_factor = self.workload.reduction == ReduceOp::PreMulSum;
+        needs_factor.then(|| group.with_premul_factor(premul_factor(group.rank())))
+    }
+
     /// Makes the blocking form of the call.
     #[inline]
     pub fn call<B: CommBackend>(&mut self, group: &ProcessGroup<B>) -> Result<()> {
@@ -48,6 +60,8 @@ impl Trial {
         group: &ProcessGroup<B>,
         root: usize,
     ) -> Result<()> {
+        let with_factor = self.handle_with_factor(group);
+        let group = with_factor.as_ref().unwrap_or(group);
         let Self { input, output, layout, workload, .. } = self;
         let Layout { send_counts, recv_counts, .. } = layout;
         let op = workload.reduction;
@@ -77,6 +91,8 @@ impl Trial {
 
     /// Makes the call through `start`, which takes the buffers, and waits to get them back.
     pub fn start_and_wait<B: CommBackend>(self, group: &ProcessGroup<B>) -> Result<Self> {
+        let with_factor = self.handle_with_factor(group);
+        let group = with_factor.as_ref().unwrap_or(group);
         let Self { input, output, .. } = self;
         let Layout { send_counts, recv_counts, .. } = &self.layout;
         let Workload { operation, form, reduction: op, root, .. } = self.workload;

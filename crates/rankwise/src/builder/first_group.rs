@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_backend::{
-    AnyBackend, BackendInfo, CommBackend, Deadline, Error, ErrorKind, OpKind, PYTORCH_HINT, Result,
+    AnyBackend, BackendInfo, CommBackend, Deadline, Error, ErrorKind, PYTORCH_HINT, Result,
 };
 use rankwise_store::__private::exit_key;
 use rankwise_store::{Env, MemoryStore, Store};
@@ -122,7 +122,7 @@ impl FirstGroup {
         close_groups_at_exit(&context.backend_info);
 
         let timeout = Some(context.job().settings.timeout);
-        let options = CallOptions { device: self.device, timeout, label: None, location: None };
+        let options = CallOptions::new(self.device, timeout);
         Ok(GroupHandle::new(comm, options, Some(monitor_guard)))
     }
 
@@ -158,13 +158,6 @@ impl FirstGroup {
                  device or backend (a builder's choice overrides RANKWISE_BACKEND)",
                 backend.device_kind
             )));
-        }
-        // Reductions are composed with the processor, which cannot reach a device's memory.
-        let can_reduce = backend.supports(OpKind::AllReduce) && backend.supports(OpKind::Reduce);
-        if !can_reduce && !self.device.is_host() {
-            let message =
-                format!("{name} is a device backend, so it must implement all_reduce and reduce");
-            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         for (key, _) in &self.hints {
             if !backend.hints.contains(key) {

@@ -145,12 +145,15 @@ fn table(rows: &[Row<'_>]) -> String {
     }
     // A colon marks a step of a composite call or a single part, whose count is the whole story.
     let is_whole_uneven_call = |call: &str| call.contains("_uneven") && !call.contains(':');
-    if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) {
+    let first_call = rows.first().map_or("", |row| &row.call.call);
+    let calls_look_alike = rows.iter().all(|row| row.call.call == first_call);
+    // Only the name of an extension's call has a dot.
+    let is_extension = first_call.split(' ').next().is_some_and(|name| name.contains('.'));
+    if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) && !is_extension {
         text += "\n  each line shows that rank's own count; all must pass the same list of counts";
-    } else if rows
-        .iter()
-        .all(|row| row.call.call == rows[0].call.call && row.call.call.ends_with('"'))
-    {
+    } else if calls_look_alike && is_extension {
+        text += "\n  the ranks give this call of an extension different arguments";
+    } else if calls_look_alike && first_call.ends_with('"') {
         text += "\n  the label is a checked one on only some of these ranks";
     }
     text

@@ -97,7 +97,11 @@ impl TorchCall {
             Summary::Barrier => {
                 Some(Self { name: "barrier".into(), dtype: DType::U8, input_len: 0, output_len: 0 })
             }
-            Summary::Batch { .. } | Summary::Destroy | Summary::Replay => None,
+            Summary::Batch { .. }
+            | Summary::Extension { .. }
+            | Summary::Native
+            | Summary::Destroy
+            | Summary::Replay => None,
         }
     }
 
@@ -116,8 +120,9 @@ impl TorchCall {
     }
 }
 
-fn torch_dtype(dtype: DType) -> &'static str {
-    match dtype {
+/// The name of PyTorch's `ScalarType`.
+fn torch_dtype(dtype: DType) -> String {
+    let name = match dtype {
         DType::I8 => "Char",
         DType::U8 => "Byte",
         DType::I32 => "Int",
@@ -127,8 +132,16 @@ fn torch_dtype(dtype: DType) -> &'static str {
         DType::F16 => "Half",
         DType::BF16 => "BFloat16",
         DType::F32 => "Float",
-        _ => "Double",
-    }
+        DType::F64 => "Double",
+        DType::I16 => "Short",
+        DType::U16 => "UInt16",
+        DType::F8E4M3 => "Float8_e4m3fn",
+        DType::F8E5M2 => "Float8_e5m2",
+        DType::Bool => "Bool",
+        // The tool only compares the names, so ours will do for a type that PyTorch lacks.
+        other => return other.to_string(),
+    };
+    name.into()
 }
 
 fn entry(group: &GroupState, record: &Record, call: &TorchCall, started_ns: u64) -> Value {

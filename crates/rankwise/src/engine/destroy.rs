@@ -54,6 +54,7 @@ impl Communicator {
             timeout: Some(self.state.job.poll_rate().scale(EXIT_DESTROY_TIMEOUT)),
             label: Some(Label::unchecked("at exit".into(), None)),
             location: None,
+            premul_factor: 1.0,
         };
         // A device's libraries may be shutting down by now.
         let backend =

@@ -7,16 +7,17 @@
 //!    for the device.
 //! 3. `LaunchGuard::record` enters it in the call log and the flight recorder.
 //! 4. On a device, `LaunchGuard::enqueue` orders its stream, and records an event after the next step.
-//! 5. `LaunchGuard::call_backend` hands it to the backend, through a [`Dispatcher`].
+//! 5. `LaunchGuard::call_backend` hands it to the backend, through a [`Composer`].
 //! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
-use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Op, Result, Stream};
+use rankwise_backend::__private::{Composer, check_can_run};
+use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Launch, Op, Result, Stream};
 
-use super::dispatch::Dispatcher;
 use super::{Communicator, LaunchOutcome, OperationEnd, nan};
 use crate::config::timeouts::WATCHDOG_PERIOD;
 use crate::op::{Call, Request, Summary, ValidatedOp, fingerprint};
@@ -51,8 +52,8 @@ impl Communicator {
         self.with_validated(call, request, |op| self.lock()?.run_borrowed(call, op))
     }
 
-    /// Validates `request`, and calls `use_op` while its buffers are borrowed. Bad arguments give an
-    /// error with the call's name and line, and leave the group usable.
+    /// Validates `request`, and calls `use_op` while its buffers are borrowed. Bad arguments, and
+    /// what the backend cannot do, give an error with the call's name and line, and leave the group usable.
     #[inline]
     pub fn with_validated(
         &self,
@@ -65,6 +66,7 @@ impl Communicator {
         let mut was_used = false;
         let mut use_error = None;
         let borrow_result = request.with_validated(&self.rank_info, &mut |op| {
+            check_can_run(&self.context.backend_info, op.op())?;
             was_used = true;
             let result = match call.label_hash() {
                 None => use_op(op),
@@ -73,6 +75,7 @@ impl Communicator {
             if let Err(error) = result {
                 use_error = Some(error);
             }
+            Ok(())
         });
         if let Some(error) = use_error {
             return Err(error);
@@ -307,19 +310,25 @@ impl<'a> LaunchGuard<'a> {
             needs_end_time.store(true, Ordering::Relaxed);
             comm.state.check_not_ended_unexplained()
         };
-        let dispatcher = Dispatcher {
-            context: &comm.context,
-            backend_comm: self.backend_comm,
-            group: &comm.rank_info,
-            device: &op.call.options.device,
-            sequence: op.sequence,
-            fingerprint: op.fingerprint,
-            deadline: &Deadline::new(op.call.options.timeout).or_when(&interrupt),
+        let options = op.call.options;
+        let deadline = Deadline::new(options.timeout).or_when(&interrupt);
+        let stream = options.device.stream();
+        let mut launch = Launch::new(op.op, op.sequence, op.fingerprint, &deadline, stream);
+        launch.premul_factor = Some(options.premul_factor);
+        launch.site = op.call.site();
+        let composer = Composer {
+            backend: &comm.context.backend,
+            info: &comm.context.backend_info,
+            comm: self.backend_comm,
+            rank: comm.rank_info.rank,
+            size: comm.rank_info.size,
+            device: options.device.runtime().map(Arc::as_ref),
+            launch: &launch,
         };
         // SAFETY: the operation comes from a `ValidatedOp`, so it keeps the rules of `Op`. This guard
         // excludes other launches, and was given out only because the group was not destroyed. On a
         // device the callers have ordered the stream, and keep the buffers until the operation's end.
-        catch_backend_panic(|| unsafe { dispatcher.run(op.op) })
+        catch_backend_panic(|| unsafe { composer.run() })
     }
 
     #[inline]

@@ -8,7 +8,6 @@
 mod backend_store;
 mod communicator;
 mod completion;
-mod compose;
 mod connect;
 mod context;
 mod control;
@@ -16,7 +15,6 @@ mod dependents;
 mod destroy;
 mod device_launch;
 mod device_queue;
-mod dispatch;
 mod host_queue;
 mod launch;
 mod launch_order;

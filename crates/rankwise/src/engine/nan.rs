@@ -1,5 +1,6 @@
 //! The opt-in check for NaNs in the data that a rank contributes.
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use rankwise_backend::{DType, Direction, Element, Error, ErrorKind, Op, RawBuffer, Result};
 
@@ -17,6 +18,9 @@ pub(super) unsafe fn check(op: &Op<'_>, rank: usize, device: &Device) -> Result<
         // SAFETY: the caller vouches for the memory, and each arm reads it as its own element type.
         let found = unsafe {
             match input.dtype() {
+                // `float8`'s own `is_nan` knows only some of the NaNs of `F8E5M2`.
+                DType::F8E4M3 => find(input, device, |x: F8E4M3| x.to_f32().is_nan())?,
+                DType::F8E5M2 => find(input, device, |x: F8E5M2| x.to_f32().is_nan())?,
                 DType::F16 => find(input, device, f16::is_nan)?,
                 DType::BF16 => find(input, device, bf16::is_nan)?,
                 DType::F32 => find(input, device, f32::is_nan)?,
@@ -34,19 +38,12 @@ pub(super) unsafe fn check(op: &Op<'_>, rank: usize, device: &Device) -> Result<
 
 fn inputs(op: &Op<'_>, rank: usize) -> Vec<RawBuffer> {
     match *op {
-        Op::AllReduce { input, .. }
-        | Op::Reduce { input, .. }
-        | Op::AllGather { input, .. }
-        | Op::ReduceScatter { input, .. }
-        | Op::AllToAll { input, .. }
-        | Op::Gather { input, .. }
-        | Op::Scatter { input, .. } => vec![input],
-        Op::Broadcast { buffer, root } if root == rank => vec![buffer],
+        Op::Broadcast { root, .. } if root != rank => Vec::new(),
         Op::Transfers(transfers) => {
             let sends = transfers.iter().filter(|transfer| transfer.direction == Direction::Send);
             sends.map(|send| send.buffer).collect()
         }
-        _ => Vec::new(),
+        _ => vec![op.input()],
     }
 }
 

@@ -43,7 +43,7 @@ impl GroupHandle {
     }
 
     pub(super) fn options_for_child(&self) -> CallOptions {
-        CallOptions { label: None, location: None, ..self.options.clone() }
+        CallOptions::new(self.options.device.clone(), self.options.timeout)
     }
 
     pub(super) fn with_stream(&self, device: &Device) -> Result<Self> {

@@ -7,6 +7,7 @@ mod bytes;
 mod closer;
 mod composite;
 mod derive;
+mod extension;
 mod handle;
 mod link;
 mod link_connect;
@@ -19,6 +20,7 @@ mod process_group;
 mod shrink;
 mod start;
 
+pub use self::extension::Extension;
 pub(crate) use self::handle::GroupHandle;
 pub use self::link::{Link, LinkStart};
 pub use self::process_group::ProcessGroup;

@@ -108,6 +108,28 @@ impl<B: CommBackend> ProcessGroup<B> {
         group
     }
 
+    /// A handle on which [`PreMulSum`](crate::ReduceOp::PreMulSum) multiplies this rank's input by
+    /// `factor`. It is 1 by default, and may differ between ranks.
+    ///
+    /// ```
+    /// use rankwise::{Device, ReduceOp};
+    ///
+    /// rankwise::local(2, |_| Ok(Device::host()), |group| {
+    ///     let weight = [0.25, 0.75][group.rank()];
+    ///     let mut loss = [4.0_f32, 8.0][group.rank()];
+    ///     group.with_premul_factor(weight).all_reduce(&mut loss, ReduceOp::PreMulSum)?;
+    ///     assert_eq!(loss, 7.0);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_premul_factor(&self, factor: f64) -> Self {
+        let mut group = self.clone();
+        group.handle.options.premul_factor = factor;
+        group
+    }
+
     /// A handle whose calls are attributed to `location`, for libraries that call on a user's behalf.
     #[must_use]
     pub fn with_location(&self, location: &'static Location<'static>) -> Self {

@@ -28,7 +28,7 @@ use crate::work::{Rejected, Work, restore_type};
 /// ```
 #[derive(Debug)]
 #[must_use]
-pub struct Start<'a, B: CommBackend = AnyBackend>(&'a ProcessGroup<B>);
+pub struct Start<'a, B: CommBackend = AnyBackend>(pub(super) &'a ProcessGroup<B>);
 
 impl<B: CommBackend> ProcessGroup<B> {
     /// The same operations, but taking their buffers and running in the background.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwise_backend::{DeviceId, Element, Error, RawBuffer, Result, Stream};
+use rankwise_backend::{DeviceId, Element, Error, RawBuffer, Result, Scalar, Stream};
 
 use super::Device;
 use crate::util::error::invalid_argument;
@@ -78,7 +78,7 @@ fn is_well_formed(raw: RawBuffer) -> bool {
 
 /// Memory that an operation can read.
 ///
-/// Slices, arrays, `Vec`s, [`DeviceBuffer`](crate::DeviceBuffer), [`RawSlice`] and cudarc's slices
+/// Lone numbers, slices, arrays, `Vec`s, [`DeviceBuffer`](crate::DeviceBuffer), [`RawSlice`] and cudarc's slices
 /// and views are buffers; other crates can add their own.
 ///
 /// # Safety
@@ -118,24 +118,6 @@ pub unsafe trait BufferMut: Buffer {
     }
 }
 
-// SAFETY: a slice is initialised host memory, and the shared borrow keeps writers out during `access`.
-unsafe impl<T: Element> Buffer for [T] {
-    #[inline]
-    fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-        let raw = RawBuffer::new(self.as_ptr().cast_mut().cast(), self.len(), T::DTYPE);
-        access(Memory::new(raw, DeviceId::HOST))
-    }
-}
-
-// SAFETY: the exclusive borrow keeps readers and writers out during `access`.
-unsafe impl<T: Element> BufferMut for [T] {
-    #[inline]
-    fn with_raw_mut<R>(&mut self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-        let raw = RawBuffer::new(self.as_mut_ptr().cast(), self.len(), T::DTYPE);
-        access(Memory::new(raw, DeviceId::HOST))
-    }
-}
-
 /// Implements a buffer trait for a type that dereferences to a buffer.
 macro_rules! forward {
     (read [$($generics:tt)*] $ty:ty => $target:ty) => {
@@ -168,10 +150,10 @@ macro_rules! forward {
     };
 }
 
-forward!(read [T: Element] Vec<T> => [T]);
-forward!(write [T: Element] Vec<T> => [T]);
-forward!(read [T: Element, const N: usize] [T; N] => [T]);
-forward!(write [T: Element, const N: usize] [T; N] => [T]);
+forward!(read [T: Scalar] Vec<T> => [T]);
+forward!(write [T: Scalar] Vec<T> => [T]);
+forward!(read [T: Scalar, const N: usize] [T; N] => [T]);
+forward!(write [T: Scalar, const N: usize] [T; N] => [T]);
 forward!(read [B: Buffer + ?Sized] Box<B> => B);
 forward!(write [B: BufferMut + ?Sized] Box<B> => B);
 forward!(read [B: Buffer + ?Sized] &mut B => B);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 #[cfg(feature = "cuda")]
 use cudarc::driver::CudaStream;
+use rankwise_backend::__private::copy;
 use rankwise_backend::{CommBackend, DeviceId, DeviceRuntime, RawBuffer, Result, Stream};
 #[cfg(feature = "cuda")]
 use rankwise_cuda::Cuda;
@@ -160,18 +161,8 @@ impl Device {
     /// Both are in this device's memory, equally long, and equal or disjoint. They stay valid until
     /// the stream has made the copy.
     pub(crate) unsafe fn copy(&self, to: RawBuffer, from: RawBuffer) -> Result<()> {
-        if to.is_empty() || to.ptr() == from.ptr() {
-            return Ok(());
-        }
-        let Some(runtime) = self.runtime() else {
-            // SAFETY: the slices must be valid host memory and must not alias. The caller promises
-            // that they are valid and equal or disjoint, and the equal case has returned above.
-            unsafe { to.as_bytes_mut().copy_from_slice(from.as_bytes()) };
-            return Ok(());
-        };
-        // SAFETY: the runtime needs disjoint memory that stays valid. The caller promises that it is
-        // valid and equal or disjoint, and the equal case has returned above.
-        unsafe { runtime.copy(to.ptr(), from.ptr(), to.byte_len(), self.stream()) }
+        // SAFETY: the caller vouches for the memory, and `stream_owner` keeps the stream alive.
+        unsafe { copy(self.runtime().map(Arc::as_ref), to, from, self.stream()) }
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::alloc::{self, Layout};
 
-use rankwise_backend::{DType, Element, Error, RawBuffer, Result};
+use rankwise_backend::{DType, Error, RawBuffer, Result, Scalar};
 
+use super::host_slices::with_writable;
 use super::use_tracker::UseTracker;
 use super::{Buffer, BufferMut, Device, Memory};
 use crate::util::error::invalid_argument;
@@ -34,7 +35,7 @@ fn layout(dtype: DType, len: usize) -> Result<Layout> {
 }
 
 /// Like `vec![0; len]`, but running out of memory is an error and does not abort the process.
-fn try_zeros<T: Element>(len: usize) -> Result<Vec<T>> {
+fn try_zeros<T: Scalar>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|cause| Error::system("allocate host memory", cause))?;
     values.resize(len, T::zeroed());
@@ -52,8 +53,8 @@ impl DeviceBuffer {
     }
 
     /// A copy of `values`.
-    pub fn from_slice<T: Element>(device: &Device, values: &[T]) -> Result<Self> {
-        let mut buffer = Self::scratch(device, T::DTYPE, values.len())?;
+    pub fn from_slice<T: Scalar>(device: &Device, values: &[T]) -> Result<Self> {
+        let mut buffer = Self::scratch(device, T::SCALAR_TYPE, values.len())?;
         buffer.write_bytes(bytemuck::cast_slice(values))?;
         Ok(buffer)
     }
@@ -136,10 +137,6 @@ impl DeviceBuffer {
         self.raw.dtype()
     }
 
-    pub(crate) fn raw(&self) -> RawBuffer {
-        self.raw
-    }
-
     /// Replaces all the contents.
     pub fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         let given = bytes.len();
@@ -164,10 +161,11 @@ impl DeviceBuffer {
     ///
     /// `T` is the element type, or `u8` for the bytes of any type. A stream reports success even if
     /// its operation was aborted, so [`check`](crate::ProcessGroup::check) the group afterwards.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.check_readable_as(T::DTYPE)?;
+    pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
+        self.check_readable_as(T::SCALAR_TYPE)?;
         let mut values = try_zeros::<T>(self.raw.byte_len() / size_of::<T>())?;
-        self.read_bytes(bytemuck::cast_slice_mut(&mut values))?;
+        // SAFETY: `with_writable` lends the memory of `values`, and allows any bytes in it.
+        with_writable(&mut values, |raw| self.read_bytes(unsafe { raw.as_bytes_mut() }))?;
         Ok(values)
     }
 

@@ -10,6 +10,7 @@ mod cuda_slices;
 mod device;
 mod device_buffer;
 mod event;
+mod host_slices;
 mod use_tracker;
 
 pub use self::buffer::{Buffer, BufferMut, Memory, RawSlice};

@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwise_backend::Error;
+use rankwise_backend::{CallSite, Error};
 
 use super::Composite;
 use crate::memory::Device;
@@ -19,6 +19,8 @@ pub(crate) struct CallOptions {
     pub label: Option<Label>,
     /// Replaces the caller's source line, for libraries that call on a user's behalf.
     pub location: Option<&'static Location<'static>>,
+    /// This rank's factor in a pre-multiplied sum.
+    pub premul_factor: f64,
 }
 
 /// The application's names for a call: a checked label, an unchecked one, or both.
@@ -61,6 +63,10 @@ pub(crate) struct Call<'a> {
 }
 
 impl CallOptions {
+    pub const fn new(device: Device, timeout: Option<Duration>) -> Self {
+        Self { device, timeout, label: None, location: None, premul_factor: 1.0 }
+    }
+
     /// A call from the nearest source line outside the chain of `#[track_caller]` functions.
     #[inline]
     #[track_caller]
@@ -79,6 +85,15 @@ impl Call<'_> {
     #[inline]
     pub fn label_hash(&self) -> Option<u64> {
         self.options.label.as_ref()?.hash
+    }
+
+    #[inline]
+    pub fn site(&self) -> CallSite<'_> {
+        let mut site = CallSite::default();
+        site.file = self.location.file();
+        site.line = self.location.line();
+        site.label = self.label_text().map(Arc::as_ref);
+        site
     }
 
     /// Such as `subgroup at main.rs:9`.

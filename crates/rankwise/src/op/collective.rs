@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rankwise_backend::{DType, Error, Op, Parts, RawBuffer, ReduceOp, Result};
 
-use super::RankInfo;
+use super::{OwnedExtensionCall, RankInfo};
 use crate::util::error::invalid_argument;
 
 /// The number of elements for each rank. `None` divides a buffer evenly.
@@ -20,6 +20,7 @@ pub(crate) enum Collective<'a> {
     AllToAll { input_counts: Counts<'a>, output_counts: Counts<'a> },
     Gather { root: usize, counts: Counts<'a> },
     Scatter { root: usize, counts: Counts<'a> },
+    Extension(Box<OwnedExtensionCall>),
 }
 
 /// A buffer's length, and what errors call the buffer.
@@ -40,6 +41,7 @@ impl Collective<'_> {
             Self::AllToAll { .. } => "all_to_all",
             Self::Gather { .. } => "gather",
             Self::Scatter { .. } => "scatter",
+            Self::Extension(_) => "call_extension",
         }
     }
 
@@ -134,6 +136,7 @@ impl Collective<'_> {
                 let parts = divide_to_match(group, named_input, named_output, counts)?;
                 Ok(Op::Scatter { input, output, parts, root })
             }
+            Self::Extension(ref call) => Ok(Op::Extension { call: call.borrow(), input, output }),
         }
     }
 }
@@ -157,7 +160,13 @@ fn check_reduction(op: ReduceOp, dtype: DType) -> Result<()> {
 
 #[cold]
 fn undefined_reduction(op: ReduceOp, dtype: DType) -> Error {
-    invalid_argument(format!("{op} needs a floating-point type, not {dtype}; use sum and divide"))
+    invalid_argument(match op {
+        ReduceOp::Avg => {
+            format!("{op} needs a floating-point type, not {dtype}; use sum and divide")
+        }
+        _ if dtype.is_float() => format!("{op} needs an integer type or bool, not {dtype}"),
+        _ => format!("{op} needs a floating-point type, not {dtype}; multiply first, and use sum"),
+    })
 }
 
 /// Fails unless the buffer has `len` elements. `reason` says in the error where `len` comes from.

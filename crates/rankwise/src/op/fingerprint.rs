@@ -2,10 +2,11 @@
 //!
 //! It leaves out what may differ: source lines, addresses, and counts that only one rank knows.
 
-use rankwise_backend::{Op, OpKind, Parts, RawBuffer};
+pub(crate) use rankwise_backend::__private::transfer_fingerprint as of_transfer;
+use rankwise_backend::{Op, OpKind, Parts};
 
 use super::PackedSummary;
-use crate::util::hash::mix;
+use crate::util::hash::{mix, of_bytes};
 
 /// The `collective` of a transfer that the application asked for itself.
 pub(crate) const NO_COLLECTIVE: u64 = 0;
@@ -21,15 +22,13 @@ pub(crate) fn of_op(op: &Op<'_>, summary: PackedSummary, label_hash: Option<u64>
     {
         return counts.iter().fold(hash, |hash, &count| mix(hash, count as u64));
     }
+    if let Op::Extension { call, .. } = op {
+        let hash = mix(hash, of_bytes(call.arguments));
+        return if call.local_arguments.is_empty() { mix(hash, summary.count) } else { hash };
+    }
     match op.kind() {
         // Each of their counts is known to two ranks only, which compare it as they would a transfer.
         OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven => hash,
         _ => mix(hash, summary.count),
     }
-}
-
-/// `collective` is the fingerprint of the composed collective that the transfer is a step of.
-#[inline]
-pub(crate) fn of_transfer(buffer: RawBuffer, collective: u64) -> u64 {
-    mix(mix(collective, buffer.dtype() as u64), buffer.len() as u64)
 }

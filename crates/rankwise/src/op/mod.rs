@@ -3,6 +3,7 @@
 mod batch;
 mod call;
 mod collective;
+mod extension;
 pub(crate) mod fingerprint;
 mod rank_info;
 mod request;
@@ -12,7 +13,10 @@ mod transfers;
 pub use self::batch::{Batch, RecvFrom, SendTo};
 pub(crate) use self::call::{Call, CallOptions, Label};
 pub(crate) use self::collective::{Collective, Counts};
+pub(crate) use self::extension::{ExtensionName, OwnedExtensionCall};
 pub(crate) use self::rank_info::RankInfo;
-pub(crate) use self::request::{Barrier, InPlace, IntoBuffers, OutOfPlace, Request, ValidatedOp};
+pub(crate) use self::request::{
+    Barrier, InPlace, IntoBuffers, Native, OutOfPlace, Request, ValidatedOp,
+};
 pub(crate) use self::summary::{Composite, PackedSummary, Shape, Summary};
-pub(crate) use self::transfers::{TransferList, Transfers};
+pub(crate) use self::transfers::Transfers;

@@ -3,7 +3,7 @@
 //! The generic code here only gets at a buffer's memory. Validation is not generic, so an application
 //! does not compile it again for each buffer type.
 
-use rankwise_backend::{Op, RawBuffer, Result, Stream};
+use rankwise_backend::{NativeCall, Op, RawBuffer, Result, Stream};
 
 use super::{Collective, RankInfo};
 use crate::memory::{Buffer, BufferMut, Device, Memory};
@@ -49,23 +49,15 @@ impl<'a> ValidatedOp<'a> {
     /// One of its buffers that is not empty, if it has any.
     pub fn any_buffer(&self) -> Option<RawBuffer> {
         let buffers = match self.op {
-            Op::AllReduce { input, output, .. }
-            | Op::Reduce { input, output, .. }
-            | Op::AllGather { input, output, .. }
-            | Op::ReduceScatter { input, output, .. }
-            | Op::AllToAll { input, output, .. }
-            | Op::Gather { input, output, .. }
-            | Op::Scatter { input, output, .. } => vec![input, output],
-            Op::Broadcast { buffer, .. } => vec![buffer],
             Op::Transfers(transfers) => transfers.iter().map(|one| one.buffer).collect(),
-            _ => Vec::new(),
+            op => vec![op.input(), op.output()],
         };
         buffers.into_iter().find(|buffer| !buffer.is_empty())
     }
 }
 
-/// Receives a validated operation. It is called at most once.
-pub(super) type UseOp<'a> = &'a mut dyn FnMut(&ValidatedOp<'_>);
+/// Receives a validated operation. It is called at most once, and may refuse the operation.
+pub(super) type UseOp<'a> = &'a mut dyn FnMut(&ValidatedOp<'_>) -> Result<()>;
 
 pub(crate) trait Request {
     /// The public method's name, for errors.
@@ -127,8 +119,7 @@ fn validate_in_place(
     use_op: UseOp<'_>,
 ) -> Result<()> {
     let op = collective.in_place_op(group, *memory.check(group.device)?)?;
-    use_op(&ValidatedOp { op, owner_streams: &[memory.owner_stream()] });
-    Ok(())
+    use_op(&ValidatedOp { op, owner_streams: &[memory.owner_stream()] })
 }
 
 /// A collective from an input buffer to a separate output buffer.
@@ -180,7 +171,7 @@ fn validate_out_of_place(
     let owner_streams = &[input.owner_stream(), output.owner_stream()];
     let input = *input.check(group.device)?;
     let output = *output.check(group.device)?;
-    if input.dtype() != output.dtype() {
+    if input.dtype() != output.dtype() && !matches!(collective, Collective::Extension(_)) {
         let message =
             format!("the input is {} but the output is {}", input.dtype(), output.dtype());
         return Err(invalid_argument(message));
@@ -190,8 +181,7 @@ fn validate_out_of_place(
             "the input and the output overlap; use separate buffers or an in-place form",
         ));
     }
-    use_op(&ValidatedOp { op: collective.op(group, input, output)?, owner_streams });
-    Ok(())
+    use_op(&ValidatedOp { op: collective.op(group, input, output)?, owner_streams })
 }
 
 /// The address just past the last byte.
@@ -208,8 +198,7 @@ impl Request for Barrier {
     }
 
     fn with_validated(&mut self, _: &RankInfo, use_op: UseOp<'_>) -> Result<()> {
-        use_op(&ValidatedOp { op: Op::Barrier, owner_streams: &[] });
-        Ok(())
+        use_op(&ValidatedOp { op: Op::Barrier, owner_streams: &[] })
     }
 
     fn follow(&mut self, _: &Device) -> Result<bool> {
@@ -221,4 +210,21 @@ impl IntoBuffers for Barrier {
     type Buffers = ();
 
     fn into_buffers(self) {}
+}
+
+/// The application's use of the backend's native handle.
+pub(crate) struct Native<'a>(pub NativeCall<'a>);
+
+impl Request for Native<'_> {
+    fn method(&self) -> &'static str {
+        "with_native"
+    }
+
+    fn with_validated(&mut self, _: &RankInfo, use_op: UseOp<'_>) -> Result<()> {
+        use_op(&ValidatedOp { op: Op::Native(self.0), owner_streams: &[] })
+    }
+
+    fn follow(&mut self, _: &Device) -> Result<bool> {
+        Ok(true)
+    }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use rankwise_backend::{DType, Direction, Op, OpKind, Parts, RawBuffer, ReduceOp};
 
+use super::ExtensionName;
+
 /// An operation up to this size takes only microseconds, unless it has to wait for a peer.
 const SMALL_BYTES: usize = 16 << 10;
 
@@ -25,7 +27,13 @@ pub(crate) enum Summary {
     Batch {
         transfers: usize,
     },
+    Extension {
+        name: ExtensionName,
+        shape: Shape,
+    },
     Barrier,
+    /// The application's use of the native handle.
+    Native,
     Destroy,
     /// The replay of a captured graph.
     Replay,
@@ -89,9 +97,6 @@ impl Summary {
             Op::AllToAll { input, input_parts: Parts::Even(count), .. } => {
                 collective(input.slice(0..count), None, None)
             }
-            Op::AllGather { input, .. } | Op::AllToAll { input, .. } => {
-                collective(input, None, None)
-            }
             Op::Gather { input, root, .. } => collective(input, None, Some(root)),
             Op::Scatter { output, root, .. } => collective(output, None, Some(root)),
             Op::Transfers([transfer]) => Self::Transfer {
@@ -101,7 +106,12 @@ impl Summary {
                 composite,
             },
             Op::Transfers(transfers) => Self::Batch { transfers: transfers.len() },
-            _ => Self::Barrier,
+            Op::Extension { ref call, input, .. } => {
+                Self::Extension { name: ExtensionName::of(call), shape: Shape::of(input) }
+            }
+            Op::Barrier => Self::Barrier,
+            Op::Native(_) => Self::Native,
+            _ => collective(op.input(), op.reduction(), None),
         }
     }
 
@@ -116,18 +126,25 @@ impl Summary {
     /// Whether all ranks of the group take part.
     #[inline]
     pub fn is_collective(self) -> bool {
-        matches!(self, Self::Collective { .. } | Self::Barrier | Self::Replay)
+        match self {
+            Self::Collective { .. }
+            | Self::Extension { .. }
+            | Self::Barrier
+            | Self::Native
+            | Self::Replay => true,
+            Self::Transfer { .. } | Self::Batch { .. } | Self::Destroy => false,
+        }
     }
 
     /// The size of its [`Shape`]. A batch has no single one.
     #[inline]
     pub fn bytes(self) -> Option<usize> {
         match self {
-            Self::Collective { shape, .. } | Self::Transfer { shape, .. } => {
-                Some(shape.count * shape.dtype.size())
-            }
+            Self::Collective { shape, .. }
+            | Self::Transfer { shape, .. }
+            | Self::Extension { shape, .. } => Some(shape.count * shape.dtype.size()),
             Self::Batch { .. } => None,
-            Self::Barrier | Self::Destroy | Self::Replay => Some(0),
+            Self::Barrier | Self::Native | Self::Destroy | Self::Replay => Some(0),
         }
     }
 
@@ -158,6 +175,13 @@ impl Summary {
                 count: shape.count as u64,
             },
             Self::Batch { transfers } => PackedSummary { fields: BATCH, count: transfers as u64 },
+            Self::Extension { name, shape } => PackedSummary {
+                fields: EXTENSION
+                    | (shape.dtype as u64) << DTYPE_SHIFT
+                    | u64::from(name.0) << RANK_SHIFT,
+                count: shape.count as u64,
+            },
+            Self::Native => PackedSummary { fields: NATIVE, count: 0 },
             Self::Barrier => PackedSummary { fields: BARRIER, count: 0 },
             Self::Destroy => PackedSummary { fields: DESTROY, count: 0 },
             Self::Replay => PackedSummary { fields: REPLAY, count: 0 },
@@ -180,13 +204,15 @@ const BATCH: u64 = 2;
 const BARRIER: u64 = 3;
 const DESTROY: u64 = 4;
 const REPLAY: u64 = 5;
+const EXTENSION: u64 = 6;
+const NATIVE: u64 = 7;
 
 const COMPOSITE_SHIFT: u32 = 4;
 /// A collective's `OpKind`, or a transfer's `Direction`.
 const KIND_SHIFT: u32 = 8;
 const DTYPE_SHIFT: u32 = 16;
 const REDUCTION_SHIFT: u32 = 24;
-/// A collective's root, or a transfer's peer.
+/// A collective's root, a transfer's peer, or an `ExtensionName`.
 const RANK_SHIFT: u32 = 32;
 
 impl PackedSummary {
@@ -216,6 +242,8 @@ impl PackedSummary {
                 composite,
             },
             BATCH => Summary::Batch { transfers: shape.count },
+            EXTENSION => Summary::Extension { name: ExtensionName(rank as u32), shape },
+            NATIVE => Summary::Native,
             BARRIER => Summary::Barrier,
             DESTROY => Summary::Destroy,
             REPLAY => Summary::Replay,
@@ -242,6 +270,8 @@ impl fmt::Display for Summary {
             }
             Self::Transfer { peer, shape, .. } => write!(f, "recv(from {peer}) {shape}"),
             Self::Batch { transfers } => write!(f, "batch of {transfers} transfers"),
+            Self::Extension { name, shape } => write!(f, "{name} {shape}"),
+            Self::Native => f.write_str("with_native"),
             Self::Barrier => f.write_str("barrier"),
             Self::Destroy => f.write_str("destroy"),
             Self::Replay => f.write_str("replay"),
@@ -267,6 +297,8 @@ mod tests {
         let mut summaries = vec![
             Summary::Batch { transfers: 7 },
             Summary::Barrier,
+            Summary::Extension { name: ExtensionName(u32::MAX), shape },
+            Summary::Native,
             Summary::Destroy,
             Summary::Replay,
         ];

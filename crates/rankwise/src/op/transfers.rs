@@ -10,8 +10,6 @@ use super::{Batch, IntoBuffers, RankInfo, RecvFrom, Request, SendTo, Shape, Vali
 use crate::memory::Device;
 use crate::util::error::invalid_argument;
 
-pub(crate) type TransferList = SmallVec<[Transfer; INLINE_TRANSFERS]>;
-
 /// The request for the batch `T`. Started work hands back a `U`.
 pub(crate) struct Transfers<T, U> {
     method: &'static str,
@@ -65,7 +63,7 @@ fn borrow_and_validate(batch: &mut dyn Collect, group: &RankInfo, use_op: UseOp<
 }
 
 fn validate(borrowed: &[BorrowedTransfer], group: &RankInfo, use_op: UseOp<'_>) -> Result<()> {
-    let mut transfers = TransferList::new();
+    let mut transfers = SmallVec::<[Transfer; INLINE_TRANSFERS]>::new();
     let mut owner_streams = SmallVec::<[Option<Stream>; INLINE_TRANSFERS]>::new();
     for &BorrowedTransfer { direction, peer, memory } in borrowed {
         group.check_rank("peer", peer)?;
@@ -80,8 +78,7 @@ fn validate(borrowed: &[BorrowedTransfer], group: &RankInfo, use_op: UseOp<'_>) 
     if transfers.len() > 1 {
         check_no_overlap(&transfers)?;
     }
-    use_op(&ValidatedOp { op: Op::Transfers(&transfers), owner_streams: &owner_streams });
-    Ok(())
+    use_op(&ValidatedOp { op: Op::Transfers(&transfers), owner_streams: &owner_streams })
 }
 
 fn check_transfers_with_self(transfers: &[Transfer], rank: usize) -> Result<()> {

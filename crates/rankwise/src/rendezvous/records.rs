@@ -1,8 +1,9 @@
 //! What each rank writes to the store when it arrives, and what must match between ranks.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rankwise_backend::{BackendInfo, Error, ErrorKind, Result};
+use rankwise_backend::{BackendInfo, DType, Error, ErrorKind, Result};
 use rankwise_store::Store;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,8 @@ pub(super) struct Setup {
     summary: String,
     /// The operations that the backend implements itself. Ranks must compose the others alike.
     ops: Vec<String>,
+    /// A hash of their element types and reductions.
+    capabilities: u64,
     heartbeat_timeout: Duration,
     /// The library's path is shown in an error, but may differ between machines.
     library: Option<String>,
@@ -56,6 +59,7 @@ impl Setup {
             job_rank,
             summary: format!("{size} ranks on {backend}"),
             ops: backend.ops().map(|op| op.to_string()).collect(),
+            capabilities: hash_of_capabilities(&backend),
             heartbeat_timeout,
             library,
         }
@@ -72,7 +76,16 @@ impl Setup {
             return Some(Error::new(ErrorKind::InvalidConfig, message).with_ranks(both_ranks));
         }
         if first.summary == self.summary && first.ops == self.ops {
-            return None;
+            if first.capabilities == self.capabilities {
+                return None;
+            }
+            let message = format!(
+                "the ranks are set up differently: {}, and {}, but with other element types or \
+                 reductions; compare what `rankwise doctor` says on each",
+                first.describe(false),
+                self.describe(false)
+            );
+            return Some(Error::new(ErrorKind::Mismatch, message).with_ranks(both_ranks));
         }
         let only_ops_differ = first.summary == self.summary;
         let message = format!(
@@ -93,4 +106,19 @@ impl Setup {
         }
         text
     }
+}
+
+fn hash_of_capabilities(backend: &BackendInfo) -> u64 {
+    let mut entries = BTreeSet::new();
+    for capability in backend.capabilities() {
+        for dtype in &capability.dtypes {
+            // Only newer GPUs reduce these, and a job may mix generations as long as it does not ask for that.
+            if matches!(dtype, DType::F8E4M3 | DType::F8E5M2) && backend.device_kind != "host" {
+                continue;
+            }
+            let reductions = &capability.reductions;
+            entries.extend(capability.ops.iter().map(|op| format!("{op} {dtype} {reductions:?}")));
+        }
+    }
+    entries.iter().fold(0, |all, entry| hash::mix(all, hash::of_text(entry)))
 }

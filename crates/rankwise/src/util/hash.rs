@@ -2,16 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-/// Adds `word` to `hash`. The function is one-to-one in each argument, so two sequences that differ
-/// in a single word never collide.
-#[inline]
-pub(crate) fn mix(hash: u64, word: u64) -> u64 {
-    (hash.rotate_left(29) ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
-pub(crate) fn of_text(text: &str) -> u64 {
-    text.bytes().fold(0, |hash, byte| mix(hash, byte.into()))
-}
+pub(crate) use rankwise_util::hash::{mix, of_bytes, of_text};
 
 /// A number that no other process is likely to draw.
 pub(crate) fn nonce() -> u64 {

@@ -129,6 +129,7 @@ impl LaunchedBuffers {
         self.request.with_validated(&self.group, &mut |op| {
             let mut others = op.owner_streams().filter(|&owner| owner != device.stream());
             waited = others.try_for_each(|owner| end.stream_wait(owner));
+            Ok(())
         })?;
         waited
     }

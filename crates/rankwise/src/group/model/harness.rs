@@ -65,6 +65,7 @@ impl Rank {
             timeout: Some(TIMEOUT),
             label: None,
             location: None,
+            premul_factor: 1.0,
         };
         (Self { backend, state, monitor }, ProcessGroup::new(GroupHandle::new(comm, options, None)))
     }

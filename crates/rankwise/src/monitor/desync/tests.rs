@@ -8,8 +8,7 @@ use crate::record::{CallLog, Channel};
 /// A group of three levels: rank 0, its eight children, and their children.
 const THREE_LEVELS: usize = 30;
 
-static OPTIONS: CallOptions =
-    CallOptions { device: Device::host(), timeout: None, label: None, location: None };
+static OPTIONS: CallOptions = CallOptions::new(Device::host(), None);
 
 struct Rank {
     log: CallLog,

@@ -1,9 +1,19 @@
 //! Expresses collectives as sends and receives, for a backend that lacks them. It launches nothing.
 
-use rankwise_backend::Direction::{Recv, Send};
-use rankwise_backend::{Direction, Op, Parts, RawBuffer, Transfer};
+use rankwise_util::hash::mix;
+use smallvec::SmallVec;
 
-use crate::op::{RankInfo, TransferList, fingerprint};
+use crate::Direction::{Recv, Send};
+use crate::{Direction, Op, Parts, RawBuffer, Transfer};
+
+/// A batch up to this size needs no allocation: a send and a receive for each of eight ranks.
+pub(super) type TransferList = SmallVec<[Transfer; 16]>;
+
+/// `collective` is the fingerprint of the composed collective that the transfer is a step of.
+#[inline]
+pub fn transfer_fingerprint(buffer: RawBuffer, collective: u64) -> u64 {
+    mix(mix(collective, buffer.dtype() as u64), buffer.len() as u64)
+}
 
 /// A batch of transfers that is one step of a composed collective.
 pub(super) struct Exchange {
@@ -15,22 +25,27 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(group: &RankInfo, collective: u64) -> Self {
-        Self { transfers: TransferList::new(), size: group.size, collective }
+    pub fn new(size: usize, collective: u64) -> Self {
+        Self { transfers: TransferList::new(), size, collective }
     }
 
     /// The one batch that does `op`, or `None` if `op` does more than move data.
-    pub fn for_data_movement(op: &Op<'_>, group: &RankInfo, collective: u64) -> Option<Self> {
-        let mut exchange = Self::new(group, collective);
+    pub fn for_data_movement(
+        op: &Op<'_>,
+        rank: usize,
+        size: usize,
+        collective: u64,
+    ) -> Option<Self> {
+        let mut exchange = Self::new(size, collective);
         match *op {
-            Op::Broadcast { buffer, root } if root == group.rank => {
-                for peer in (0..group.size).filter(|&peer| peer != root) {
+            Op::Broadcast { buffer, root } if root == rank => {
+                for peer in (0..size).filter(|&peer| peer != root) {
                     exchange.add(Send, peer, buffer);
                 }
             }
             Op::Broadcast { buffer, root } => exchange.add(Recv, root, buffer),
             Op::AllGather { input, output, parts } => {
-                for peer in 0..group.size {
+                for peer in 0..size {
                     exchange.add(Send, peer, input);
                 }
                 exchange.add_parts(Recv, output, parts);
@@ -40,13 +55,13 @@ impl Exchange {
                 exchange.add_parts(Recv, output, output_parts);
             }
             Op::Gather { input, output, parts, root } => {
-                if root == group.rank {
+                if root == rank {
                     exchange.add_parts(Recv, output, parts);
                 }
                 exchange.add(Send, root, input);
             }
             Op::Scatter { input, output, parts, root } => {
-                if root == group.rank {
+                if root == rank {
                     exchange.add_parts(Send, input, parts);
                 }
                 exchange.add(Recv, root, output);
@@ -57,7 +72,7 @@ impl Exchange {
     }
 
     pub fn add(&mut self, direction: Direction, peer: usize, buffer: RawBuffer) {
-        let fingerprint = fingerprint::of_transfer(buffer, self.collective);
+        let fingerprint = transfer_fingerprint(buffer, self.collective);
         self.transfers.push(Transfer::new(direction, peer, buffer, fingerprint));
     }
 
@@ -71,9 +86,4 @@ impl Exchange {
     pub fn op(&self) -> Op<'_> {
         Op::Transfers(&self.transfers)
     }
-}
-
-/// Divides `len` elements among `size` ranks as evenly as possible.
-pub(super) fn balanced_counts(len: usize, size: usize) -> Vec<usize> {
-    (0..size).map(|rank| len / size + usize::from(rank < len % size)).collect()
 }

@@ -1,0 +1,129 @@
+//! Hands an operation to the backend if it has it, and otherwise picks how to build it.
+
+use super::exchange::Exchange;
+use super::scratch::Scratch;
+use crate::operands::Operands;
+use crate::{
+    BackendInfo, CommBackend, DType, DeviceRuntime, Error, Launch, Op, OpKind, RawBuffer, ReduceOp,
+    Result, Transfer,
+};
+
+/// What all steps of one operation have in common.
+#[derive(Debug)]
+pub struct Composer<'a, B: CommBackend> {
+    /// What the steps are launched on.
+    pub backend: &'a B,
+    /// That backend's info.
+    pub info: &'a BackendInfo,
+    /// That backend's communicator.
+    pub comm: &'a B::Comm,
+    /// This rank in the communicator.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// `None` on the host.
+    pub device: Option<&'a dyn DeviceRuntime>,
+    /// The whole operation. Each step is launched with a copy of this.
+    pub launch: &'a Launch<'a>,
+}
+
+impl<B: CommBackend> Composer<'_, B> {
+    /// Runs the operation of [`launch`](Self::launch).
+    ///
+    /// # Safety
+    /// The contract of [`CommBackend::launch`] holds, with two exceptions: the backend may lack the
+    /// operation, and a batch may hold matched transfers between this rank and itself.
+    #[inline]
+    pub unsafe fn run(&self) -> Result<()> {
+        // SAFETY: the caller meets the contract but for the two exceptions, which `is_direct` rules out.
+        // `compose` has this method's contract.
+        unsafe {
+            if self.is_direct(self.launch.op) {
+                self.backend.launch(self.comm, self.launch)
+            } else {
+                self.compose(self.launch.op)
+            }
+        }
+    }
+
+    /// Runs one step, which may itself have to be composed.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), with `op` in place of the whole operation.
+    pub(super) unsafe fn step(&self, op: &Op<'_>) -> Result<()> {
+        let launch = Launch { op, ..*self.launch };
+        // SAFETY: the caller meets the contract of `run` for `op`.
+        unsafe { Composer { launch: &launch, ..*self }.run() }
+    }
+
+    /// Like [`step`](Self::step), for the operation of `kind` on `operands`.
+    ///
+    /// # Safety
+    /// As for `step`.
+    pub(super) unsafe fn step_on(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
+        let op = operands.to_op(kind).ok_or_else(|| Error::unsupported(kind))?;
+        // SAFETY: the caller meets the contract of `step` for this operation.
+        unsafe { self.step(&op) }
+    }
+
+    /// Whether the backend can be given `op` as it is.
+    #[inline]
+    fn is_direct(&self, op: &Op<'_>) -> bool {
+        match op {
+            Op::Transfers(transfers) => {
+                let is_direct = |transfer: &Transfer| {
+                    transfer.peer != self.rank
+                        && self.moves(OpKind::Transfers, transfer.buffer.dtype())
+                };
+                !transfers.is_empty() && transfers.iter().all(is_direct)
+            }
+            Op::Extension { call, .. } => self.info.check_extension(call.extension, 0).is_ok(),
+            Op::Native(_) => self.info.native_handle.is_some(),
+            _ => {
+                let operands = Operands::of(op);
+                self.info.implements(op.kind(), operands.input.dtype(), operands.reduction)
+            }
+        }
+    }
+
+    /// Whether the backend has `kind`, which only moves data, for `dtype`.
+    #[inline]
+    pub(super) fn moves(&self, kind: OpKind, dtype: DType) -> bool {
+        self.info.implements(kind, dtype, ReduceOp::Sum)
+    }
+
+    /// # Safety
+    /// As for [`step`](Self::step).
+    #[inline(never)]
+    unsafe fn compose(&self, op: &Op<'_>) -> Result<()> {
+        // SAFETY: each of these has this method's contract, and gets the same operation.
+        unsafe {
+            match op {
+                Op::Transfers(transfers) => self.compose_transfers(transfers),
+                Op::Barrier => self.compose_barrier(),
+                _ if op.kind().reduces() => self.compose_reduction(op.kind(), Operands::of(op)),
+                _ => self.compose_movement(op),
+            }
+        }
+    }
+
+    pub(super) fn exchange(&self) -> Exchange {
+        Exchange::new(self.size, self.launch.fingerprint)
+    }
+
+    /// Memory that the steps may use until it is dropped, and on a device for as long as they run.
+    pub(super) fn scratch(&self, dtype: DType, len: usize) -> Result<Scratch<'_>> {
+        // SAFETY: a launch's stream is a live one of the communicator's device.
+        unsafe { Scratch::new(self.device, self.launch.stream, dtype, len) }
+    }
+
+    /// Copies `from` to `to`, in the order of the launch's stream.
+    ///
+    /// # Safety
+    /// Both are in the communicator's memory, equally long, and equal or disjoint. They stay valid until
+    /// the copy is made.
+    pub(super) unsafe fn copy(&self, to: RawBuffer, from: RawBuffer) -> Result<()> {
+        // SAFETY: the caller vouches for the memory, and a launch's stream is a live one of the device.
+        unsafe { crate::device::copy(self.device, to, from, self.launch.stream) }
+    }
+}

@@ -2,10 +2,9 @@
 
 use rankwise::ErrorKind::{Aborted, InvalidConfig, Unavailable};
 use rankwise::{
-    AnyBackend, Builder, CommBackend, DType, Device, DeviceBuffer, Element, Env, ProcessGroup,
-    RecvFrom, ReduceOp, bf16, f16,
+    AnyBackend, Builder, CommBackend, DType, Device, DeviceBuffer, Element, Env, F8E4M3, F8E5M2,
+    ProcessGroup, RecvFrom, ReduceOp, Shm, bf16, f16,
 };
-use rankwise_backend::reduce::Reducer;
 use rankwise_conformance::Suite;
 use rankwise_tests::{
     Ranks, announce, assert_error, await_news, buffer, plugin, threads, wait_until,
@@ -115,25 +114,26 @@ fn reductions_match_the_hosts_bit_for_bit() {
             let bytes = Vec::from_iter(noise.take(LEN * size_of::<T>()));
             Vec::from_iter(bytes.chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>))
         };
-        let operands: Vec<_> = (0..group.size()).map(operand).collect();
-        let sources: Vec<_> = operands.iter().map(|one| one.as_ptr().cast()).collect();
         for &op in ReduceOp::ALL.iter().filter(|op| op.supports(T::DTYPE)) {
-            let mut expected = operand(0);
-            let mut got = buffer(group, &operands[group.rank()]);
-            let reducer = Reducer::new(T::DTYPE, op).unwrap();
-            // SAFETY: each source and the destination is a separate, live vector of `LEN` elements of
-            // the reducer's type.
-            unsafe { reducer.run(&sources, &[expected.as_mut_ptr().cast()], LEN) };
-            group.all_reduce(&mut got, op).unwrap();
+            // The factor is inexact, so that its rounding and that of the products are compared too.
+            let factor = |rank: usize| 0.3 + rank as f64;
+            let on_host = threads(Shm::default(), group.size(), move |host| {
+                let mut values = operand(host.rank());
+                host.with_premul_factor(factor(host.rank())).all_reduce(&mut values, op).unwrap();
+                values
+            });
+            let mut got = buffer(group, &operand(group.rank()));
+            group.with_premul_factor(factor(group.rank())).all_reduce(&mut got, op).unwrap();
             group.synchronize().unwrap();
             let bits = |values: &[T]| bytemuck::cast_slice::<T, u8>(values).to_vec();
-            assert!(bits(&got.to_vec().unwrap()) == bits(&expected), "{op} of {}", T::DTYPE);
+            assert!(bits(&got.to_vec().unwrap()) == bits(&on_host[0]), "{op} of {}", T::DTYPE);
         }
     }
     let group = builder().build().unwrap();
     let integers = [compare::<i8>, compare::<u8>, compare::<i32>, compare::<u32>, compare::<i64>];
     let others = [compare::<u64>, compare::<f16>, compare::<bf16>, compare::<f32>, compare::<f64>];
-    for compare in integers.iter().chain(&others) {
+    let newer = [compare::<i16>, compare::<u16>, compare::<F8E4M3>, compare::<F8E5M2>];
+    for compare in integers.iter().chain(&others).chain(&newer) {
         compare(&group);
     }
 }

@@ -264,7 +264,7 @@ int cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, Stream* strea
   return enqueue(stream, [=] { std::memcpy(to, copy->data(), bytes); });
 }
 
-using Kernel = void (*)(void*, u64, Sources, int, Op);
+using Kernel = void (*)(void*, u64, Sources, int, Op, u64);
 
 int cuModuleLoadData(void** module, const char* code) {
   synchronize_device();
@@ -274,14 +274,15 @@ int cuModuleLoadData(void** module, const char* code) {
 int cuModuleGetFunction(Kernel* kernel, const char* code, const char* name) {
 #define ENTRY(type) {"reduce_" #type, Kernel(reduce_##type)}
   const std::map<std::string, Kernel> all = {ENTRY(i8), ENTRY(u8), ENTRY(i32), ENTRY(u32), ENTRY(i64),
-                                             ENTRY(u64), ENTRY(f16), ENTRY(bf16), ENTRY(f32), ENTRY(f64)};
+                                             ENTRY(u64), ENTRY(f16), ENTRY(bf16), ENTRY(f32), ENTRY(f64),
+                                             ENTRY(i16), ENTRY(u16), ENTRY(f8e4m3), ENTRY(f8e5m2)};
   if (!std::strstr(code, (std::string(".entry ") + name + "(").c_str())) return INVALID;
   *kernel = all.at(name);
   return OK;
 }
 int cuLaunchKernel(Kernel kernel, u32 blocks, u32, u32, u32 threads, u32, u32, u32, Stream* stream, void** at, void**) {
   if (blocks == 0 || threads != 256) return INVALID;
-  auto run = std::bind(kernel, *(void**)at[0], *(u64*)at[1], *(Sources*)at[2], *(int*)at[3], *(Op*)at[4]);
+  auto run = std::bind(kernel, *(void**)at[0], *(u64*)at[1], *(Sources*)at[2], *(int*)at[3], *(Op*)at[4], *(u64*)at[5]);
   return enqueue(stream, [=] {
     for (THREADS = blocks * threads, THREAD = 0; THREAD < THREADS; THREAD++) run();
   });

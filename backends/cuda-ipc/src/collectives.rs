@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use rankwise_backend::{Error, Op, Parts, RawBuffer, ReduceOp, Result, Stream};
+use rankwise_backend::{Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Stream};
 
 use crate::layout::{Slot, SlotKind};
 use crate::staging::Staging;
@@ -113,18 +113,16 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Queues a collective in `stream`. `parity` selects the next slot, and flips with each round.
+/// Queues a collective in the launch's stream. `parity` selects the next slot, and flips with each round.
 ///
 /// # Safety
-/// `op` keeps the rules of [`Op`]. `stream` is live, and is ordered after the communicator's previous
+/// The operation keeps the rules of [`Op`]. The stream is live, and is ordered after the communicator's previous
 /// launch. The buffers are on this GPU, and they and `staging` last until the queued work is done.
-pub unsafe fn enqueue(
-    staging: &Staging,
-    stream: Stream,
-    parity: &mut usize,
-    op: Op<'_>,
-) -> Result<()> {
-    let plan = Plan::new(op)?;
+pub unsafe fn enqueue(staging: &Staging, parity: &mut usize, launch: &Launch<'_>) -> Result<()> {
+    let plan = Plan::new(*launch.op)?;
+    let stream = launch.stream;
+    let is_scaled = launch.op.reduction() == Some(ReduceOp::PreMulSum);
+    let factor = if is_scaled { Some(launch.factor()?) } else { None };
     let piece_bytes = match plan.input {
         Input::Whole(_) => staging.layout.part_bytes(1),
         Input::Scattered(..) => staging.layout.part_bytes(staging.layout.ranks),
@@ -132,7 +130,8 @@ pub unsafe fn enqueue(
     let piece_len = piece_bytes / plan.element_bytes();
     for start in (0..plan.max_len).step_by(piece_len) {
         let range = start..start + piece_len;
-        let round = Round { staging, stream, plan: &plan, parity: *parity, piece_bytes, range };
+        let round =
+            Round { staging, stream, plan: &plan, factor, parity: *parity, piece_bytes, range };
         // SAFETY: the stream is live, and the buffers and `staging` last until the work is done.
         // `range` covers at most `piece_bytes`.
         unsafe {
@@ -149,6 +148,8 @@ struct Round<'a> {
     staging: &'a Staging,
     stream: Stream,
     plan: &'a Plan<'a>,
+    /// What this rank's input is multiplied by as it is staged.
+    factor: Option<f64>,
     parity: usize,
     /// The room for one piece in a slot.
     piece_bytes: usize,
@@ -194,7 +195,12 @@ impl Round<'_> {
             let target = self.piece_address(rank, to);
             // SAFETY: the piece lies within the input and fits its room in the slot. After the waits
             // above, no peer reads the slot.
-            unsafe { gpu.copy(self.stream, target, piece.ptr(), piece.byte_len()) }
+            unsafe { gpu.copy(self.stream, target, piece.ptr(), piece.byte_len()) }?;
+            let Some(factor) = self.factor else { return Ok(()) };
+            // SAFETY: the layout aligns and pads the piece's room, and no peer reads it yet.
+            unsafe {
+                gpu.scale(self.stream, RawBuffer::new(target, piece.len(), piece.dtype()), factor)
+            }
         };
         match self.plan.input {
             Input::Whole(input) => stage(rank, input)?,

@@ -125,7 +125,7 @@ impl CudaIpcComm {
                 Op::Transfers(batch) => {
                     state.transfers.enqueue(staging, stream, batch, is_capturing)
                 }
-                op => collectives::enqueue(staging, stream, &mut state.collective_parity, op),
+                _ => collectives::enqueue(staging, &mut state.collective_parity, launch),
             }
         };
 

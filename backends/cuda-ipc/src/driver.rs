@@ -19,10 +19,17 @@ const THREADS_PER_BLOCK: usize = 256;
 /// The size of `Vector` in `reduce.cu`: what a thread reduces at a time.
 const VECTOR_BYTES: usize = 16;
 /// The element types for which `reduce.cu` has a kernel.
-const KERNEL_TYPES: [DType; 10] = {
+pub const KERNEL_TYPES: [DType; 14] = {
     use DType::*;
-    [I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64]
+    [I8, U8, I16, U16, I32, U32, I64, U64, F8E4M3, F8E5M2, F16, BF16, F32, F64]
 };
+/// The reductions that those kernels have.
+pub const KERNEL_REDUCTIONS: [ReduceOp; 9] = {
+    use ReduceOp::*;
+    [Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor, PreMulSum]
+};
+/// `SCALE` in `enum Op` of `reduce.cu`.
+const SCALE_OP_CODE: i32 = 8;
 /// The largest grid. For a longer buffer, each thread reduces several vectors.
 const MAX_BLOCKS: usize = 2048;
 /// CUDA 12, the first whose stream memory operations need no option of the kernel module.
@@ -189,7 +196,8 @@ impl Gpu {
         unsafe { self.runtime.copy(to, from, bytes, stream) }
     }
 
-    /// Queues a reduction of `sources`, in their order, into `to`.
+    /// Queues a reduction of `sources`, in their order, into `to`. Those of a pre-multiplied sum have been
+    /// [scaled](Self::scale) already.
     ///
     /// # Safety
     /// `stream` is live, and all the memory lasts until the kernel has run. Unless `to` is empty, there
@@ -201,7 +209,33 @@ impl Gpu {
         sources: impl Iterator<Item = *mut u8>,
         op: ReduceOp,
     ) -> Result<()> {
-        let op_code = kernel_op_code(op)?;
+        // SAFETY: the caller meets the same conditions.
+        unsafe { self.run_kernel(stream, to, sources, kernel_op_code(op)?, [0; 8]) }
+    }
+
+    /// Queues the multiplication of `buffer` by `factor`, in place.
+    ///
+    /// # Safety
+    /// As for [`reduce`](Self::reduce), with `buffer` as both the target and the one source.
+    pub unsafe fn scale(&self, stream: Stream, buffer: RawBuffer, factor: f64) -> Result<()> {
+        let factor = buffer.dtype().encode_float(factor)?;
+        // SAFETY: the caller meets the conditions, and each thread reads its elements before it writes them.
+        unsafe {
+            self.run_kernel(stream, buffer, [buffer.ptr()].into_iter(), SCALE_OP_CODE, factor)
+        }
+    }
+
+    /// # Safety
+    /// As for [`reduce`](Self::reduce).
+    unsafe fn run_kernel(
+        &self,
+        stream: Stream,
+        to: RawBuffer,
+        sources: impl Iterator<Item = *mut u8>,
+        op_code: i32,
+        factor: [u8; 8],
+    ) -> Result<()> {
+        let factor = u64::from_ne_bytes(factor);
         let Some(kernel) = self.reduce_kernels.get(&to.dtype()) else {
             return Err(Error::unsupported(to.dtype()));
         };
@@ -223,6 +257,7 @@ impl Gpu {
             Arg::new(&source_array),
             Arg::new(&source_count),
             Arg::new(&op_code),
+            Arg::new(&factor),
         ];
         let blocks = to.byte_len().div_ceil(THREADS_PER_BLOCK * VECTOR_BYTES).min(MAX_BLOCKS);
 
@@ -237,11 +272,14 @@ impl Gpu {
 /// The value of `enum Op` in `reduce.cu`.
 fn kernel_op_code(op: ReduceOp) -> Result<i32> {
     match op {
-        ReduceOp::Sum => Ok(0),
+        ReduceOp::Sum | ReduceOp::PreMulSum => Ok(0),
         ReduceOp::Prod => Ok(1),
         ReduceOp::Min => Ok(2),
         ReduceOp::Max => Ok(3),
         ReduceOp::Avg => Ok(4),
+        ReduceOp::BitAnd => Ok(5),
+        ReduceOp::BitOr => Ok(6),
+        ReduceOp::BitXor => Ok(7),
         _ => Err(Error::unsupported(op)),
     }
 }

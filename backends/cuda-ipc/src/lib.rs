@@ -43,6 +43,8 @@ use rankwise_cuda::Cuda;
 pub use crate::comm::CudaIpcComm;
 
 const NAME: &str = "cuda-ipc";
+const REDUCING_OPS: [OpKind; 4] =
+    [OpKind::AllReduce, OpKind::Reduce, OpKind::ReduceScatter, OpKind::ReduceScatterUneven];
 
 rankwise_backend::register_backend!(NAME, CudaIpc);
 #[cfg(feature = "plugin")]
@@ -68,9 +70,9 @@ impl CommBackend for CudaIpc {
         BackendInfo::new(NAME, env!("CARGO_PKG_VERSION"))
             .with_device_kind(rankwise_cuda::KIND)
             .with_hints([layout::STAGING_HINT])
-            .with_ops([OpKind::AllReduce, OpKind::Reduce, OpKind::Broadcast, OpKind::AllToAll])
+            .with_ops([OpKind::Broadcast, OpKind::AllToAll])
             .with_ops([OpKind::AllGather, OpKind::AllGatherUneven])
-            .with_ops([OpKind::ReduceScatter, OpKind::ReduceScatterUneven])
+            .with_capability(REDUCING_OPS, &driver::KERNEL_TYPES, &driver::KERNEL_REDUCTIONS)
     }
 
     // Callers pass their local rank as the ordinal, but all ranks have to be on one GPU.

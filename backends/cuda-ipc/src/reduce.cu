@@ -18,8 +18,11 @@ using u64 = unsigned long;
 using Vector = u32 __attribute__((vector_size(16), may_alias));
 enum f16 : unsigned short {};
 enum bf16 : unsigned short {};
+enum f8e4m3 : unsigned char {};
+enum f8e5m2 : unsigned char {};
 struct Sources { const Vector* at[8]; };
-enum Op { SUM, PROD, MIN, MAX, AVG };
+// SCALE multiplies its one source by a factor, which is the first step of a pre-multiplied sum.
+enum Op { SUM, PROD, MIN, MAX, AVG, AND, OR, XOR, SCALE };
 
 template <class To, class From> DEVICE To cast(From from) {
   To to;
@@ -32,6 +35,23 @@ template <class To, class From> DEVICE To cast(From from) {
 template <class T> DEVICE T widen(T value) { return value; }
 DEVICE float widen(f16 value) { return from_half(value); }
 DEVICE float widen(bf16 value) { return cast<float>(u32(value) << 16); }
+DEVICE float widen(f8e5m2 value) { return from_half(value << 8); }
+// Shifted into the place of a half's bits, it is 256 times too small, since their biases differ by 8.
+DEVICE float widen(f8e4m3 value) {
+  return (value & 0x7f) == 0x7f ? cast<float>(0x7fc00000) : 256 * from_half((value & 0x80) << 8 | (value & 0x7f) << 7);
+}
+
+// Rounds to nearest, ties to even. A value beyond the range becomes the largest finite one.
+template <int FRACTION_BITS, int BIAS, u32 LARGEST> DEVICE u32 to_eight_bits(float value) {
+  constexpr int DROPPED = 23 - FRACTION_BITS;
+  u32 size = cast<u32>(value) & 0x7fffffff;
+  u32 normal = ((size + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << FRACTION_BITS);
+  // The last bit of this float is worth as much as the smallest subnormal, so adding it does the rounding.
+  u32 rounder = (127 + 24 - BIAS - FRACTION_BITS) << 23;
+  u32 subnormal = cast<u32>(cast<float>(size) + cast<float>(rounder)) - rounder;
+  u32 bits = size < (128 - BIAS) << 23 ? subnormal : normal;
+  return cast<u32>(value) >> 31 << 7 | (bits < LARGEST ? bits : LARGEST);
+}
 
 template <class T> DEVICE void narrow(T& to, T value) { to = value; }
 DEVICE void narrow(float& to, float value) { to = value == value ? value : cast<float>(0x7fc00000); }
@@ -41,6 +61,8 @@ DEVICE void narrow(bf16& to, float value) {
   u32 bits = cast<u32>(value);
   to = bf16(value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0);
 }
+DEVICE void narrow(f8e4m3& to, float value) { to = f8e4m3(value == value ? to_eight_bits<3, 7, 0x7e>(value) : 0x7f); }
+DEVICE void narrow(f8e5m2& to, float value) { to = f8e5m2(value == value ? to_eight_bits<2, 15, 0x7b>(value) : 0x7e); }
 
 // Integer sums and products wrap around.
 template <class T> DEVICE T combine(Op op, T a, T b) {
@@ -60,11 +82,20 @@ template <class Bits, class T> DEVICE T combine_floats(Op op, T a, T b) {
 DEVICE float combine(Op op, float a, float b) { return combine_floats<u32>(op, a, b); }
 DEVICE double combine(Op op, double a, double b) { return combine_floats<u64>(op, a, b); }
 
+// Only integers have the bitwise reductions, and only floats are scaled or averaged.
+template <class T> DEVICE T combine_bits(Op op, T a, T b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; }
+DEVICE float combine_bits(Op, float a, float) { return a; }
+DEVICE double combine_bits(Op, double a, double) { return a; }
+
+template <class T> DEVICE T scale(T value, T) { return value; }
+DEVICE float scale(float value, float factor) { return value * factor; }
+DEVICE double scale(double value, double factor) { return value * factor; }
+
 template <class T> DEVICE T average(T total, int) { return total; }
 DEVICE float average(float total, int count) { return total / count; }
 DEVICE double average(double total, int count) { return total / count; }
 
-template <class T> DEVICE void reduce(T* to, u64 len, Sources sources, int count, Op op) {
+template <class T> DEVICE void reduce(T* to, u64 len, Sources sources, int count, Op op, u64 factor) {
   constexpr int LANES = sizeof(Vector) / sizeof(T);
   struct Lanes { T at[LANES]; };
   for (u64 index = THREAD; index * LANES < len; index += THREADS) {
@@ -77,12 +108,14 @@ template <class T> DEVICE void reduce(T* to, u64 len, Sources sources, int count
       EACH_LANE(place, 7) from.at[place] = from.at[place + 1];
       lanes = cast<Lanes>(from.at[0][index]);
 #define FOLD(OP) EACH_LANE(lane, LANES) totals[lane] = combine(OP, totals[lane], widen(lanes.at[lane]))
-      if (op == PROD) { FOLD(PROD); }
+      if (op == SUM || op == AVG) { FOLD(SUM); }
+      else if (op == PROD) { FOLD(PROD); }
       else if (op == MIN) { FOLD(MIN); }
       else if (op == MAX) { FOLD(MAX); }
-      else { FOLD(SUM); }
+      else { EACH_LANE(lane, LANES) totals[lane] = combine_bits(op, totals[lane], widen(lanes.at[lane])); }
     }
     if (op == AVG) { EACH_LANE(lane, LANES) totals[lane] = average(totals[lane], count); }
+    if (op == SCALE) { EACH_LANE(lane, LANES) totals[lane] = scale(totals[lane], widen(cast<T>(factor))); }
     EACH_LANE(lane, LANES) narrow(lanes.at[lane], totals[lane]);
 
     T* place = to + index * LANES;
@@ -95,17 +128,21 @@ template <class T> DEVICE void reduce(T* to, u64 len, Sources sources, int count
   }
 }
 
-#define REDUCE(name, T)                                                     \
-  KERNEL reduce_##name(T* to, u64 len, Sources sources, int count, Op op) { \
-    reduce(to, len, sources, count, op);                                    \
+#define REDUCE(name, T)                                                                 \
+  KERNEL reduce_##name(T* to, u64 len, Sources sources, int count, Op op, u64 factor) { \
+    reduce(to, len, sources, count, op, factor);                                        \
   }
 
 REDUCE(i8, signed char)
 REDUCE(u8, unsigned char)
+REDUCE(i16, short)
+REDUCE(u16, unsigned short)
 REDUCE(i32, int)
 REDUCE(u32, u32)
 REDUCE(i64, long)
 REDUCE(u64, u64)
+REDUCE(f8e4m3, f8e4m3)
+REDUCE(f8e5m2, f8e5m2)
 REDUCE(f16, f16)
 REDUCE(bf16, bf16)
 REDUCE(f32, float)

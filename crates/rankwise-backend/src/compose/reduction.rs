@@ -9,8 +9,7 @@ use crate::{CommBackend, DType, Error, Op, OpKind, Parts, ReduceOp, Result};
 
 impl<B: CommBackend> Composer<'_, B> {
     /// # Safety
-    /// As for [`step`](Self::step) with the operation of `kind` on `operands`. The same goes for the
-    /// other methods here.
+    /// As for [`step`](Self::step) with the operation of `kind` on `operands`.
     pub(super) unsafe fn compose_reduction(
         &self,
         kind: OpKind,
@@ -39,6 +38,8 @@ impl<B: CommBackend> Composer<'_, B> {
         }
     }
 
+    /// # Safety
+    /// As for [`compose_reduction`](Self::compose_reduction), on a device.
     unsafe fn reduce_on_device(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
         let Operands { input, input_parts, output, reduction: op, root, .. } = operands;
         let has = |kind| self.info.implements(kind, input.dtype(), op);
@@ -72,6 +73,8 @@ impl<B: CommBackend> Composer<'_, B> {
         }
     }
 
+    /// # Safety
+    /// As for [`compose_reduction`](Self::compose_reduction), on the host.
     unsafe fn scale_and_sum_on_host(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
         let Operands { input, output, .. } = operands;
         let factor = self.launch.factor()?;
@@ -87,6 +90,8 @@ impl<B: CommBackend> Composer<'_, B> {
         }
     }
 
+    /// # Safety
+    /// As for [`compose_reduction`](Self::compose_reduction), on the host.
     unsafe fn reduce_on_host(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
         let Operands { input, output, reduction: op, root, .. } = operands;
         if matches!(kind, OpKind::ReduceScatter | OpKind::ReduceScatterUneven) {
@@ -113,6 +118,9 @@ impl<B: CommBackend> Composer<'_, B> {
     }
 
     /// Receives every rank's operand for this rank's part, and reduces them in rank order.
+    ///
+    /// # Safety
+    /// As for [`step`](Self::step) with a reduce-scatter on `operands`, on the host.
     unsafe fn reduce_scatter_on_host(&self, operands: Operands<'_>) -> Result<()> {
         let Operands { input, input_parts, output, reduction, .. } = operands;
         let len = output.len();

@@ -116,6 +116,7 @@ impl<B: CommBackend> Start<'_, B> {
     /// # Safety
     /// As for [`call_extension`](Self::call_extension).
     #[track_caller]
+    #[allow(clippy::type_complexity, reason = "the other started operations return the same")]
     pub unsafe fn call_extension_into<I: Buffer + Send + 'static, O: BufferMut + Send + 'static>(
         self,
         call: ExtensionCall<'_>,

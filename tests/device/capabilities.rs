@@ -11,13 +11,14 @@ use rankwise::{
 use rankwise_backend::{Init, Launch, Layer, LayerComm, Layered, Op};
 use rankwise_conformance::Suite;
 use rankwise_sim_accelerator::Sim;
-use rankwise_tests::{assert_error, buffer, threads, within_deadline};
+use rankwise_tests::{Transparent, assert_error, buffer, threads, within_deadline};
 
 /// A stand-in that lists only the sum and maximum of `f32` and `u8`, for one operation.
 #[derive(Clone)]
 struct Narrow(OpKind);
 
-impl Layer for Narrow {
+// SAFETY: `info` lists a part of what the wrapped backend has, and launches are passed on.
+unsafe impl Layer for Narrow {
     const NAME: &str = "narrow";
     type State = ();
 
@@ -92,9 +93,11 @@ fn ranks_that_would_compose_differently_do_not_form_a_group() {
     let store = Arc::new(MemoryStore::new());
     let build = move |rank: usize| {
         let backend = Layered::new(Narrow([OpKind::AllReduce, OpKind::Reduce][rank]), Sim);
+        // The layer composes what is missing, so both ranks' infos list the same.
+        let backend = Layered::new(Transparent, backend);
         let builder = ProcessGroup::builder(Device::for_backend(&backend, rank).unwrap());
         let result = builder.rank(rank, 2, store.clone()).build_with(backend);
-        assert_error(result, Mismatch, "with other element types or reductions");
+        assert_error(result, Mismatch, "with other capabilities");
     };
     within_deadline(move || {
         std::thread::scope(|scope| {

@@ -41,7 +41,7 @@ static RankwiseStatus dump(void *backend, void *comm, RankwiseDump *dump, Rankwi
 const RankwisePlugin *rankwise_plugin_v1(const RankwiseHost *host) {
     static RankwisePlugin table;
     if (!RANKWISE_HAS(host, backends)) return NULL;
-    inner = host->backends();
+    inner = host->backends(true);
     table = (RankwisePlugin){.size = sizeof table, .open = inner->open, .info = inner->info,
                              .close = inner->close, .create = create, .launch = launch,
                              .destroy = destroy, .abort = abort_, .free = free_, .dump = dump};

@@ -110,7 +110,8 @@ fn what_a_backend_lacks_is_refused_and_the_group_stays_usable() {
 #[derive(Clone)]
 struct Local;
 
-impl Layer for Local {
+// SAFETY: `launch` runs the two operations that `info` adds, and passes the others on.
+unsafe impl Layer for Local {
     const NAME: &str = "local";
     type State = usize;
 
@@ -164,7 +165,8 @@ fn local_arguments_and_their_lengths_may_differ() {
         threads(backend, 2, |group| {
             let rank = group.rank() as u8;
             let local_arguments = [10 + rank];
-            let call = ExtensionCall::new("local", "echo").with_local_arguments(&local_arguments);
+            let call =
+                ExtensionCall::new("local", "echo").with_local_arguments(&local_arguments).uneven();
             let input = vec![0.0_f64; rank.into()];
             // SAFETY: the call takes any input, one local argument, and an output of two bytes.
             let work = unsafe { group.start().call_extension_into(call, input, [0_u8; 2]) };

@@ -22,7 +22,8 @@ struct LazyState {
 /// The names of the links for which it has connected in this process.
 static LINKS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-impl Layer for Lazy {
+// SAFETY: it changes neither the communicators, the info nor a launch.
+unsafe impl Layer for Lazy {
     const NAME: &str = "lazy";
     type State = LazyState;
 

@@ -7,7 +7,7 @@ use rankwise::ErrorKind::{Device as DeviceError, InvalidConfig, Unavailable};
 use rankwise::{AnyBackend, CommBackend, Device, ProcessGroup, ReduceOp, Result};
 use rankwise_backend::{Init, Launch, Layer, LayerComm, Layered};
 use rankwise_conformance::Suite;
-use rankwise_tests::{Ranks, assert_error, compile_library, plugin, threads};
+use rankwise_tests::{Ranks, Transparent, assert_error, compile_library, plugin, threads};
 
 fn open(selection: &str) -> Result<AnyBackend> {
     AnyBackend::open(Some(OsStr::new(selection)))
@@ -17,7 +17,8 @@ fn open(selection: &str) -> Result<AnyBackend> {
 #[derive(Clone, Default)]
 struct Spy(Arc<Mutex<Vec<String>>>);
 
-impl Layer for Spy {
+// SAFETY: it changes neither the communicators, the info nor a launch.
+unsafe impl Layer for Spy {
     const NAME: &str = "spy";
     type State = usize;
 
@@ -43,23 +44,6 @@ impl Layer for Spy {
         }
         // SAFETY: the launch is passed on unchanged.
         unsafe { inner.launch(&comm.inner, launch) }
-    }
-}
-
-/// Overrides nothing.
-#[derive(Clone)]
-struct Transparent;
-
-impl Layer for Transparent {
-    const NAME: &str = "transparent";
-    type State = ();
-
-    fn open() -> Result<Self> {
-        Ok(Self)
-    }
-
-    fn new_state(&self, _: &Init<'_>) -> Result<()> {
-        Ok(())
     }
 }
 
@@ -102,7 +86,8 @@ fn a_layer_over_a_device_conforms() {
 /// Fails to connect if it is given any hint, since it lists none.
 struct RefusesHints;
 
-impl Layer for RefusesHints {
+// SAFETY: it changes neither the communicators, the info nor a launch.
+unsafe impl Layer for RefusesHints {
     const NAME: &str = "refuses-hints";
     type State = ();
 
@@ -130,7 +115,8 @@ fn a_layers_hint_stops_at_the_layer() {
 /// The obvious wrapper, which opens whatever the user has selected.
 struct OpensTheDefault;
 
-impl Layer for OpensTheDefault {
+// SAFETY: it changes neither the communicators, the info nor a launch.
+unsafe impl Layer for OpensTheDefault {
     const NAME: &str = "obvious";
     type State = ();
 

@@ -1,9 +1,10 @@
-//! The ABI's additions, against a host that knows none of them and against the C header.
+//! The additions to the ABI and to `Op`, against code that knows none of them and against the C header.
 
 use std::ffi::{CString, c_char};
 
-use rankwise::DType;
-use rankwise_backend::open_library;
+use rankwise::{DType, OpKind, ReduceOp};
+use rankwise_backend::reduce::Reducer;
+use rankwise_backend::{Op, open_library};
 use rankwise_tests::{compile_library, plugin};
 
 /// The header as it was first released.
@@ -39,4 +40,20 @@ fn the_header_knows_the_size_of_every_type() {
         assert_eq!(size(dtype as u32), dtype.size(), "{dtype}");
     }
     assert_eq!(size(DType::ALL.len() as u32), 0);
+}
+
+/// A backend of the first release may have written this, which needs `Op` to be unwind safe.
+#[test]
+fn an_operation_can_be_used_within_catch_unwind() {
+    let op = Op::Barrier;
+    assert_eq!(std::panic::catch_unwind(|| op.kind()).ok(), Some(OpKind::Barrier));
+}
+
+#[test]
+fn every_defined_reduction_has_a_reducer() {
+    for &dtype in DType::ALL {
+        for &op in ReduceOp::ALL {
+            assert_eq!(Reducer::new(dtype, op).is_ok(), op.supports(dtype), "{op} of {dtype}");
+        }
+    }
 }

@@ -84,6 +84,10 @@ fn a_premultiplied_sum_leaves_the_other_ranks_buffers_alone() {
             weighted.all_reduce(&mut plain, Sum).unwrap();
             group.all_reduce(&mut plain, PreMulSum).unwrap();
             assert_eq!(plain, 4.0, "only a premultiplied sum on that handle has the factor");
+
+            let child = weighted.split(Some(0), 0).unwrap().unwrap();
+            child.all_reduce(&mut plain, PreMulSum).unwrap();
+            assert_eq!(plain, 13.0);
         });
     }
 }

@@ -11,6 +11,7 @@ mod libraries;
 mod ranks;
 mod threads;
 mod timeouts;
+mod transparent_layer;
 
 pub use crate::fixtures::{OneRank, assert_error, buffer};
 pub use crate::flags::{announce, await_news, wait_until};
@@ -20,6 +21,7 @@ pub use crate::libraries::{broken_libraries, compile_library, plugin};
 pub use crate::ranks::{Ranks, job_folder, raise, signal, stop_job_for};
 pub use crate::threads::{block_on, threads, within_deadline};
 pub use crate::timeouts::DEADLINE;
+pub use crate::transparent_layer::Transparent;
 
 /// The manual's examples are compiled and run.
 #[cfg(doctest)]

@@ -81,8 +81,8 @@ impl CommBackend for Shm {
     }
 
     fn info(&self) -> BackendInfo {
-        // `Reducer` has every type, and every reduction but the pre-multiplied sum. The two crates are
-        // released together, so `ALL` claims nothing that it lacks.
+        // `Reducer` has every type and reduction, since the two crates are released together. The
+        // scaling of a pre-multiplied sum is left to the group.
         let mut reductions = ReduceOp::ALL.to_vec();
         reductions.retain(|&reduction| reduction != ReduceOp::PreMulSum);
         BackendInfo::new("shm", env!("CARGO_PKG_VERSION"))

@@ -222,6 +222,9 @@ typedef struct RankwiseInfo {
     size_t extension_count;
     // Since 1.1. The C type of the handle that it lends to applications, such as "ncclComm_t".
     struct RankwiseBytes native_handle;
+    // Since 1.1. A layer copies this from the backend that it wraps, and any other backend leaves it 0.
+    // The ranks of a group are compared on it.
+    uint64_t wrapped_hash;
 } RankwiseInfo;
 
 // A device's `upload`, `download` or `copy`.
@@ -388,6 +391,8 @@ typedef struct RankwiseExtensionCall {
     struct RankwiseBytes arguments;
     // The arguments that differ between ranks.
     struct RankwiseBytes local_arguments;
+    // Whether the input's length may differ between ranks.
+    bool is_uneven;
 } RankwiseExtensionCall;
 
 // The application's code that wants a communicator's native handle.
@@ -510,8 +515,9 @@ typedef struct RankwiseHost {
     bool (*is_logged)(uint32_t level);
     void (*log)(uint32_t level, struct RankwiseBytes source, struct RankwiseBytes message);
     // Since 1.1. Gives a table through which a plugin can wrap any backend of the host. Its `open` takes a
-    // backend string, such as "shm", and its `launch` takes all that the host can compose.
-    const struct RankwisePlugin *(*backends)(void);
+    // backend string, such as "shm". With `is_composed`, its backends also take all that the host can
+    // compose for them.
+    const struct RankwisePlugin *(*backends)(bool is_composed);
 } RankwiseHost;
 
 #endif  /* RANKWISE_PLUGIN_H */

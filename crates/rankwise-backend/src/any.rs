@@ -38,8 +38,8 @@ impl AnyBackend {
 /// What every plugin is given. It is defined here because it lets a plugin open an [`AnyBackend`].
 static HOST_TABLE: RankwiseHost = host_table(backends_for_plugins);
 
-extern "C" fn backends_for_plugins() -> *const RankwisePlugin {
-    table_of::<Complete<AnyBackend>>()
+extern "C" fn backends_for_plugins(is_composed: bool) -> *const RankwisePlugin {
+    if is_composed { table_of::<Complete<AnyBackend>>() } else { table_of::<AnyBackend>() }
 }
 
 impl Plugin {

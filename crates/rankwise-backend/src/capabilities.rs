@@ -2,12 +2,18 @@
 
 use std::fmt;
 
+use rankwise_util::hash::mix;
+
 use crate::{DType, OpKind, ReduceOp};
 
-/// For each operation and type, a bit for each reduction. An operation that does not reduce uses the bit
-/// of `Sum`, and a barrier uses the entry of `u8`.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Capabilities([[u16; DType::ALL.len()]; OpKind::ALL.len()]);
+pub(crate) struct Capabilities {
+    /// For each operation and type, a bit for each reduction. An operation that does not reduce uses the
+    /// bit of `Sum`, and a barrier uses the entry of `u8`.
+    table: [[u16; DType::ALL.len()]; OpKind::ALL.len()],
+    /// The bits of the operations that have all basic types and reductions. A backend may ask in each launch.
+    basic_ops: u64,
+}
 
 const _: () = assert!(ReduceOp::ALL.len() <= u16::BITS as usize);
 
@@ -25,10 +31,10 @@ pub struct Capability {
 }
 
 impl Capabilities {
-    pub const NONE: Self = Self([[0; DType::ALL.len()]; OpKind::ALL.len()]);
+    pub const NONE: Self = Self { table: [[0; DType::ALL.len()]; OpKind::ALL.len()], basic_ops: 0 };
 
     pub fn insert(&mut self, op: OpKind, dtypes: &[DType], reductions: &[ReduceOp]) {
-        let entries = &mut self.0[op as usize];
+        let entries = &mut self.table[op as usize];
         match op {
             // These two are offered by name.
             OpKind::Extension | OpKind::Native => {}
@@ -42,6 +48,9 @@ impl Capabilities {
                 }
             }
         }
+        if self.table_has_basic(op) {
+            self.basic_ops |= op.bit();
+        }
     }
 
     /// `reduction` is ignored unless `op` reduces, and `dtype` is ignored for a barrier.
@@ -49,15 +58,34 @@ impl Capabilities {
     pub fn contains(&self, op: OpKind, dtype: DType, reduction: ReduceOp) -> bool {
         let dtype = if op == OpKind::Barrier { DType::U8 } else { dtype };
         let reduction = if op.reduces() { reduction } else { ReduceOp::Sum };
-        self.0[op as usize][dtype as usize] & bit(reduction) != 0
+        self.table[op as usize][dtype as usize] & bit(reduction) != 0
     }
 
     /// Whether `op` takes all the basic types, with all the basic reductions that are defined on them.
+    #[inline]
     pub fn contains_basic(&self, op: OpKind) -> bool {
+        self.basic_ops & op.bit() != 0
+    }
+
+    fn table_has_basic(&self, op: OpKind) -> bool {
         DType::BASIC.iter().all(|&dtype| {
             let mut defined = ReduceOp::BASIC.iter().filter(|reduction| reduction.supports(dtype));
             defined.all(|&reduction| self.contains(op, dtype, reduction))
         })
+    }
+
+    /// On a device it leaves out the reductions of 8-bit floats. Only newer GPUs have those, and a job may
+    /// mix generations as long as it does not use them.
+    pub fn hash(&self, is_on_host: bool) -> u64 {
+        let mut hash = 0;
+        for &op in OpKind::ALL {
+            for &dtype in DType::ALL {
+                if is_on_host || !op.reduces() || !matches!(dtype, DType::F8E4M3 | DType::F8E5M2) {
+                    hash = mix(hash, self.table[op as usize][dtype as usize].into());
+                }
+            }
+        }
+        hash
     }
 
     /// The set as a short list, in which operations and types with the same reductions share an entry.
@@ -79,7 +107,9 @@ impl Capabilities {
 
     fn list_of(&self, op: OpKind) -> Vec<Capability> {
         let mut list = Vec::<Capability>::new();
-        for &dtype in DType::ALL.iter().filter(|&&dtype| self.0[op as usize][dtype as usize] != 0) {
+        for &dtype in
+            DType::ALL.iter().filter(|&&dtype| self.table[op as usize][dtype as usize] != 0)
+        {
             let mut reductions = ReduceOp::ALL.to_vec();
             reductions.retain(|&reduction| op.reduces() && self.contains(op, dtype, reduction));
             let dtypes = if op == OpKind::Barrier { Vec::new() } else { vec![dtype] };

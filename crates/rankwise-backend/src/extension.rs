@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::{Result, Stream};
 
@@ -17,8 +18,7 @@ pub struct ExtensionInfo {
 
 /// One call of an extension, apart from its buffers. It displays as `extension.name`.
 ///
-/// The ranks are compared on both names, on `arguments`, and on the input's type and length. The length
-/// may differ if there are `local_arguments`.
+/// The ranks are compared on both names, on `arguments`, and on the input's type and length.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ExtensionCall<'a> {
@@ -30,12 +30,14 @@ pub struct ExtensionCall<'a> {
     pub arguments: &'a [u8],
     /// The arguments that differ between ranks, such as uneven counts.
     pub local_arguments: &'a [u8],
+    /// Whether the input's length may differ between ranks.
+    pub is_uneven: bool,
 }
 
 impl<'a> ExtensionCall<'a> {
     /// A call with no arguments.
     pub fn new(extension: &'a str, name: &'a str) -> Self {
-        Self { extension, name, arguments: &[], local_arguments: &[] }
+        Self { extension, name, arguments: &[], local_arguments: &[], is_uneven: false }
     }
 
     /// Sets [`arguments`](Self::arguments).
@@ -49,6 +51,12 @@ impl<'a> ExtensionCall<'a> {
     pub fn with_local_arguments(self, local_arguments: &'a [u8]) -> Self {
         Self { local_arguments, ..self }
     }
+
+    /// Sets [`is_uneven`](Self::is_uneven).
+    #[must_use]
+    pub fn uneven(self) -> Self {
+        Self { is_uneven: true, ..self }
+    }
 }
 
 impl fmt::Display for ExtensionCall<'_> {
@@ -60,6 +68,10 @@ impl fmt::Display for ExtensionCall<'_> {
 /// The application's code that wants a communicator's native handle.
 #[derive(Clone, Copy)]
 pub struct NativeCall<'a>(&'a dyn Fn(*mut c_void, Stream) -> Result<()>);
+
+// Backends rely on `Op` having both. The group catches a panic of the closure, and then fails.
+impl UnwindSafe for NativeCall<'_> {}
+impl RefUnwindSafe for NativeCall<'_> {}
 
 impl<'a> NativeCall<'a> {
     #[doc(hidden)]

@@ -3,8 +3,12 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use rankwise_util::hash;
+
 use crate::capabilities::Capabilities;
-use crate::{Capability, DType, Error, ErrorKind, ExtensionInfo, OpKind, ReduceOp, Result};
+use crate::{
+    Capability, DType, DeviceId, Error, ErrorKind, ExtensionInfo, OpKind, ReduceOp, Result,
+};
 
 /// A backend's name, library and capabilities.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +35,8 @@ pub struct BackendInfo {
     pub native_handle: Option<String>,
     /// What it implements itself.
     capabilities: Capabilities,
+    /// The [`hash`](Self::hash) of the backend that this one composes for, or 0.
+    pub(crate) wrapped_hash: u64,
 }
 
 impl BackendInfo {
@@ -47,6 +53,7 @@ impl BackendInfo {
             extensions: Vec::new(),
             native_handle: None,
             capabilities: Capabilities::NONE,
+            wrapped_hash: 0,
         }
         .with_ops([OpKind::Transfers])
     }
@@ -133,6 +140,7 @@ impl BackendInfo {
     }
 
     /// Whether the backend implements `op` itself, for all basic types and reductions.
+    #[inline]
     pub fn supports(&self, op: OpKind) -> bool {
         self.capabilities.contains_basic(op)
     }
@@ -153,8 +161,18 @@ impl BackendInfo {
         self.capabilities.contains(op, dtype, reduction)
     }
 
+    /// A hash of what it offers, and of what any backend below it does. Ranks that differ in it would compose
+    /// or refuse a call differently.
+    #[doc(hidden)]
+    pub fn hash(&self) -> u64 {
+        let offers = hash::of_text(&format!("{:?} {:?}", self.extensions, self.native_handle));
+        let is_on_host = self.device_kind == DeviceId::HOST.kind();
+        hash::mix(hash::mix(self.wrapped_hash, offers), self.capabilities.hash(is_on_host))
+    }
+
     /// Fails, and says what there is instead, unless the backend offers this or a later version of the
     /// extension called `name`.
+    #[doc(hidden)]
     pub fn check_extension(&self, name: &str, version: u32) -> Result<()> {
         let problem = match self.extensions.iter().find(|offered| offered.name == name) {
             Some(offered) if offered.version >= version => return Ok(()),

@@ -67,7 +67,8 @@ pub struct Init<'a> {
     /// Says when to stop waiting for peers.
     pub deadline: &'a Deadline<'a>,
     /// This machine's address on the network that reaches the job's store, and so probably the other
-    /// members. It is `None` if the store is a file or is in memory.
+    /// members. It is `None` if the store is a file or is in memory. On the store's own machine it can be
+    /// a loopback address, since many systems resolve their own name to one.
     pub local_address: Option<IpAddr>,
     /// Whether this is one direction of a link: it has two members, and only carries transfers from
     /// rank 0 to rank 1. A rank may have many of these, so they should be small.

@@ -68,6 +68,9 @@ impl fmt::Display for CallSite<'_> {
         if let Some(label) = self.label {
             write!(f, "{label:?} ")?;
         }
+        if self.file.is_empty() {
+            return f.write_str("at an unknown line");
+        }
         write!(f, "at {}:{}", self.file, self.line)
     }
 }

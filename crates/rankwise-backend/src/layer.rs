@@ -24,7 +24,8 @@ use crate::{
 ///
 /// struct Count;
 ///
-/// impl Layer for Count {
+/// // SAFETY: it overrides only `launch`, which passes everything on.
+/// unsafe impl Layer for Count {
 ///     const NAME: &str = "count";
 ///     type State = AtomicU64;
 ///
@@ -51,7 +52,14 @@ use crate::{
 /// // Operators can now select `count:nccl`.
 /// rankwise_backend::export_backend!(Layered<Count>);
 /// ```
-pub trait Layer: Sized + Send + Sync + 'static {
+///
+/// # Safety
+/// The wrapped backend's `launch` is unsafe, and by default gets each launch unchanged. So unless the layer's
+/// `launch` makes up for it:
+///
+/// - a communicator that it returns comes from `inner`, and has the rank, size and device of its `Init`;
+/// - [`info`](Self::info) keeps the kind of device and of native handle, and adds no capability.
+pub unsafe trait Layer: Sized + Send + Sync + 'static {
     /// The name that users select it by.
     const NAME: &'static str;
 
@@ -162,7 +170,9 @@ impl<L: Layer> Layered<L> {
     }
 
     fn wrap(&self, inner: AnyComm, init: &Init<'_>) -> Result<LayerComm<L::State>> {
-        Ok(LayerComm { state: self.layer.new_state(init)?, inner })
+        // The peers may be ready to use the communicator, and must not wait for this rank.
+        let state = self.layer.new_state(init).inspect_err(|_| self.inner.abort(&inner))?;
+        Ok(LayerComm { inner, state })
     }
 }
 

@@ -23,7 +23,8 @@ struct GroupLog {
     min_time: Duration,
 }
 
-impl Layer for Log {
+// SAFETY: it only adds a hint, and passes each launch on unchanged.
+unsafe impl Layer for Log {
     const NAME: &str = "log";
     type State = GroupLog;
 

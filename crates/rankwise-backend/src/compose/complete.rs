@@ -61,6 +61,7 @@ impl<B: CommBackend> CommBackend for Complete<B> {
 
     fn info(&self) -> BackendInfo {
         let mut info = self.info.clone();
+        info.wrapped_hash = self.info.hash();
         for &op in OpKind::ALL {
             for &dtype in DType::ALL {
                 let mut reductions = ReduceOp::ALL.to_vec();

@@ -342,6 +342,9 @@ pub struct RankwiseInfo {
     pub extension_count: usize,
     /// Since 1.1. The C type of the handle that it lends to applications, such as "ncclComm_t".
     pub native_handle: RankwiseBytes,
+    /// Since 1.1. A layer copies this from the backend that it wraps, and any other backend leaves it 0.
+    /// The ranks of a group are compared on it.
+    pub wrapped_hash: u64,
 }
 
 /// One of the user's tuning hints.
@@ -429,6 +432,8 @@ pub struct RankwiseExtensionCall {
     pub arguments: RankwiseBytes,
     /// The arguments that differ between ranks.
     pub local_arguments: RankwiseBytes,
+    /// Whether the input's length may differ between ranks.
+    pub is_uneven: bool,
 }
 
 /// The application's code that wants a communicator's native handle.
@@ -492,8 +497,9 @@ pub struct RankwiseHost {
     pub is_logged: unsafe extern "C" fn(level: u32) -> bool,
     pub log: unsafe extern "C" fn(level: u32, source: RankwiseBytes, message: RankwiseBytes),
     /// Since 1.1. Gives a table through which a plugin can wrap any backend of the host. Its `open` takes a
-    /// backend string, such as "shm", and its `launch` takes all that the host can compose.
-    pub backends: Option<unsafe extern "C" fn() -> *const RankwisePlugin>,
+    /// backend string, such as "shm". With `is_composed`, its backends also take all that the host can
+    /// compose for them.
+    pub backends: Option<unsafe extern "C" fn(is_composed: bool) -> *const RankwisePlugin>,
 }
 
 /// A plugin's `split` or `shrink`. It gives a communicator that is made from some members of `parent`,

@@ -15,6 +15,7 @@ pub(super) fn export_extension_call(call: ExtensionCall<'_>) -> RankwiseExtensio
         name: RankwiseBytes::borrowed(call.name),
         arguments: RankwiseBytes::borrowed(call.arguments),
         local_arguments: RankwiseBytes::borrowed(call.local_arguments),
+        is_uneven: call.is_uneven,
     }
 }
 
@@ -23,7 +24,7 @@ pub(super) fn export_extension_call(call: ExtensionCall<'_>) -> RankwiseExtensio
 pub(super) unsafe fn import_extension_call<'a>(
     raw: *const RankwiseExtensionCall,
 ) -> ExtensionCall<'a> {
-    // SAFETY: the struct starts with its size, its fields are integers and raw pointers, and the caller
+    // SAFETY: the struct starts with its size, its fields are integers, raw pointers and a flag, and the caller
     // promises that those are valid.
     unsafe {
         let raw = read_sized(raw);
@@ -32,6 +33,7 @@ pub(super) unsafe fn import_extension_call<'a>(
             name: raw.name.as_str(),
             arguments: raw.arguments.as_slice(),
             local_arguments: raw.local_arguments.as_slice(),
+            is_uneven: raw.is_uneven,
         }
     }
 }

@@ -37,6 +37,7 @@ impl ExportedInfo {
             hint_count: hints.len(),
             flags: if info.compares_calls { RANKWISE_FLAG_COMPARES_CALLS } else { 0 },
             capabilities: capabilities.as_ptr(),
+            wrapped_hash: info.wrapped_hash,
             capability_count: capabilities.len(),
             extensions: extensions.as_ptr(),
             extension_count: extensions.len(),
@@ -122,5 +123,6 @@ pub(super) unsafe fn import_info(raw: *const RankwiseInfo) -> Result<BackendInfo
     for extension in unsafe { slice_or_empty(raw.extensions, raw.extension_count) } {
         info = info.with_extension(text(extension.name), extension.version);
     }
+    info.wrapped_hash = raw.wrapped_hash;
     Ok(info)
 }

@@ -27,7 +27,7 @@ pub struct Reducer(Kernel);
 impl Reducer {
     /// Picks the code for `op` on `dtype`. This takes a few nanoseconds.
     ///
-    /// [`ReduceOp::PreMulSum`] is unsupported, since each rank has to scale its own operand.
+    /// For [`ReduceOp::PreMulSum`] it only sums, since each rank has to scale its own operand.
     #[inline]
     pub fn new(dtype: DType, op: ReduceOp) -> Result<Self> {
         Self::for_isa(dtype, op, Isa::best())
@@ -71,7 +71,7 @@ impl Reducer {
 
 fn pick<T: Stored>(op: ReduceOp, isa: Isa) -> Option<Kernel> {
     match op {
-        ReduceOp::Sum => Some(isa.kernel::<T, Sum>()),
+        ReduceOp::Sum | ReduceOp::PreMulSum => Some(isa.kernel::<T, Sum>()),
         ReduceOp::Prod => Some(isa.kernel::<T, Prod>()),
         ReduceOp::Min => Some(isa.kernel::<T, Min>()),
         ReduceOp::Max => Some(isa.kernel::<T, Max>()),

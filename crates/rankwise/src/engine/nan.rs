@@ -39,6 +39,8 @@ pub(super) unsafe fn check(op: &Op<'_>, rank: usize, device: &Device) -> Result<
 fn inputs(op: &Op<'_>, rank: usize) -> Vec<RawBuffer> {
     match *op {
         Op::Broadcast { root, .. } if root != rank => Vec::new(),
+        // A call in place may only write its buffer.
+        Op::Extension { input, output, .. } if input == output => Vec::new(),
         Op::Transfers(transfers) => {
             let sends = transfers.iter().filter(|transfer| transfer.direction == Direction::Send);
             sends.map(|send| send.buffer).collect()

@@ -43,7 +43,7 @@ impl GroupHandle {
     }
 
     pub(super) fn options_for_child(&self) -> CallOptions {
-        CallOptions::new(self.options.device.clone(), self.options.timeout)
+        CallOptions { label: None, location: None, ..self.options.clone() }
     }
 
     pub(super) fn with_stream(&self, device: &Device) -> Result<Self> {

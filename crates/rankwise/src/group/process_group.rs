@@ -109,7 +109,8 @@ impl<B: CommBackend> ProcessGroup<B> {
     }
 
     /// A handle on which [`PreMulSum`](crate::ReduceOp::PreMulSum) multiplies this rank's input by
-    /// `factor`. It is 1 by default, and may differ between ranks.
+    /// `factor`. It is 1 by default, and may differ between ranks. A group that derives from this handle
+    /// has it too.
     ///
     /// ```
     /// use rankwise::{Device, ReduceOp};

@@ -15,6 +15,7 @@ pub(crate) struct OwnedExtensionCall {
     name: String,
     arguments: Vec<u8>,
     local_arguments: Vec<u8>,
+    is_uneven: bool,
 }
 
 impl OwnedExtensionCall {
@@ -24,13 +25,16 @@ impl OwnedExtensionCall {
             name: call.name.into(),
             arguments: call.arguments.into(),
             local_arguments: call.local_arguments.into(),
+            is_uneven: call.is_uneven,
         })
     }
 
     pub fn borrow(&self) -> ExtensionCall<'_> {
-        ExtensionCall::new(&self.extension, &self.name)
+        let mut call = ExtensionCall::new(&self.extension, &self.name)
             .with_arguments(&self.arguments)
-            .with_local_arguments(&self.local_arguments)
+            .with_local_arguments(&self.local_arguments);
+        call.is_uneven = self.is_uneven;
+        call
     }
 }
 

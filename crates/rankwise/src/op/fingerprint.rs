@@ -24,7 +24,7 @@ pub(crate) fn of_op(op: &Op<'_>, summary: PackedSummary, label_hash: Option<u64>
     }
     if let Op::Extension { call, .. } = op {
         let hash = mix(hash, of_bytes(call.arguments));
-        return if call.local_arguments.is_empty() { mix(hash, summary.count) } else { hash };
+        return if call.is_uneven { hash } else { mix(hash, summary.count) };
     }
     match op.kind() {
         // Each of their counts is known to two ranks only, which compare it as they would a transfer.

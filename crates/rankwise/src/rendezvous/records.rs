@@ -1,9 +1,8 @@
 //! What each rank writes to the store when it arrives, and what must match between ranks.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rankwise_backend::{BackendInfo, DType, Error, ErrorKind, Result};
+use rankwise_backend::{BackendInfo, Error, ErrorKind, Result};
 use rankwise_store::Store;
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +38,7 @@ pub(super) struct Setup {
     summary: String,
     /// The operations that the backend implements itself. Ranks must compose the others alike.
     ops: Vec<String>,
-    /// A hash of their element types and reductions.
+    /// A hash of their element types and reductions, of the extensions, and of the same below any layer.
     capabilities: u64,
     heartbeat_timeout: Duration,
     /// The library's path is shown in an error, but may differ between machines.
@@ -59,7 +58,7 @@ impl Setup {
             job_rank,
             summary: format!("{size} ranks on {backend}"),
             ops: backend.ops().map(|op| op.to_string()).collect(),
-            capabilities: hash_of_capabilities(&backend),
+            capabilities: backend.hash(),
             heartbeat_timeout,
             library,
         }
@@ -80,8 +79,8 @@ impl Setup {
                 return None;
             }
             let message = format!(
-                "the ranks are set up differently: {}, and {}, but with other element types or \
-                 reductions; compare what `rankwise doctor` says on each",
+                "the ranks are set up differently: {}, and {}, but with other capabilities or \
+                 extensions; compare what `rankwise doctor` says on each",
                 first.describe(false),
                 self.describe(false)
             );
@@ -106,19 +105,4 @@ impl Setup {
         }
         text
     }
-}
-
-fn hash_of_capabilities(backend: &BackendInfo) -> u64 {
-    let mut entries = BTreeSet::new();
-    for capability in backend.capabilities() {
-        for dtype in &capability.dtypes {
-            // Only newer GPUs reduce these, and a job may mix generations as long as it does not ask for that.
-            if matches!(dtype, DType::F8E4M3 | DType::F8E5M2) && backend.device_kind != "host" {
-                continue;
-            }
-            let reductions = &capability.reductions;
-            entries.extend(capability.ops.iter().map(|op| format!("{op} {dtype} {reductions:?}")));
-        }
-    }
-    entries.iter().fold(0, |all, entry| hash::mix(all, hash::of_text(entry)))
 }

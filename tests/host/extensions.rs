@@ -90,7 +90,11 @@ fn what_a_backend_lacks_is_refused_and_the_group_stays_usable() {
         group.barrier().unwrap();
     });
     threads(Shm::default(), 2, |group| {
-        assert_error(group.extension::<AcmeExtras>(), Unsupported, "has no extension \"acme\"");
+        assert_error(
+            group.extension::<AcmeExtras>(),
+            Unsupported,
+            "has no extension \"acme\", nor any other",
+        );
         let call = ExtensionCall::new("acme", "compressed_all_reduce");
         // SAFETY: both calls are refused before they reach the backend.
         unsafe {
@@ -124,7 +128,7 @@ unsafe impl Layer for Local {
     }
 
     fn info(&self, inner: BackendInfo) -> BackendInfo {
-        inner.with_extension("local", 1).with_native_handle("size_t *").with_compares_calls(false)
+        inner.with_extension("local", 1).with_native_handle("size_t *")
     }
 
     unsafe fn launch(
@@ -203,4 +207,20 @@ fn a_panic_with_the_native_handle_fails_the_group() {
             assert_error(group.barrier(), Panicked, "as asked");
         });
     }
+}
+
+#[test]
+fn a_call_that_ends_in_a_layer_is_compared_with_its_output() {
+    threads(open("local"), 3, |group| {
+        let call = ExtensionCall::new("local", "echo").with_local_arguments(&[0]);
+        // SAFETY: the call takes any input, one local argument, and an output of two bytes.
+        let result = unsafe {
+            match group.rank() {
+                2 => group.call_extension_into(call, &1_u8, &mut 0_u16),
+                _ => group.call_extension_into(call, &1_u8, &mut [0_u8; 2]),
+            }
+        };
+        let error = assert_error(result.and_then(|()| group.destroy()), Mismatch, "or outputs");
+        assert_eq!(error.ranks(), [2]);
+    });
 }

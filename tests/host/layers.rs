@@ -3,9 +3,9 @@
 use std::ffi::OsStr;
 use std::sync::{Arc, Mutex};
 
-use rankwise::ErrorKind::{Device as DeviceError, InvalidConfig, Unavailable};
-use rankwise::{AnyBackend, CommBackend, Device, ProcessGroup, ReduceOp, Result};
-use rankwise_backend::{Init, Launch, Layer, LayerComm, Layered};
+use rankwise::ErrorKind::{Device as DeviceError, InvalidConfig, Mismatch, Unavailable};
+use rankwise::{AnyBackend, CommBackend, Device, ProcessGroup, ReduceOp, Result, Shm};
+use rankwise_backend::{Init, Launch, Layer, LayerComm, Layered, Op};
 use rankwise_conformance::Suite;
 use rankwise_tests::{Ranks, Transparent, assert_error, compile_library, plugin, threads};
 
@@ -150,13 +150,64 @@ fn a_bad_stack_says_what_is_wrong() {
 #[test]
 fn a_plugin_in_c_wraps_a_linked_backend() {
     let folder = tempfile::tempdir().unwrap();
-    let layer = compile_library(folder.path(), "layer.so", include_str!("c_layer.c"), &["-Werror"]);
+    let layer = compile_library(
+        folder.path(),
+        "layer.so",
+        include_str!("../../examples/c-plugin/last_call.c"),
+        &["-Werror"],
+    );
     threads(open(&format!("{}:shm", layer.display())).unwrap(), 2, |group| {
         let mut value = 3_u16;
         let line = line!() + 1;
-        group.with_label("mask").all_reduce(&mut value, ReduceOp::Sum).unwrap();
+        group.all_reduce(&mut value, ReduceOp::Sum).unwrap();
         assert_eq!(value, 6);
         let seen = group.dump().backend_state.unwrap();
-        assert_eq!(seen["last"], format!("2 bytes, mask at {}:{line}", file!()));
+        assert_eq!(seen["last_call"], format!("2 bytes at {}:{line}", file!()));
+        assert!(seen.contains_key("segment_bytes"), "{seen:?}");
+        assert_eq!(group.backend_info().name, "last-call");
+    });
+}
+
+/// Reduces only the first element on rank 2, as a layer might whose hint is set on only some ranks.
+#[derive(Clone)]
+struct Lopsided;
+
+// SAFETY: it only shortens both buffers of an all-reduce.
+unsafe impl Layer for Lopsided {
+    const NAME: &str = "lopsided";
+    type State = bool;
+
+    fn open() -> Result<Self> {
+        Ok(Self)
+    }
+
+    fn new_state(&self, init: &Init<'_>) -> Result<bool> {
+        Ok(init.rank == 2)
+    }
+
+    unsafe fn launch(
+        &self,
+        inner: &AnyBackend,
+        comm: &LayerComm<bool>,
+        launch: &Launch<'_>,
+    ) -> Result<()> {
+        let op = match *launch.op {
+            Op::AllReduce { input, output, op } if comm.state => {
+                Op::AllReduce { input: input.slice(0..1), output: output.slice(0..1), op }
+            }
+            op => op,
+        };
+        let mut changed = *launch;
+        changed.op = &op;
+        // SAFETY: the buffers are those of the launch, or their equally long beginnings.
+        unsafe { inner.launch(&comm.inner, &changed) }
+    }
+}
+
+#[test]
+fn a_change_on_only_some_ranks_is_a_mismatch() {
+    threads(Layered::new(Lopsided, Shm::default()), 3, |group| {
+        let result = group.all_reduce(&mut [1.0_f32; 4], ReduceOp::Sum);
+        assert_eq!(assert_error(result, Mismatch, "").ranks(), [2]);
     });
 }

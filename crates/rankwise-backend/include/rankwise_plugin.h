@@ -391,7 +391,7 @@ typedef struct RankwiseExtensionCall {
     struct RankwiseBytes arguments;
     // The arguments that differ between ranks.
     struct RankwiseBytes local_arguments;
-    // Whether the input's length may differ between ranks.
+    // Whether the buffers' lengths may differ between ranks.
     bool is_uneven;
 } RankwiseExtensionCall;
 

@@ -18,7 +18,7 @@ pub struct ExtensionInfo {
 
 /// One call of an extension, apart from its buffers. It displays as `extension.name`.
 ///
-/// The ranks are compared on both names, on `arguments`, and on the input's type and length.
+/// The ranks are compared on both names, on `arguments`, and on the buffers' types and lengths.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ExtensionCall<'a> {
@@ -30,7 +30,7 @@ pub struct ExtensionCall<'a> {
     pub arguments: &'a [u8],
     /// The arguments that differ between ranks, such as uneven counts.
     pub local_arguments: &'a [u8],
-    /// Whether the input's length may differ between ranks.
+    /// Whether the buffers' lengths may differ between ranks.
     pub is_uneven: bool,
 }
 

@@ -182,7 +182,12 @@ impl BackendInfo {
             ),
             None => {
                 let names: Vec<_> = self.extensions.iter().map(|offered| &offered.name).collect();
-                format!("has no extension {name:?}, only {names:?}; select a backend that has it")
+                let others = if names.is_empty() {
+                    "nor any other".into()
+                } else {
+                    format!("only {names:?}")
+                };
+                format!("has no extension {name:?}, {others}; select a backend that has it")
             }
         };
         let message = format!("{} {} {problem}", self.name, self.version);

@@ -102,6 +102,11 @@ impl<'a> Init<'a> {
         self.members.len()
     }
 
+    /// The value of the hint `key`, or the last one if there are several.
+    pub fn hint(&self, key: &str) -> Option<&'a str> {
+        self.hints.iter().rfind(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
     /// Fails unless the rank is below the size. A group always passes a valid rank, but safe code can
     /// construct any `Init`, so call this before unsafe code relies on the rank.
     pub fn validate(&self) -> Result<()> {

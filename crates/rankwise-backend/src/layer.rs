@@ -73,7 +73,7 @@ pub unsafe trait Layer: Sized + Send + Sync + 'static {
     fn new_state(&self, init: &Init<'_>) -> Result<Self::State>;
 
     /// Amends the info, for example with the layer's own hints and extensions. The wrapped backend is
-    /// given only the hints that it knows itself.
+    /// given only the hints that it knows itself. What the result lacks is composed above the layer.
     fn info(&self, inner: BackendInfo) -> BackendInfo {
         inner
     }
@@ -189,7 +189,12 @@ impl<L: Layer> CommBackend for Layered<L> {
         let mut info = self.inner.info();
         info.version = format!("over {} {}", info.name, info.version);
         info.name = L::NAME.into();
-        self.layer.info(info)
+        let mut amended = self.layer.info(info.clone());
+        // The wrapped backend cannot compare calls that end in the layer, so the group has to.
+        if amended.extensions != info.extensions || amended.native_handle != info.native_handle {
+            amended.compares_calls = false;
+        }
+        amended
     }
 
     fn device(&self, ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>> {

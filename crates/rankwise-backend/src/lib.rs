@@ -50,6 +50,8 @@ pub use device::{DeviceId, DeviceRuntime, Event, Stream};
 pub use element::{DType, Element, ReduceOp, Scalar};
 pub use error::{Error, ErrorKind, RankList, Result};
 pub use extension::{ExtensionCall, ExtensionInfo, NativeCall};
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
 pub use info::BackendInfo;
 pub use init::{Child, Init, KeyValue, PYTORCH_HINT, RetainedStore, Split};
 pub use launch::{CallSite, Launch};

@@ -95,7 +95,7 @@ fn check_name(plugin: Plugin, name: &str, file: &Path) -> Result<Plugin> {
     if !is_same_name(&actual, name) {
         let message = format!(
             "{} holds the backend {actual:?}, not {name:?}; rename it to {}, or change the name \
-             in its BackendInfo::new",
+             in its info",
             file.display(),
             plugin_file_name(&actual)
         );

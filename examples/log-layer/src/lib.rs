@@ -38,7 +38,7 @@ unsafe impl Layer for Log {
 
     fn new_state(&self, init: &Init<'_>) -> Result<GroupLog> {
         let mut min_time = Duration::ZERO;
-        if let Some((_, text)) = init.hints.iter().rfind(|(key, _)| key == MIN_TIME_HINT) {
+        if let Some(text) = init.hint(MIN_TIME_HINT) {
             let message = format!("the hint {MIN_TIME_HINT} is {text:?}; give a whole number");
             let micros = text.parse().map_err(|_| Error::new(ErrorKind::InvalidConfig, message))?;
             min_time = Duration::from_micros(micros);

@@ -3,10 +3,14 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use super::Composer;
+use rankwise_util::hash::mix;
+
+use super::exchange::TransferList;
+use super::{Composer, transfer_fingerprint};
+use crate::operands::Operands;
 use crate::{
-    BackendInfo, Child, CommBackend, DType, DeviceRuntime, Dump, Error, Init, Launch, OpKind,
-    ReduceOp, Result, Split,
+    BackendInfo, Child, CommBackend, DType, DeviceRuntime, Dump, Error, Init, Launch, Op, OpKind,
+    Parts, ReduceOp, Result, Split,
 };
 
 /// `B` as the backend that wraps it sees it. It takes every operation that a group on `B` would, and
@@ -109,6 +113,19 @@ impl<B: CommBackend> CommBackend for Complete<B> {
     }
 
     unsafe fn launch(&self, comm: &Self::Comm, launch: &Launch<'_>) -> Result<()> {
+        // The fingerprints describe the application's call. If a layer has changed that on only some ranks,
+        // a backend that compares calls has to notice.
+        let mut transfers = TransferList::new();
+        let mut op = *launch.op;
+        if let Op::Transfers(given) = op {
+            for &(mut transfer) in given {
+                transfer.fingerprint = transfer_fingerprint(transfer.buffer, transfer.fingerprint);
+                transfers.push(transfer);
+            }
+            op = Op::Transfers(&transfers);
+        }
+        let fingerprint = mix(launch.fingerprint, hash_of_operands(&op));
+        let launch = &Launch { op: &op, fingerprint, ..*launch };
         let composer = Composer {
             backend: &self.backend,
             info: &self.info,
@@ -118,7 +135,19 @@ impl<B: CommBackend> CommBackend for Complete<B> {
             device: comm.device.as_deref(),
             launch,
         };
-        // SAFETY: `run` asks no more than this method does.
+        // SAFETY: `run` asks no more than this method does, and only fingerprints were changed.
         unsafe { composer.run() }
     }
+}
+
+/// A hash of those arguments of `op` that are the same on all ranks.
+fn hash_of_operands(op: &Op<'_>) -> u64 {
+    let Operands { input, input_parts, output_parts, reduction, root, .. } = Operands::of(op);
+    let even_count = |parts| if let Parts::Even(count) = parts { count } else { 0 };
+    let count = match op {
+        Op::AllReduce { .. } | Op::Reduce { .. } | Op::Broadcast { .. } => input.len(),
+        _ => even_count(input_parts).max(even_count(output_parts)),
+    };
+    let words = [op.kind() as usize, input.dtype() as usize, reduction as usize, root, count];
+    words.into_iter().fold(0, |hash, word| mix(hash, word as u64))
 }

@@ -432,7 +432,7 @@ pub struct RankwiseExtensionCall {
     pub arguments: RankwiseBytes,
     /// The arguments that differ between ranks.
     pub local_arguments: RankwiseBytes,
-    /// Whether the input's length may differ between ranks.
+    /// Whether the buffers' lengths may differ between ranks.
     pub is_uneven: bool,
 }
 

@@ -152,7 +152,7 @@ fn table(rows: &[Row<'_>]) -> String {
     if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) && !is_extension {
         text += "\n  each line shows that rank's own count; all must pass the same list of counts";
     } else if calls_look_alike && is_extension {
-        text += "\n  the ranks give this call of an extension different arguments";
+        text += "\n  the ranks give this call of an extension different arguments or outputs";
     } else if calls_look_alike && first_call.ends_with('"') {
         text += "\n  the label is a checked one on only some of these ranks";
     }

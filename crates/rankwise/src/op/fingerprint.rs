@@ -22,9 +22,13 @@ pub(crate) fn of_op(op: &Op<'_>, summary: PackedSummary, label_hash: Option<u64>
     {
         return counts.iter().fold(hash, |hash, &count| mix(hash, count as u64));
     }
-    if let Op::Extension { call, .. } = op {
-        let hash = mix(hash, of_bytes(call.arguments));
-        return if call.is_uneven { hash } else { mix(hash, summary.count) };
+    if let Op::Extension { call, output, .. } = op {
+        let hash = mix(mix(hash, of_bytes(call.arguments)), output.dtype() as u64);
+        return if call.is_uneven {
+            hash
+        } else {
+            mix(mix(hash, summary.count), output.len() as u64)
+        };
     }
     match op.kind() {
         // Each of their counts is known to two ranks only, which compare it as they would a transfer.

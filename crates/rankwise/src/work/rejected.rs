@@ -13,6 +13,11 @@ pub struct Rejected<T> {
 }
 
 impl<T> Rejected<T> {
+    /// For the wrapper of an [`Extension`](crate::Extension) that refuses to start a call.
+    pub fn new(error: Error, buffers: T) -> Self {
+        Self { error, buffers }
+    }
+
     /// Why it was not started.
     pub fn error(&self) -> &Error {
         &self.error

@@ -47,11 +47,15 @@ pub fn main(args: &Args, as_rank: bool) -> Result<bool> {
 }
 
 fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
-    let RankContext { env, backend, device } = context;
+    let RankContext { env, backend, device, hints } = context;
     let info = backend.info();
     let is_rank_zero = env.rank() == 0;
     let filter = args.filter.as_deref().unwrap_or_default().trim();
-    let suite = Suite::new(backend).timeout(args.timeout).tolerance(args.tolerance).only(filter);
+    let mut suite =
+        Suite::new(backend).timeout(args.timeout).tolerance(args.tolerance).only(filter);
+    for (name, value) in hints {
+        suite = suite.hint(name, value);
+    }
     let store = env.store(args.timeout)?;
     if is_rank_zero && !args.job.json {
         print_line(format_args!("checking {info} with {} ranks on {}", env.size(), device.id()))?;

@@ -7,6 +7,7 @@ use rankwise::{AnyBackend, CommBackend, Device, Env, Error, Result};
 use rankwise_launch::{Job, Outcome};
 use rankwise_util::thread::Task;
 
+use crate::hints;
 use crate::output::print_error;
 
 /// How long the launcher waits for its last line to be written.
@@ -22,6 +23,8 @@ pub struct Args {
     /// [default: RANKWISE_BACKEND, or shm]
     #[arg(long, value_name = "B")]
     backend: Option<OsString>,
+    #[command(flatten)]
+    hints: hints::Args,
     /// Put all ranks on GPU 0; nccl then goes through loopback sockets, and cuda-ipc stays fast
     #[arg(long, requires = "ranks")]
     share_gpu: bool,
@@ -35,6 +38,7 @@ pub struct RankContext {
     pub env: Env,
     pub backend: AnyBackend,
     pub device: Device,
+    pub hints: Vec<(String, String)>,
 }
 
 impl Args {
@@ -50,6 +54,7 @@ impl Args {
         run_rank: impl FnOnce(RankContext) -> Result<bool>,
     ) -> Result<bool> {
         let backend = AnyBackend::open(self.backend.as_deref())?;
+        let hints = self.hints.for_backend(&backend.info())?;
         if let Some(ranks) = self.ranks
             && !as_rank
         {
@@ -60,7 +65,7 @@ impl Args {
         let env = Env::read()?;
         validate(env.size())?;
         let device = Device::for_rank(&backend)?;
-        run_rank(RankContext { env, backend, device })
+        run_rank(RankContext { env, backend, device, hints })
     }
 }
 

@@ -6,6 +6,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod hints;
 mod job;
 mod output;
 mod run;

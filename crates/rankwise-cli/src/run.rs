@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use rankwise::__private::HINTS_VARIABLE;
 use rankwise::Result;
 use rankwise_backend::__private::{INSTALL_DIR, program_folder};
 use rankwise_launch::Job;
@@ -18,6 +19,8 @@ pub struct Args {
     /// Set RANKWISE_BACKEND in the ranks
     #[arg(long, value_name = "B")]
     backend: Option<OsString>,
+    #[command(flatten)]
+    hints: crate::hints::Args,
     /// Let the other ranks run on after one has failed
     #[arg(long)]
     keep_going: bool,
@@ -62,6 +65,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
     if let Some(backend) = &args.backend {
         job = job.env("RANKWISE_BACKEND", backend);
+    }
+    if let Some(hints) = args.hints.as_variable()? {
+        job = job.env(HINTS_VARIABLE, hints);
     }
     // The ranks should find the plugins that are installed beside this program, as `doctor` does.
     if let Some(folder) = program_folder() {

@@ -20,6 +20,7 @@ pub struct RankInfo {
     pub rank: usize,
     pub size: usize,
     pub tolerance: f64,
+    pub hints: Vec<(String, String)>,
 }
 
 impl RankInfo {
@@ -75,7 +76,11 @@ impl Context {
 
     fn build_group(&self, name: String) -> CaseResult<ProcessGroup> {
         let RankInfo { backend, device, store, rank, size, .. } = &*self.info;
-        let builder = ProcessGroup::builder(device.clone()).rank(*rank, *size, Arc::clone(store));
+        let mut builder =
+            ProcessGroup::builder(device.clone()).rank(*rank, *size, Arc::clone(store));
+        for (key, value) in &self.info.hints {
+            builder = builder.hint(key, value);
+        }
         Ok(builder.name(name).timeout(self.timeout).build_with(backend.clone())?)
     }
 

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise::__private::resolve_hints;
 use rankwise::{AnyBackend, CommBackend, Device, MemoryStore, Result, Store};
 
 use crate::cases;
@@ -23,6 +24,7 @@ pub struct Suite {
     timeout: Duration,
     filter: String,
     tolerance: f64,
+    hints: Vec<(String, String)>,
 }
 
 impl Suite {
@@ -33,6 +35,7 @@ impl Suite {
             timeout: DEFAULT_CASE_TIMEOUT,
             filter: String::new(),
             tolerance: 0.0,
+            hints: Vec::new(),
         }
     }
 
@@ -56,6 +59,12 @@ impl Suite {
     /// Integer reductions and all data that is only moved must still be exact, and no input may change.
     pub fn tolerance(self, fraction: f64) -> Self {
         Self { tolerance: fraction, ..self }
+    }
+
+    /// Passes a tuning hint to every group, as [`Builder::hint`](rankwise::Builder::hint) does.
+    pub fn hint(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.hints.push((key.into(), value.into()));
+        self
     }
 
     /// Runs with `ranks` threads as the ranks. On a device backend, rank `r` has device `r`, with a
@@ -96,8 +105,17 @@ impl Suite {
         mut progress: impl FnMut(&CaseReport),
     ) -> Result<Report> {
         check_tolerance(self.tolerance)?;
+        resolve_hints(&self.backend.info(), &self.hints)?;
         let backend = self.backend.clone();
-        let info = RankInfo { backend, device, store, rank, size, tolerance: self.tolerance };
+        let info = RankInfo {
+            backend,
+            device,
+            store,
+            rank,
+            size,
+            tolerance: self.tolerance,
+            hints: self.hints.clone(),
+        };
         self.run_cases(info, &mut progress)
     }
 

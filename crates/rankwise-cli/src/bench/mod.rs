@@ -19,11 +19,15 @@ pub fn main(args: &Args, as_rank: bool) -> Result<bool> {
 }
 
 fn bench(args: &Args, context: RankContext) -> Result<bool> {
-    let RankContext { env, backend, device } = context;
+    let RankContext { env, backend, device, hints } = context;
     if device.is_host() {
         bind_to_core(env.rank(), env.size());
     }
-    let group = ProcessGroup::builder(device).env(env).build_with(backend)?;
+    let mut builder = ProcessGroup::builder(device).env(env);
+    for (name, value) in hints {
+        builder = builder.hint(name, value);
+    }
+    let group = builder.build_with(backend)?;
     let parts = if args.operation.divides() { group.size() } else { 1 };
     let mut reporter = Reporter::new(&group, args);
     reporter.print_header()?;

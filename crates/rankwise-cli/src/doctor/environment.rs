@@ -1,11 +1,15 @@
 //! Finds environment variables that are set wrongly.
 
-use rankwise::{Device, Env, ProcessGroup, Shm};
+use std::ffi::OsStr;
+
+use rankwise::__private::{HINTS_VARIABLE, Hint, check_hint, check_settings, start_logging};
+use rankwise::{AnyBackend, BackendInfo, CommBackend, Env};
 use rankwise_backend::__private::{INSTALL_DIR, configured_plugin_folders};
 
 /// The variables that rankwise reads, without their `RANKWISE_` prefix.
-const KNOWN_VARIABLES: [&str; 9] = [
+const KNOWN_VARIABLES: [&str; 10] = [
     "BACKEND",
+    "HINTS",
     "PLUGIN_PATH",
     "INSTALL_DIR",
     "TIMEOUT",
@@ -16,16 +20,18 @@ const KNOWN_VARIABLES: [&str; 9] = [
     "LOG",
 ];
 
-/// One message for each problem.
-pub fn problems() -> Vec<String> {
+/// One message for each problem. `loaded` has the selection string of each backend that can be loaded.
+pub fn problems(loaded: &[&str]) -> Vec<String> {
     let mut problems = Vec::new();
-    // Building a group of one rank parses the settings exactly as a job would.
-    let group = ProcessGroup::builder(Device::host()).build_with(Shm::default());
     if let Err(error) = Env::read() {
         problems.push(error.to_string());
     }
-    if let Err(error) = group {
+    if let Err(error) = start_logging().and_then(|()| check_settings()) {
         problems.push(error.to_string());
+    }
+    match Hint::from_env() {
+        Ok(hints) => problems.extend(hint_problems(&hints, loaded)),
+        Err(error) => problems.push(error.to_string()),
     }
 
     for folder in configured_plugin_folders() {
@@ -44,6 +50,24 @@ pub fn problems() -> Vec<String> {
         {
             let known = KNOWN_VARIABLES.join(", ");
             problems.push(format!("{name} means nothing; RANKWISE_ goes before {known}"));
+        }
+    }
+    problems
+}
+
+/// A program may use any of the backends, so a hint is wrong only if none that it is for knows it.
+fn hint_problems(hints: &[Hint], loaded: &[&str]) -> Vec<String> {
+    if hints.is_empty() {
+        return Vec::new();
+    }
+    let open = |selection: &&str| AnyBackend::open(Some(OsStr::new(selection))).ok();
+    let backends: Vec<BackendInfo> =
+        loaded.iter().filter_map(open).map(|backend| backend.info()).collect();
+    let mut problems = Vec::new();
+    for hint in hints {
+        let is_known = |backend| hint.is_for(backend) && check_hint(backend, &hint.name).is_ok();
+        if !backends.iter().any(is_known) {
+            problems.push(format!("{HINTS_VARIABLE} has {hint}, which no backend above takes"));
         }
     }
     problems

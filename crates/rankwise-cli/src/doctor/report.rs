@@ -32,7 +32,7 @@ pub struct Report {
 impl Report {
     pub fn collect(requested: Option<Probe>) -> Self {
         let probe = |name: &str| Probe::run(name.as_ref());
-        Self {
+        let mut report = Self {
             requested,
             from_variable: selected_backend().as_deref().map(Probe::run),
             backends: linked_backends().into_iter().map(probe).collect(),
@@ -44,8 +44,16 @@ impl Report {
             shadowed: shadowed_files(),
             nccl: gpu::nccl_libraries(),
             cuda: gpu::cuda_report(),
-            environment: environment::problems(),
-        }
+            environment: Vec::new(),
+        };
+        report.environment = environment::problems(&report.loaded_selections());
+        report
+    }
+
+    fn loaded_selections(&self) -> Vec<&str> {
+        let selected = self.requested.iter().chain(&self.from_variable);
+        let probes = selected.chain(&self.backends).chain(&self.plugins);
+        probes.filter(|probe| probe.loaded.is_some()).map(|probe| &*probe.selection).collect()
     }
 }
 

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod doctor;
 mod layers;
+mod hints;
 mod plugins;
 mod run;
 mod run_output;
@@ -68,6 +69,9 @@ fn wrong_usage_is_status_2_and_names_the_cause() {
         ("check --tolerance 5", "from 0 to 0.5"),
         ("check --tolerance -0.1", "from 0 to 0.5"),
         ("check --tolerance nan", "from 0 to 0.5"),
+        ("run --ranks 1 --hint colour true", "write NAME=VALUE"),
+        ("bench barrier --ranks 2 --hint colour=red", "--hint: shm has no hint \"colour\""),
+        ("check --hint nccl:max_ctas=4", "is not for shm"),
         ("trace /nonexistent", "RANKWISE_DUMP_DIR"),
     ] {
         let output = rankwise(flags, &[]);

@@ -16,7 +16,7 @@ use rankwise_store::{Env, MemoryStore, Store};
 
 use crate::config::limits::MAX_RANKS;
 use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER};
-use crate::config::{Overrides, Settings};
+use crate::config::{Hint, Overrides, Settings, resolve_hints};
 use crate::engine::{
     CommConfig, DeferredLaunches, Interrupt, OwnedComm, SharedContext, VoidResults,
 };
@@ -29,6 +29,7 @@ use crate::record::{SetupWait, SetupWaitGuard};
 use crate::rendezvous::{JoinConfig, RankRecord, Round, WaitChecks};
 use crate::state::{Ancestry, CallError, GroupRegistry, Lifecycle};
 use crate::util::error::invalid_config;
+use crate::util::log;
 
 /// What a builder has been told about the group.
 #[derive(Clone, Debug)]
@@ -88,6 +89,7 @@ impl FirstGroup {
     pub fn form(mut self, backend: AnyBackend, interrupt: Interrupt<'_>) -> Result<GroupHandle> {
         let backend_info = backend.info();
         self.check_backend(&backend_info)?;
+        self.add_hints_from_env(&backend_info)?;
         if self.joins_pytorch
             && let RankSource::Env(env) = &mut self.rank_source
         {
@@ -159,10 +161,15 @@ impl FirstGroup {
                 backend.device_kind
             )));
         }
-        for (key, _) in &self.hints {
-            if !backend.hints.contains(key) {
-                let message = format!("{name} has no hint {key:?}; it knows {:?}", backend.hints);
-                return Err(invalid_config(message));
+        Ok(())
+    }
+
+    /// Adds the hints in `RANKWISE_HINTS` to the builder's, and checks that the backend knows them all.
+    fn add_hints_from_env(&mut self, backend: &BackendInfo) -> Result<()> {
+        self.hints = resolve_hints(backend, &self.hints)?;
+        for hint in Hint::from_env()?.iter().filter(|hint| !hint.is_for(backend)) {
+            if let Some(warning) = hint.unknown_backend_warning() {
+                log::warn(self.rank_source.rank(), warning);
             }
         }
         Ok(())

@@ -132,6 +132,8 @@ impl Builder {
     }
 
     /// Passes a tuning hint to the backend. One that it does not know is an error.
+    ///
+    /// It overrides a hint of the same name in `RANKWISE_HINTS`.
     pub fn hint(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.group.hints.push((key.into(), value.into()));
         self

@@ -54,6 +54,11 @@ impl Overrides {
     }
 }
 
+/// Reads the settings from the environment exactly as a job would, and returns the first mistake.
+pub fn check_settings() -> Result<()> {
+    Overrides::default().resolve(1).map(drop)
+}
+
 fn duration(given: Option<Duration>, variable: &str) -> Result<Option<Duration>> {
     if given.is_some() {
         return Ok(given);

@@ -8,7 +8,7 @@ use rankwise_launch::{Job, Outcome};
 use rankwise_util::thread::Task;
 
 use crate::hints;
-use crate::output::print_error;
+use crate::output::{print_error, reserve_stdout, reserved_stdout};
 
 /// How long the launcher waits for its last line to be written.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,7 +28,7 @@ pub struct Args {
     /// Put all ranks on GPU 0; nccl then goes through loopback sockets, and cuda-ipc stays fast
     #[arg(long, requires = "ranks")]
     share_gpu: bool,
-    /// Print one JSON object per line
+    /// Print one JSON object per line; what the backend's library prints goes to stderr
     #[arg(long)]
     pub json: bool,
 }
@@ -53,13 +53,19 @@ impl Args {
         validate: impl FnOnce(usize) -> Result<()>,
         run_rank: impl FnOnce(RankContext) -> Result<bool>,
     ) -> Result<bool> {
+        if self.json {
+            reserve_stdout()?;
+        }
         let backend = AnyBackend::open(self.backend.as_deref())?;
         let hints = self.hints.for_backend(&backend.info())?;
         if let Some(ranks) = self.ranks
             && !as_rank
         {
             validate(ranks)?;
-            let job = Job::of_this_program("--as-rank", ranks)?.share_gpu(self.share_gpu);
+            let mut job = Job::of_this_program("--as-rank", ranks)?.share_gpu(self.share_gpu);
+            if let Some(stdout) = reserved_stdout() {
+                job = job.relay_stdout_to(stdout);
+            }
             return Ok(launch(job)?.is_success());
         }
         let env = Env::read()?;

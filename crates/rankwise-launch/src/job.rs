@@ -1,10 +1,12 @@
 //! A job's options, and the environment that each of its ranks gets.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::IsTerminal;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_backend::{Error, ErrorKind, Result};
@@ -49,7 +51,7 @@ impl Job {
             variables: Vec::new(),
             share_gpu: false,
             forward_signals: false,
-            output: OutputOptions { relay: true, tag: false, log_dir: None },
+            output: OutputOptions { relay: true, tag: false, log_dir: None, stdout: None },
             end_rules: EndRules { keep_going: false, time_limit: None, grace: DEFAULT_GRACE },
         }
     }
@@ -96,6 +98,13 @@ impl Job {
     /// Otherwise the ranks write to its stdout and stderr themselves, unless tags or logs are asked for.
     pub fn relay_output(mut self, relay_output: bool) -> Self {
         self.output.relay = relay_output;
+        self
+    }
+
+    /// Relays the ranks' stdout to `file`. It is for the `rankwise` program, and no part of the API.
+    #[doc(hidden)]
+    pub fn relay_stdout_to(mut self, file: Arc<File>) -> Self {
+        self.output.stdout = Some(file);
         self
     }
 

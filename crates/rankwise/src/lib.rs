@@ -68,6 +68,8 @@ pub use work::{Awaitable, Chain, Rejected, Sequential, Work};
 /// For rankwise's other crates; no part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::config::{HINTS_VARIABLE, Hint, check_hint, check_settings, resolve_hints, start_logging};
+    pub use crate::config::{
+        HINTS_VARIABLE, Hint, check_hint, check_settings, resolve_hints, start_logging,
+    };
     pub use crate::diagnosis::diagnose;
 }

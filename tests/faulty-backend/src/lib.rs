@@ -83,6 +83,9 @@ impl CommBackend for Faulty {
     fn open(bug: Option<&OsStr>) -> Result<Self> {
         let bug = bug.unwrap_or_default().display().to_string();
         assert!(bug != "open-panics", "as asked");
+        if bug == "prints" {
+            println!("Rust prints at open");
+        }
         Ok(Self { bug, shm: Shm::default() })
     }
 

@@ -12,14 +12,14 @@ use rankwise::{AnyBackend, CommBackend, Result};
 
 use self::probe::Probe;
 use self::report::Report;
-use crate::output::{print_error, print_line};
+use crate::output::{print_error, print_line, reserve_stdout};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Also load this backend, and exit with 1 if that fails
     #[arg(long, value_name = "B")]
     backend: Option<OsString>,
-    /// Print one JSON object
+    /// Print one JSON object; what the libraries print goes to stderr
     #[arg(long)]
     json: bool,
     /// Only load this backend, in a process that may crash.
@@ -32,6 +32,9 @@ pub fn main(args: &Args) -> Result<bool> {
         // The parent only wants to know whether this crashes. It gets any error by loading it itself.
         drop(AnyBackend::open(Some(selection)));
         return Ok(true);
+    }
+    if args.json {
+        reserve_stdout()?;
     }
     // The requested backend is loaded before any other library, as it would be in a job.
     let requested = args.backend.as_deref().map(Probe::run);

@@ -5,6 +5,7 @@ mod check;
 mod doctor;
 mod layers;
 mod hints;
+mod json_output;
 mod plugins;
 mod run;
 mod run_output;

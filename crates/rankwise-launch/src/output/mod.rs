@@ -28,6 +28,8 @@ pub struct OutputOptions {
     pub relay: bool,
     pub tag: bool,
     pub log_dir: Option<PathBuf>,
+    /// Takes the place of this process's stdout.
+    pub stdout: Option<Arc<File>>,
 }
 
 pub struct OutputRelays {
@@ -57,7 +59,10 @@ impl OutputRelays {
             let file = file.map_err(|cause| Error::system(format_args!("use {name}"), cause))?;
             Ok::<_, Error>(OutputFile::new(name.into(), file.into(), &first_loss))
         };
-        let stdout = open("stdout", &io::stdout())?;
+        let stdout = match &options.stdout {
+            Some(file) => open("stdout", file)?,
+            None => open("stdout", &io::stdout())?,
+        };
         let stderr = open("stderr", &io::stderr())?;
         let stderr = if stderr.is_same_as(&stdout) { None } else { Some(stderr) };
         let destination = |file| Arc::new(Destination::new(file, options.tag));
@@ -74,7 +79,7 @@ impl OutputRelays {
 
     /// Has the output of `command` relayed as that of `rank`.
     pub fn connect(&mut self, rank: usize, command: &mut Command) -> Result<()> {
-        let OutputOptions { relay, tag, log_dir } = &self.options;
+        let OutputOptions { relay, tag, log_dir, .. } = &self.options;
         if !relay && !tag && log_dir.is_none() {
             return Ok(());
         }

@@ -64,7 +64,9 @@ impl FromStr for Hint {
 
     fn from_str(text: &str) -> Result<Self> {
         let error = || {
-            invalid_config(format!("{text:?} is not a hint; write NAME=VALUE or BACKEND:NAME=VALUE"))
+            invalid_config(format!(
+                "{text:?} is not a hint; write NAME=VALUE or BACKEND:NAME=VALUE"
+            ))
         };
         let (key, value) = text.split_once('=').ok_or_else(error)?;
         let (backend, name) = match key.split_once(':') {
@@ -74,7 +76,11 @@ impl FromStr for Hint {
         if name.is_empty() || backend == Some("") {
             return Err(error());
         }
-        Ok(Self { backend: backend.map(String::from), name: name.into(), value: value.trim().into() })
+        Ok(Self {
+            backend: backend.map(String::from),
+            name: name.into(),
+            value: value.trim().into(),
+        })
     }
 }
 
@@ -96,7 +102,9 @@ fn parse_list(text: &str) -> Result<Vec<Hint>> {
     while let Some(character) = characters.next() {
         match character {
             ',' => entries.push(std::mem::take(&mut entry)),
-            '\\' => entry.push(characters.next_if(|next| matches!(next, ',' | '\\')).unwrap_or('\\')),
+            '\\' => {
+                entry.push(characters.next_if(|next| matches!(next, ',' | '\\')).unwrap_or('\\'))
+            }
             other => entry.push(other),
         }
     }

@@ -1,10 +1,11 @@
 //! `rankwise check`: runs the conformance suite on a backend.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
-use rankwise::{CommBackend, Result, Store};
+use rankwise::{AnyBackend, CommBackend, Error, Result, Store};
 use rankwise_conformance::workload::check_tolerance;
-use rankwise_conformance::{CaseReport, Report, Suite, Verdict};
+use rankwise_conformance::{CaseReport, Report, Suite, Verdict, run_child};
 use rankwise_store::__private::parse_duration;
 use serde_json::json;
 
@@ -28,6 +29,9 @@ pub struct Args {
     #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = parse_tolerance)]
     #[arg(allow_negative_numbers = true)]
     tolerance: f64,
+    /// This process is a rank's child, which the suite may kill or freeze.
+    #[arg(long, hide = true)]
+    as_child: bool,
     #[command(flatten)]
     job: job::Args,
 }
@@ -43,6 +47,10 @@ fn parse_tolerance(text: &str) -> Result<f64, String> {
 }
 
 pub fn main(args: &Args, as_rank: bool) -> Result<bool> {
+    if args.as_child {
+        run_child(|| AnyBackend::open(args.job.backend.as_deref()))?;
+        return Ok(true);
+    }
     args.job.run(as_rank, |_| Ok(()), |rank| check(args, rank, as_rank))
 }
 
@@ -53,6 +61,9 @@ fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
     let filter = args.filter.as_deref().unwrap_or_default().trim();
     let mut suite =
         Suite::new(backend).timeout(args.timeout).tolerance(args.tolerance).only(filter);
+    let program =
+        std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
+    suite = suite.child_command(program, child_args(args));
     for (name, value) in hints {
         suite = suite.hint(name, value);
     }
@@ -89,6 +100,17 @@ fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
         print_line(report.summary())?;
     }
     Ok(report.is_success())
+}
+
+/// A child gets everything but the backend from its rank.
+fn child_args(args: &Args) -> Vec<OsString> {
+    let mut child_args = vec!["check".into(), "--as-child".into()];
+    if let Some(backend) = &args.job.backend {
+        let mut flag = OsString::from("--backend=");
+        flag.push(backend);
+        child_args.push(flag);
+    }
+    child_args
 }
 
 /// Keeps the rank that hosts the store from exiting while another rank is still reading from it.

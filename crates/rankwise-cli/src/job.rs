@@ -22,7 +22,7 @@ pub struct Args {
     /// The backend: a name such as shm or nccl, nccl:/path/libnccl.so.2, or a plugin's path
     /// [default: RANKWISE_BACKEND, or shm]
     #[arg(long, value_name = "B")]
-    backend: Option<OsString>,
+    pub backend: Option<OsString>,
     #[command(flatten)]
     hints: hints::Args,
     /// Put all ranks on GPU 0; nccl then goes through loopback sockets, and cuda-ipc stays fast

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise::{AnyBackend, DType, Device, DeviceBuffer, Element, ProcessGroup, Store};
+use rankwise::{AnyBackend, Builder, DType, Device, DeviceBuffer, Element, ProcessGroup, Store};
 
 use crate::failure::{CaseResult, ensure};
 use crate::timeouts::STORE_BARRIER_POLL_INTERVAL;
@@ -42,7 +42,8 @@ pub struct Context {
     pub info: Arc<RankInfo>,
     /// A name that is unique to this run of the case. It prefixes the case's keys and groups.
     pub name: String,
-    timeout: Duration,
+    /// How long the case may take.
+    pub timeout: Duration,
     /// Creating a group can take seconds, so cases hand this one on for as long as they pass.
     shared_group: Mutex<Option<ProcessGroup>>,
     /// The groups that end with this case, in the order of their creation.
@@ -74,14 +75,18 @@ impl Context {
         format!("{}/{}", self.name, self.next_name_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    fn build_group(&self, name: String) -> CaseResult<ProcessGroup> {
-        let RankInfo { backend, device, store, rank, size, .. } = &*self.info;
-        let mut builder =
-            ProcessGroup::builder(device.clone()).rank(*rank, *size, Arc::clone(store));
-        for (key, value) in &self.info.hints {
+    fn builder(&self, name: String, store: Arc<dyn Store>) -> Builder {
+        let RankInfo { device, rank, size, hints, .. } = &*self.info;
+        let mut builder = ProcessGroup::builder(device.clone()).rank(*rank, *size, store);
+        for (key, value) in hints {
             builder = builder.hint(key, value);
         }
-        Ok(builder.name(name).timeout(self.timeout).build_with(backend.clone())?)
+        builder.name(name).timeout(self.timeout)
+    }
+
+    fn build_group(&self, name: String) -> CaseResult<ProcessGroup> {
+        let builder = self.builder(name, Arc::clone(&self.info.store));
+        Ok(builder.build_with(self.info.backend.clone())?)
     }
 
     /// A group of all ranks, which earlier cases may have used and later ones will.
@@ -103,6 +108,18 @@ impl Context {
     /// A new group of all ranks, which the case may abort or destroy.
     pub fn fresh_group(&self) -> CaseResult<ProcessGroup> {
         let group = self.build_group(self.unique_name())?;
+        self.track(group.clone());
+        Ok(group)
+    }
+
+    /// Like [`fresh_group`](Self::fresh_group), for a case that wraps the backend or the store to test
+    /// how a launch fails. Strict mode is off, since with it a call would fail before its launch.
+    pub fn fresh_group_on(
+        &self,
+        backend: AnyBackend,
+        store: Arc<dyn Store>,
+    ) -> CaseResult<ProcessGroup> {
+        let group = self.builder(self.unique_name(), store).strict(false).build_with(backend)?;
         self.track(group.clone());
         Ok(group)
     }
@@ -139,8 +156,14 @@ impl Context {
     pub fn store_barrier(&self) -> CaseResult {
         let release_key = self.info.enter_barrier(&self.unique_name())?;
         while self.info.store.wait(&release_key, STORE_BARRIER_POLL_INTERVAL)?.is_none() {
-            ensure!(!self.is_cancelled.load(Ordering::Relaxed), "another rank failed");
+            self.check_not_cancelled()?;
         }
+        Ok(())
+    }
+
+    /// Fails once the case has been decided without this thread.
+    pub fn check_not_cancelled(&self) -> CaseResult {
+        ensure!(!self.is_cancelled.load(Ordering::Relaxed), "another rank failed");
         Ok(())
     }
 

@@ -11,6 +11,9 @@ pub enum Failure {
     /// One of the case's own checks failed.
     #[error("{0}")]
     Assertion(String),
+    /// The case has found that it cannot run here. It is skipped on all ranks.
+    #[error("{0}")]
+    Skip(String),
 }
 
 impl<T> From<Rejected<T>> for Failure {

@@ -3,7 +3,7 @@
 //! A case goes through these steps:
 //!
 //! 1. It runs on a thread of its own, so that the runner survives a hang or a panic.
-//! 2. A rank on which it fails writes the reason to the store. The first such write wins.
+//! 2. A rank on which it fails, or cannot run, writes the reason to the store. The first write wins.
 //! 3. All ranks pass a store barrier, and then read that key, so they all get the same result.
 //! 4. After a failure, each rank aborts the case's groups, which unblocks the case's thread.
 
@@ -15,12 +15,15 @@ use rankwise_util::thread::{self, Task, Unfinished};
 
 use crate::cases::Case;
 use crate::context::{Context, RankInfo};
-use crate::failure::CaseResult;
+use crate::failure::{CaseResult, Failure};
 use crate::report::Verdict;
 use crate::timeouts::{CASE_END_MARGIN, CASE_POLL_INTERVAL, UNWIND_TIMEOUT};
 
 const HANG_HINT: &str = "a call that waits must end once `deadline.check()` fails or `abort` is \
                          called, and `abort`, `dump` and `health` must not wait for it";
+
+/// The start of a reason in the store that skips the case. Any other reason fails it.
+const SKIP_PREFIX: &str = "skipped: ";
 
 pub struct Runner {
     info: Arc<RankInfo>,
@@ -42,6 +45,9 @@ impl Runner {
         if self.info.size < case.min_ranks {
             return Ok(Verdict::Skipped(format!("it needs {} ranks", case.min_ranks)));
         }
+        if let Some(reason) = case.skip_reason {
+            return Ok(Verdict::Skipped(reason.into()));
+        }
         let name = format!("check {}/{}", self.run_number, case.name);
         let failure_key = format!("{name}/failure");
         let shared_group = self.shared_group.take();
@@ -51,8 +57,9 @@ impl Runner {
         let case_context = Arc::clone(&context);
         let task = Task::spawn("check", move || run_and_clean_up(&case, &case_context, is_last))
             .map_err(thread_error)?;
-        if let Some(reason) = self.wait_for_case(&task, &failure_key)? {
-            let text = format!("rank {}: {reason}", self.info.rank);
+        if let Some(failure) = self.wait_for_case(&task, &failure_key)? {
+            let prefix = if matches!(failure, Failure::Skip(_)) { SKIP_PREFIX } else { "" };
+            let text = format!("{prefix}rank {}: {failure}", self.info.rank);
             self.info.store.compare_set(&failure_key, b"", text.as_bytes())?;
         }
         self.wait_for_all_ranks(&context.name)?;
@@ -61,25 +68,36 @@ impl Runner {
             self.shared_group = context.take_shared_group();
             return Ok(Verdict::Passed);
         };
+        if reason.starts_with(SKIP_PREFIX.as_bytes()) {
+            // The shared group is healthy, and an MPI ends badly after a group that was not destroyed.
+            self.shared_group = context.take_shared_group();
+        }
         // Cancelling calls the backend's `abort`, which may be the very thing that hangs.
         thread::spawn("check", move || context.cancel()).map_err(thread_error)?;
         let _ = task.wait(UNWIND_TIMEOUT.min(self.timeout));
-        Ok(Verdict::Failed(String::from_utf8_lossy(&reason).into()))
+        let reason = String::from_utf8_lossy(&reason);
+        Ok(match reason.strip_prefix(SKIP_PREFIX) {
+            Some(reason) => Verdict::Skipped(reason.into()),
+            None => Verdict::Failed(reason.into()),
+        })
     }
 
     /// Waits until the case ends, hangs, or fails on another rank. Returns this rank's reason to fail
     /// the case, if it has one.
-    fn wait_for_case(&self, task: &Task<CaseResult>, failure_key: &str) -> Result<Option<String>> {
+    fn wait_for_case(&self, task: &Task<CaseResult>, failure_key: &str) -> Result<Option<Failure>> {
         let start = Instant::now();
         loop {
             match task.wait(CASE_POLL_INTERVAL) {
                 Ok(Ok(())) => return Ok(None),
-                Ok(Err(failure)) => return Ok(Some(failure.to_string())),
-                Err(Unfinished::Panicked) => return Ok(Some("it panicked".into())),
+                Ok(Err(failure)) => return Ok(Some(failure)),
+                Err(Unfinished::Panicked) => {
+                    return Ok(Some(Failure::Assertion("it panicked".into())));
+                }
                 Err(Unfinished::StillRunning) => {}
             }
             if start.elapsed() >= self.timeout {
-                return Ok(Some(format!("it hung for {:?}; {HANG_HINT}", self.timeout)));
+                let reason = format!("it hung for {:?}; {HANG_HINT}", self.timeout);
+                return Ok(Some(Failure::Assertion(reason)));
             }
             // Another rank's failure decides the case, and this rank may be blocked waiting for it.
             if self.info.store.get(failure_key)?.is_some() {

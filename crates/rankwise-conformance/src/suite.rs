@@ -3,6 +3,8 @@
 //! The backend's type is erased on the way in, so the cases are compiled once, in this crate, and not
 //! again for every backend and test program.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use rankwise::__private::resolve_hints;
 use rankwise::{AnyBackend, CommBackend, Device, MemoryStore, Result, Store};
 
 use crate::cases;
+use crate::child::ChildCommand;
 use crate::context::RankInfo;
 use crate::report::{CaseReport, Report};
 use crate::runner::Runner;
@@ -24,6 +27,7 @@ pub struct Suite {
     timeout: Duration,
     filter: String,
     tolerance: f64,
+    child_command: Option<ChildCommand>,
     hints: Vec<(String, String)>,
 }
 
@@ -35,6 +39,7 @@ impl Suite {
             timeout: DEFAULT_CASE_TIMEOUT,
             filter: String::new(),
             tolerance: 0.0,
+            child_command: None,
             hints: Vec::new(),
         }
     }
@@ -65,6 +70,13 @@ impl Suite {
     pub fn hint(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.hints.push((key.into(), value.into()));
         self
+    }
+
+    /// Lets the suite start processes to kill and freeze. With these arguments, `program` must call
+    /// `run_child`. It is for `rankwise check`, and no part of the API.
+    #[doc(hidden)]
+    pub fn child_command(self, program: PathBuf, args: Vec<OsString>) -> Self {
+        Self { child_command: Some(ChildCommand { program, args }), ..self }
     }
 
     /// Runs with `ranks` threads as the ranks. On a device backend, rank `r` has device `r`, with a
@@ -121,7 +133,7 @@ impl Suite {
 
     fn run_cases(&self, info: RankInfo, progress: &mut dyn FnMut(&CaseReport)) -> Result<Report> {
         let mut runner = Runner::new(info, self.timeout)?;
-        let mut cases = cases::all();
+        let mut cases = cases::all(self.child_command.as_ref());
         cases.retain(|case| case.name.contains(&self.filter));
         let case_count = cases.len();
         let mut report = Report::default();

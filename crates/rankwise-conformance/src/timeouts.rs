@@ -31,6 +31,35 @@ pub const STUCK_CALL_DELAY: Duration = Duration::from_millis(100);
 /// not fail the case.
 pub const NONBLOCKING_CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The timeout of a call that is meant to get stuck, and to end at its deadline.
+pub const STUCK_CALL_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// How long `abort` or the deadline gets to release a stuck call. On a GPU an abort can take 5 seconds.
+pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// How long the group's monitor is kept from learning of a fault. A monitor waits more than a second
+/// for another's answer, so this does not change how the failure is handled.
+pub const FAULT_NEWS_DELAY: Duration = Duration::from_millis(500);
+
+/// The timeout of the calls that run into a frozen rank. If a slow machine makes one of them time out
+/// earlier, that is an error too, and the case still passes.
+pub const FROZEN_PEER_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The timeout of the calls that run into a killed rank. It ends the case if that rank is on another
+/// machine, where only the heartbeat timeout would.
+pub const LOST_PEER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How often a child process asks for a key that it waits for.
+pub const CHILD_STORE_POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// How long a child process that has given its result gets to exit, before it is killed.
+pub const CHILD_EXIT_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// How often a rank looks whether its child process has exited.
+pub const CHILD_EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+// A case that has been cancelled must end its child process before the runner goes on.
+const _: () = assert!(CHILD_EXIT_TIMEOUT.as_nanos() < UNWIND_TIMEOUT.as_nanos());
 // A peer may start a case late because it was still waiting for the previous one to unwind.
 const _: () = assert!(UNWIND_TIMEOUT.as_nanos() < CASE_END_MARGIN.as_nanos());
 // A cancelled case leaves a store barrier before the runner gives up on its thread.

@@ -1,6 +1,8 @@
 //! A stand-in for a vendor's plugin: `shm`, with the bug that is named in place of a library, as in
 //! `./librankwise_faulty.so:wrong-root`. With no bug it is correct, and uses every entry of the ABI.
 
+mod peer_faults;
+
 use std::ffi::OsStr;
 
 use rankwise_backend::{
@@ -8,6 +10,8 @@ use rankwise_backend::{
     RawBuffer, ReduceOp, Result, Split, Transfer,
 };
 use rankwise_shm::{Shm, ShmComm};
+
+use crate::peer_faults::{Processes, mishandle};
 
 rankwise_backend::export_backend!(Faulty);
 
@@ -18,6 +22,7 @@ struct Faulty {
 
 struct Comm {
     shm: ShmComm,
+    processes: Processes,
     /// How it was made, for the dump.
     origin: String,
 }
@@ -35,7 +40,11 @@ impl Faulty {
             std::process::abort();
         }
         tracing::info!(hints = ?init.hints, "{origin}");
-        Ok(Comm { shm: self.shm.create(init)?, origin })
+        if self.bug == "needs-a-launcher" && std::env::var_os("PMI_STAND_IN").is_none() {
+            return Err(Error::new(ErrorKind::InvalidConfig, "no launcher has started this"));
+        }
+        let processes = Processes::exchange(&self.bug, init)?;
+        Ok(Comm { shm: self.shm.create(init)?, processes, origin })
     }
 
     /// The operation that the selected bug runs in place of `op`.
@@ -56,6 +65,9 @@ impl Faulty {
                     op,
                 }
             }
+            ("cuts-at-256-mib", Op::AllReduce { input, output, op }) => {
+                Op::AllReduce { input: cut_at_256_mib(input), output: cut_at_256_mib(output), op }
+            }
             ("wrong-root", Op::Broadcast { buffer, .. }) => Op::Broadcast { buffer, root: 0 },
             ("cuts-large", Op::Broadcast { buffer, root }) => {
                 Op::Broadcast { buffer: buffer.slice(0..1 << 20), root }
@@ -68,6 +80,10 @@ impl Faulty {
             _ => op,
         }
     }
+}
+
+fn cut_at_256_mib(buffer: RawBuffer) -> RawBuffer {
+    buffer.slice(0..buffer.len().min((256 << 20) / buffer.dtype().size()))
 }
 
 /// Zeroes the low half of each `f32`, as if it had been sent as a `bf16`.
@@ -126,7 +142,9 @@ impl CommBackend for Faulty {
     fn abort(&self, comm: &Comm) {
         self.hang_if("abort-blocks");
         assert!(self.bug != "panics", "as asked");
-        self.shm.abort(&comm.shm);
+        if self.bug != "ignores-abort" {
+            self.shm.abort(&comm.shm);
+        }
     }
 
     fn dump(&self, comm: &Comm) -> Result<Dump> {
@@ -135,7 +153,7 @@ impl CommBackend for Faulty {
     }
 
     fn health(&self, comm: &Comm) -> Result<()> {
-        self.shm.health(&comm.shm)
+        self.shm.health(&comm.shm).or_else(|error| mishandle(&self.bug, error))
     }
 
     unsafe fn launch(&self, comm: &Comm, launch: &Launch<'_>) -> Result<()> {
@@ -143,6 +161,9 @@ impl CommBackend for Faulty {
         let mut launch = *launch;
         let mut transfers = Vec::new();
         let no_deadline = Deadline::new(None);
+        let real_deadline = launch.deadline;
+        let check_peers = || comm.processes.check(&self.bug).and_then(|()| real_deadline.check());
+        let watching_deadline = Deadline::new(None).or_when(&check_peers);
         let op = match (&*self.bug, op) {
             ("panics", _) => panic!("as asked"),
             ("fails", _) => {
@@ -156,6 +177,13 @@ impl CommBackend for Faulty {
                 transfers.extend(
                     all.iter().filter(is_send).chain(all.iter().rev().filter(|one| !is_send(one))),
                 );
+                Op::Transfers(&transfers)
+            }
+            ("cuts-at-256-mib", Op::Transfers(all)) => {
+                for &(mut one) in all {
+                    one.buffer = cut_at_256_mib(one.buffer);
+                    transfers.push(one);
+                }
                 Op::Transfers(&transfers)
             }
             // With every fingerprint zero, `shm` cannot notice a mismatch, just as NCCL cannot.
@@ -175,10 +203,13 @@ impl CommBackend for Faulty {
         // Without a deadline, only `abort` can release a stuck call.
         if self.bug == "ignores-deadline" {
             launch.deadline = &no_deadline;
+        } else if self.bug.ends_with("-peer") {
+            launch.deadline = &watching_deadline;
         }
         // SAFETY: the caller keeps the operation's buffers valid, as `shm` requires. Each bug only
         // shortens, reorders or reuses those buffers, or retypes them to elements of the same size.
-        unsafe { self.shm.launch(&comm.shm, &launch) }?;
+        unsafe { self.shm.launch(&comm.shm, &launch) }
+            .or_else(|error| mishandle(&self.bug, error))?;
         if let ("lossy", Op::AllReduce { output, .. }) = (&*self.bug, op)
             && output.dtype() == DType::F32
         {

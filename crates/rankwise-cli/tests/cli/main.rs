@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod check_faults;
 mod doctor;
 mod layers;
 mod hints;

@@ -71,6 +71,23 @@ fn the_faulty_backend_passes_without_a_bug() {
     assert_passes(&plugin("faulty"), "faulty");
 }
 
+fn assert_caught(bug: &str, case: &str, symptom: &str) {
+    let timeout = match symptom {
+        "it hung" => "4s",
+        "still stuck" => "6s",
+        _ => "1m",
+    };
+    let output = check(
+        &format!("{}:{bug}", plugin("faulty")),
+        &format!("{case} --ranks 2 --timeout {timeout}"),
+    );
+    let lines = output.json();
+    let line = lines.iter().find(|line| line["case"] == case);
+    let line = line.unwrap_or_else(|| panic!("{bug}: {}", output.stderr));
+    assert_eq!((output.code, &line["result"]), (Some(1), &"failed".into()), "{bug}");
+    assert!(line["reason"].as_str().unwrap().contains(symptom), "{bug}: {line}");
+}
+
 #[test]
 fn each_planted_bug_is_caught() {
     for (bug, case, symptom) in [
@@ -87,21 +104,40 @@ fn each_planted_bug_is_caught() {
         ("claims-to-compare", "mismatch/collective", "do not claim compares_calls"),
         ("claims-to-compare", "mismatch/transfer", "do not claim compares_calls"),
         ("hides-destroy", "mismatch/call_after_a_peers_destroy", "it hung"),
+        ("cuts-at-256-mib", "large/all_reduce", "index 33554432 holds"),
+        ("cuts-at-256-mib", "large/send", "index 33554432 holds"),
         ("panics", "sendrecv/types", "panicked: as asked"),
         ("abort-blocks", "abort/stuck_receive", "dump and abort took"),
         ("dump-blocks", "dump/records", "it hung"),
         ("destroy-blocks", "destroy/work_in_flight", "destroy has not returned"),
     ] {
-        let timeout = if symptom == "it hung" { "4s" } else { "1m" };
-        let output = check(
-            &format!("{}:{bug}", plugin("faulty")),
-            &format!("{case} --ranks 2 --timeout {timeout}"),
-        );
-        let lines = output.json();
-        let line = lines.iter().find(|line| line["case"] == case);
-        let line = line.unwrap_or_else(|| panic!("{bug}: {}", output.stderr));
-        assert_eq!((output.code, &line["result"]), (Some(1), &"failed".into()), "{bug}");
-        assert!(line["reason"].as_str().unwrap().contains(symptom), "{bug}: {line}");
+        assert_caught(bug, case, symptom);
+    }
+}
+
+#[test]
+fn a_backend_that_mishandles_a_peers_fault_is_caught() {
+    for (bug, case, symptom) in [
+        ("succeeds-when-aborted", "abort/amid_traffic", "rank 1 aborted, a call succeeded with a"),
+        ("ignores-a-dead-peer", "kill/all_reduce", "rank 1 was killed, a call succeeded with a"),
+        ("ignores-a-dead-peer", "kill/sendrecv", "rank 1 was killed, a call succeeded with a"),
+        ("crashes-at-a-dead-peer", "kill/all_gather", "the process ended (exit status: 3)"),
+        ("ignores-a-frozen-peer", "freeze/all_reduce", "rank 1 froze, a call succeeded with a"),
+        ("ignores-a-frozen-peer", "freeze/sendrecv", "rank 1 froze, a call succeeded with a"),
+    ] {
+        assert_caught(bug, case, symptom);
+    }
+}
+
+#[test]
+fn a_backend_that_mishandles_only_abort_or_only_the_deadline_is_caught() {
+    for (bug, case, symptom) in [
+        ("ignores-abort", "abort/alone_in_a_collective", "still stuck"),
+        ("succeeds-when-aborted", "abort/alone_in_a_transfer", "succeeded after `abort`"),
+        ("ignores-deadline", "deadline/alone_in_a_transfer", "still stuck"),
+        ("succeeds-at-the-deadline", "deadline/alone_in_a_collective", "succeeded at its deadline"),
+    ] {
+        assert_caught(bug, case, symptom);
     }
 }
 

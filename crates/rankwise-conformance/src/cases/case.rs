@@ -10,6 +10,8 @@ pub struct Case {
     pub name: String,
     /// The case is skipped in a smaller job.
     pub min_ranks: usize,
+    /// Why the case cannot run at all, if it cannot.
+    pub skip_reason: Option<&'static str>,
     /// What every rank runs.
     pub body: Body,
 }
@@ -20,6 +22,10 @@ impl Case {
         min_ranks: usize,
         body: impl Fn(&Context) -> CaseResult + Send + 'static,
     ) -> Self {
-        Self { name: name.into(), min_ranks, body: Box::new(body) }
+        Self { name: name.into(), min_ranks, skip_reason: None, body: Box::new(body) }
+    }
+
+    pub fn skipped(name: impl Into<String>, reason: &'static str) -> Self {
+        Self { skip_reason: Some(reason), ..Self::new(name, 1, |_| Ok(())) }
     }
 }

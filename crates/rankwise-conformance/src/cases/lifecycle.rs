@@ -1,5 +1,6 @@
 //! Cases for `destroy`, `abort` and `dump`.
 
+use std::thread::ScopedJoinHandle;
 use std::time::Instant;
 
 use rankwise::{DeviceBuffer, ErrorKind, OperationState, ProcessGroup, ReduceOp};
@@ -81,11 +82,7 @@ fn abort_while_stuck(
     let calls_before = group.dump().operations.len();
     let result = std::thread::scope(|scope| {
         let call = scope.spawn(|| stuck(&group, &mut buffer).and_then(|()| group.synchronize()));
-        while group.dump().operations.len() == calls_before && !call.is_finished() {
-            std::thread::sleep(DUMP_POLL_INTERVAL);
-        }
-        std::thread::sleep(STUCK_CALL_DELAY);
-        ensure!(!call.is_finished(), "a call that no other rank matched came to an end");
+        wait_until_stuck(&group, calls_before, &call)?;
         let start = Instant::now();
         let state = group.dump().operations.last().map(|last| last.state);
         group.abort("on purpose");
@@ -99,7 +96,7 @@ fn abort_while_stuck(
         let is_pending = matches!(state, Some(OperationState::Running | OperationState::Queued));
         ensure!(is_pending, "the dump shows the stuck call as {state:?}");
         context.store_barrier()?;
-        call.join().map_err(|_| Failure::Assertion("the stuck call panicked".into()))
+        join_stuck_call(call)
     })?;
     for (what, result) in [("the stuck call", result), ("a later call", group.barrier())] {
         let kind = result.map_err(|error| error.kind());
@@ -109,4 +106,23 @@ fn abort_while_stuck(
     // This copy hangs if the aborted operation still blocks the stream.
     buffer.to_vec::<i32>()?;
     Ok(())
+}
+
+/// Waits until the thread `call` has had time to block in the backend. `calls_before` is the number of
+/// operations that the dump had before that thread began.
+pub fn wait_until_stuck<T>(
+    group: &ProcessGroup,
+    calls_before: usize,
+    call: &ScopedJoinHandle<'_, T>,
+) -> CaseResult {
+    while group.dump().operations.len() == calls_before && !call.is_finished() {
+        std::thread::sleep(DUMP_POLL_INTERVAL);
+    }
+    std::thread::sleep(STUCK_CALL_DELAY);
+    ensure!(!call.is_finished(), "a call that no other rank matched came to an end");
+    Ok(())
+}
+
+pub fn join_stuck_call<T>(call: ScopedJoinHandle<'_, T>) -> CaseResult<T> {
+    call.join().map_err(|_| Failure::Assertion("the stuck call panicked".into()))
 }

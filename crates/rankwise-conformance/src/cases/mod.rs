@@ -3,20 +3,29 @@
 mod case;
 mod checks;
 mod collectives;
+mod faults;
 mod groups;
+mod large;
 mod lifecycle;
 mod mismatches;
+mod release;
+mod traffic;
 mod transfers;
 
 pub use self::case::Case;
+pub use self::faults::run_child;
+use crate::child::ChildCommand;
 
 /// Every case, in the order in which they run.
-pub fn all() -> Vec<Case> {
+pub fn all(child_command: Option<&ChildCommand>) -> Vec<Case> {
     let lists = [
         collectives::cases(),
         transfers::cases(),
         groups::cases(),
+        large::cases(),
         lifecycle::cases(),
+        release::cases(),
+        faults::cases(child_command),
         mismatches::cases(),
     ];
     lists.into_iter().flatten().collect()

@@ -1,0 +1,144 @@
+//! One rank's part in a case where the last rank fails amid traffic.
+//!
+//! 1. All ranks make and check a few calls, which connects them.
+//! 2. They pass a barrier, and go on making calls. Halfway through its first, the last rank fails.
+//! 3. Every call that succeeds must have the right result, and each rank must get an error in the end.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rankwise::{DType, ProcessGroup};
+use rustix::process::{Signal, getpid, kill_process};
+use serde::{Deserialize, Serialize};
+
+use super::checks::check_trial;
+use crate::context::Context;
+use crate::failure::{CaseResult, Failure};
+use crate::pausable_store::PausableStore;
+use crate::timeouts::{FAULT_NEWS_DELAY, FROZEN_PEER_TIMEOUT, LOST_PEER_TIMEOUT};
+use crate::workload::{Form, Operation, Trial, Workload};
+
+/// Each call moves about 4 MiB, so that a backend is likely to be between two chunks at the fault.
+const COUNT: usize = (1 << 20) + 3;
+
+/// What happens to the last rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fault {
+    /// It aborts the group.
+    Abort,
+    /// Its process gets SIGKILL.
+    Kill,
+    /// Its process gets SIGSTOP.
+    Freeze,
+}
+
+impl Fault {
+    fn inflict(self, group: &ProcessGroup) {
+        let signal = match self {
+            Self::Abort => return group.abort("on purpose"),
+            Self::Kill => Signal::KILL,
+            Self::Freeze => Signal::STOP,
+        };
+        // A process may always signal itself.
+        let _ = kill_process(getpid(), signal);
+    }
+
+    fn past_tense(self) -> &'static str {
+        match self {
+            Self::Abort => "aborted",
+            Self::Kill => "was killed",
+            Self::Freeze => "froze",
+        }
+    }
+}
+
+/// A call that can be repeated.
+struct Call {
+    workload: Workload,
+    trial: Trial,
+}
+
+impl Call {
+    /// Makes and checks the call, and returns how long the call itself took.
+    fn run(&mut self, group: &ProcessGroup) -> CaseResult<Duration> {
+        let start = Instant::now();
+        self.trial.call(group)?;
+        // On a device, this is what tells an application that the result is valid.
+        group.synchronize()?;
+        let time = start.elapsed();
+        check_trial(group, self.workload, &self.trial)?;
+        self.trial.reset()?;
+        Ok(time)
+    }
+}
+
+pub struct Traffic {
+    group: ProcessGroup,
+    store: Arc<PausableStore>,
+    /// The calls take turns, and their data differs. So what one leaves in the backend's own buffers
+    /// is wrong for the next.
+    calls: Vec<Call>,
+    shortest_call_time: Duration,
+}
+
+impl Traffic {
+    /// Forms a group, and takes step 1.
+    pub fn connect(context: &Context, operation: Operation) -> CaseResult<Self> {
+        let store = Arc::new(PausableStore::new(Arc::clone(&context.info.store)));
+        let group = context.fresh_group_on(context.info.backend.clone(), store.clone())?;
+        let count = if operation.divides() { COUNT / group.size() } else { COUNT };
+        let workload = context.workload(operation, Form::OutOfPlace, DType::F32, count);
+        let mut calls = Vec::new();
+        for seed in 0..2 {
+            let workload = Workload { seed, ..workload };
+            calls.push(Call { workload, trial: workload.prepare(&group)? });
+        }
+        let mut shortest_call_time = Duration::MAX;
+        for call in &mut calls {
+            shortest_call_time = shortest_call_time.min(call.run(&group)?);
+        }
+        Ok(Self { group, store, calls, shortest_call_time })
+    }
+
+    /// Takes steps 2 and 3.
+    pub fn run_into(mut self, context: &Context, fault: Fault) -> CaseResult {
+        let timeout = if fault == Fault::Freeze { FROZEN_PEER_TIMEOUT } else { LOST_PEER_TIMEOUT };
+        let group = self.group.with_timeout(timeout);
+        let victim = group.size() - 1;
+        let delay = self.shortest_call_time / 2;
+        context.store_barrier()?;
+        // On one machine the monitor would fail the group so soon that it could hide a wrong result. On
+        // several it may take a minute, and the backend has to be right by itself until then.
+        self.store.pause(FAULT_NEWS_DELAY);
+        let failure = std::thread::scope(|scope| {
+            if group.rank() == victim {
+                scope.spawn(|| {
+                    std::thread::sleep(delay);
+                    fault.inflict(&group);
+                });
+            }
+            self.call_until_failure(&group)
+        });
+        if !matches!(failure, Failure::Error(_)) {
+            return Err(Failure::Assertion(format!(
+                "when rank {victim} {}, a call succeeded with a wrong result: {failure}",
+                fault.past_tense()
+            )));
+        }
+        for call in &self.calls {
+            // This copies the buffers, and so hangs if the failed operation still blocks the stream.
+            let _ = call.trial.wrong(&group);
+        }
+        Ok(())
+    }
+
+    fn call_until_failure(&mut self, group: &ProcessGroup) -> Failure {
+        loop {
+            for call in &mut self.calls {
+                if let Err(failure) = call.run(group) {
+                    return failure;
+                }
+            }
+        }
+    }
+}

@@ -50,6 +50,13 @@ fn a_group_on_another_backend_refuses_a_hint_unless_that_names_its_backend() {
 }
 
 #[test]
+fn a_hint_for_a_backend_reaches_it_under_layers() {
+    let backend = format!("{0}:{0}:{1}", plugin("log"), plugin("faulty"));
+    let output = with_variable("faulty:colour=red", "bench barrier --backend", &[&backend]);
+    assert_each_group_got(&output, "red");
+}
+
+#[test]
 fn doctor_reports_only_hints_that_no_backend_takes() {
     let problems =
         |hints| with_variable(hints, "doctor --json", &[]).json()[0]["environment"].take();

@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::failure::{CaseResult, ensure};
 
 /// The count has 3 added, so that it is unlikely to be a whole number of chunks.
-const COUNT: usize = (256 << 20) / size_of::<i64>() + 3;
+const COUNT: usize = (256 << 20) / size_of::<u32>() + 3;
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -36,7 +36,7 @@ impl Call {
     }
 
     /// What both ranks hold at `index` afterwards.
-    fn result(self, index: usize) -> i64 {
+    fn result(self, index: usize) -> u32 {
         match self {
             Self::AllReduce => input(0, index) + input(1, index),
             Self::Send => input(0, index),
@@ -45,8 +45,8 @@ impl Call {
 }
 
 /// No value occurs twice, so a chunk in the wrong place is noticed.
-fn input(rank: usize, index: usize) -> i64 {
-    (2 * index + rank + 1) as i64
+fn input(rank: usize, index: usize) -> u32 {
+    (2 * index + rank + 1) as u32
 }
 
 fn large(context: &Context, call: Call) -> CaseResult {
@@ -77,7 +77,7 @@ fn call_and_check(context: &Context, pair: &ProcessGroup, call: Call) -> CaseRes
         let expected = call.result(index);
         ensure!(
             actual == expected,
-            "i64[{COUNT}]: wrong data; index {index} holds {actual}, not {expected}"
+            "u32[{COUNT}]: wrong data; index {index} holds {actual}, not {expected}"
         );
     }
     Ok(())

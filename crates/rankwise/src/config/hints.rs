@@ -35,8 +35,8 @@ impl Hint {
 
     /// Whether a group on `backend` gets this hint.
     pub fn is_for(&self, backend: &BackendInfo) -> bool {
-        // A layer's name may include those of the backends that it wraps.
-        self.backend.is_none() || backend.name.split(':').any(|name| self.names_backend(name))
+        self.backend.is_none()
+            || names_in_stack(backend).iter().any(|name| self.names_backend(name))
     }
 
     /// Says so if the hint is for a backend that is neither linked nor installed. That is probably a
@@ -93,6 +93,17 @@ impl fmt::Display for Hint {
         }
         f.write_str(&text.replace('\\', "\\\\").replace(',', "\\,"))
     }
+}
+
+/// The backend's name, and those of the backends under it if it is a layer. Only its version has those,
+/// as in `over nccl 2.28.9`.
+fn names_in_stack(backend: &BackendInfo) -> Vec<&str> {
+    let mut names = vec![&*backend.name];
+    let mut words = backend.version.split(' ');
+    while words.next() == Some("over") {
+        names.extend(words.next());
+    }
+    names
 }
 
 fn parse_list(text: &str) -> Result<Vec<Hint>> {

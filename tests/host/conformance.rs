@@ -5,11 +5,12 @@ use std::ffi::OsStr;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use rankwise::ErrorKind::{InvalidArgument, InvalidConfig};
 use rankwise::{BackendInfo, CommBackend, DType, Device, Env, ReduceOp, Result, Shm};
 use rankwise_backend::{Init, Launch, Op};
 use rankwise_conformance::Suite;
 use rankwise_conformance::workload::{Operation, Workload};
-use rankwise_tests::{DEADLINE, Ranks, threads};
+use rankwise_tests::{DEADLINE, Ranks, assert_error, threads};
 
 const SIZES: [usize; 5] = [1, 2, 3, 5, 8];
 
@@ -43,9 +44,15 @@ impl CommBackend for TransfersOnly {
     }
 }
 
+/// Two ranks take part in the large cases whatever the size of the job, so one size is enough.
+fn suite(backend: impl CommBackend, ranks: usize) -> Suite {
+    let suite = Suite::new(backend);
+    if ranks == 3 { suite } else { suite.skip("large/") }
+}
+
 fn assert_conforms(backend: impl CommBackend + Copy, sizes: &[usize]) {
     for &ranks in sizes {
-        let report = Suite::new(backend).run_threads(ranks).unwrap();
+        let report = suite(backend, ranks).run_threads(ranks).unwrap();
         assert!(report.is_success(), "with {ranks} ranks:\n{report}");
     }
 }
@@ -56,10 +63,24 @@ fn shm_conforms_between_threads() {
 }
 
 #[test]
+fn a_test_program_is_told_that_only_check_kills_processes() {
+    let report = Suite::new(Shm::default()).only("kill/").run_threads(2).unwrap();
+    assert_eq!((report.is_success(), report.skipped()), (false, 3));
+    assert!(report.to_string().contains("run `rankwise check`"), "{report}");
+}
+
+#[test]
+fn a_mistake_in_the_options_is_an_error_and_runs_no_case() {
+    let suite = Suite::new(Shm::default());
+    assert_error(suite.clone().tolerance(2.0).run_threads(2), InvalidArgument, "tolerance is 2");
+    assert_error(suite.hint("colour", "red").run_threads(2), InvalidConfig, "no hint");
+}
+
+#[test]
 fn shm_conforms_between_processes() {
     Ranks::processes(&SIZES).run(|| {
         let env = Env::read().unwrap();
-        let suite = Suite::new(Shm::default());
+        let suite = suite(Shm::default(), env.size());
         let store = env.store(DEADLINE).unwrap();
         let report = suite.run_rank(env.rank(), env.size(), store, Device::host(), |_| {}).unwrap();
         assert!(report.is_success(), "{report}");

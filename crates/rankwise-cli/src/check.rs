@@ -21,6 +21,9 @@ pub struct Args {
     /// Only the cases whose names contain this
     #[arg(value_name = "FILTER")]
     filter: Option<String>,
+    /// Skip the cases whose names contain this; repeatable
+    #[arg(long, value_name = "TEXT")]
+    skip: Vec<String>,
     /// How long a case may take before it counts as hung
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
     timeout: Duration,
@@ -64,6 +67,9 @@ fn check(args: &Args, context: RankContext, as_rank: bool) -> Result<bool> {
     let program =
         std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
     suite = suite.child_command(program, child_args(args));
+    for text in &args.skip {
+        suite = suite.skip(text.trim());
+    }
     for (name, value) in hints {
         suite = suite.hint(name, value);
     }

@@ -26,6 +26,7 @@ pub struct Suite {
     backend: AnyBackend,
     timeout: Duration,
     filter: String,
+    skipped: Vec<String>,
     tolerance: f64,
     child_command: Option<ChildCommand>,
     hints: Vec<(String, String)>,
@@ -38,6 +39,7 @@ impl Suite {
             backend: AnyBackend::new(backend),
             timeout: DEFAULT_CASE_TIMEOUT,
             filter: String::new(),
+            skipped: Vec::new(),
             tolerance: 0.0,
             child_command: None,
             hints: Vec::new(),
@@ -52,6 +54,12 @@ impl Suite {
     /// Runs only the cases whose names contain `text`.
     pub fn only(self, text: impl Into<String>) -> Self {
         Self { filter: text.into(), ..self }
+    }
+
+    /// Reports the cases whose names contain `text` as skipped. It may be called more than once.
+    pub fn skip(mut self, text: impl Into<String>) -> Self {
+        self.skipped.push(text.into());
+        self
     }
 
     /// Accepts a lossy backend, such as one that compresses gradients. The default is 0, and a run
@@ -135,11 +143,16 @@ impl Suite {
         let mut runner = Runner::new(info, self.timeout)?;
         let mut cases = cases::all(self.child_command.as_ref());
         cases.retain(|case| case.name.contains(&self.filter));
-        let case_count = cases.len();
+        for case in &mut cases {
+            if self.skipped.iter().any(|text| case.name.contains(text)) {
+                case.skip_reason = Some("it was left out on request");
+            }
+        }
+        let last_to_run = cases.iter().rposition(|case| case.skip_reason.is_none());
         let mut report = Report::default();
         for (index, case) in cases.into_iter().enumerate() {
             let name = case.name.clone();
-            let is_last = index + 1 == case_count;
+            let is_last = Some(index) == last_to_run;
             let case_report = CaseReport { name, verdict: runner.run(case, is_last)? };
             progress(&case_report);
             report.cases.push(case_report);

@@ -23,3 +23,11 @@ fn a_run_of_no_cases_fails() {
     assert_eq!(output.code, Some(1));
     assert!(output.stderr.contains("no case ran"), "{}", output.stderr);
 }
+
+#[test]
+fn a_case_that_is_left_out_shows_as_skipped() {
+    let output = rankwise("check mismatch/ --skip transfer --skip destroy --ranks 2", &[]);
+    assert_eq!(output.code, Some(0), "{}", output.stderr);
+    assert!(output.stdout.contains("skipped mismatch/transfer: it was left out on request"));
+    assert!(output.stdout.ends_with("1 passed, 0 failed, 2 skipped\n"), "{}", output.stdout);
+}

@@ -121,6 +121,7 @@ fn a_backend_that_mishandles_a_peers_fault_is_caught() {
         ("succeeds-when-aborted", "abort/amid_traffic", "rank 1 aborted, a call succeeded with a"),
         ("ignores-a-dead-peer", "kill/all_reduce", "rank 1 was killed, a call succeeded with a"),
         ("ignores-a-dead-peer", "kill/sendrecv", "rank 1 was killed, a call succeeded with a"),
+        ("drops-tail", "kill/all_reduce", "1 elements are wrong"),
         ("crashes-at-a-dead-peer", "kill/all_gather", "the process ended (exit status: 3)"),
         ("ignores-a-frozen-peer", "freeze/all_reduce", "rank 1 froze, a call succeeded with a"),
         ("ignores-a-frozen-peer", "freeze/sendrecv", "rank 1 froze, a call succeeded with a"),

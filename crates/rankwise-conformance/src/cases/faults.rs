@@ -13,12 +13,13 @@ use std::time::{Duration, Instant};
 
 use rankwise::{AnyBackend, Device, Error, ErrorKind, Result, Store};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::case::Case;
 use super::traffic::{Fault, Traffic};
 use crate::child::{ChildCommand, ChildProcess, ParentStore};
 use crate::context::{Context, RankInfo};
-use crate::failure::{CaseResult, Failure, ensure};
+use crate::failure::{CaseResult, Failure};
 use crate::timeouts::{CASE_POLL_INTERVAL, CHILD_EXIT_TIMEOUT};
 use crate::workload::Operation::{self, AllGather, AllReduce, SendRecv};
 
@@ -70,6 +71,25 @@ impl Plan {
     }
 }
 
+/// How a child's step has ended.
+#[derive(Serialize, Deserialize)]
+enum Outcome {
+    Done,
+    WrongResult(String),
+    /// The child met an error that the step does not expect, or has ended or hung.
+    Stopped(String),
+}
+
+impl From<CaseResult> for Outcome {
+    fn from(result: CaseResult) -> Self {
+        match result {
+            Ok(()) => Self::Done,
+            Err(Failure::Assertion(reason)) => Self::WrongResult(reason),
+            Err(other) => Self::Stopped(other.to_string()),
+        }
+    }
+}
+
 /// A rank's part in a kill or a freeze.
 fn supervise(
     context: &Context,
@@ -90,16 +110,22 @@ fn supervise(
         operation: operation.name().into(),
     };
     let mut child = ChildProcess::start(command, &plan, Arc::clone(&info.store))?;
-    match wait_for_step(context, &mut child, &plan.connected_key(), context.timeout / 2) {
-        Err(Failure::Assertion(reason)) => {
+    match wait_for_step(context, &mut child, &plan.connected_key(), context.timeout / 2)? {
+        Outcome::Done => {}
+        Outcome::WrongResult(reason) => return Err(Failure::Assertion(reason)),
+        Outcome::Stopped(reason) => {
             let reason = format!("it needs child processes, which could not connect: {reason}");
             return Err(Failure::Skip(reason));
         }
-        other => other?,
     }
     let is_victim = info.rank == info.size - 1;
     if !is_victim {
-        wait_for_step(context, &mut child, &plan.result_key(), Duration::MAX)?;
+        match wait_for_step(context, &mut child, &plan.result_key(), Duration::MAX)? {
+            Outcome::Done => {}
+            Outcome::WrongResult(reason) | Outcome::Stopped(reason) => {
+                return Err(Failure::Assertion(reason));
+            }
+        }
     }
     context.store_barrier()?;
     if !is_victim {
@@ -109,26 +135,28 @@ fn supervise(
     Ok(())
 }
 
-/// Waits until the child sets `key`, and fails if its value is the text of a failure.
+/// Waits until the child sets `key`, or will not do so any more.
 fn wait_for_step(
     context: &Context,
     child: &mut ChildProcess,
     key: &str,
     timeout: Duration,
-) -> CaseResult {
+) -> CaseResult<Outcome> {
     let start = Instant::now();
     loop {
         // The status is read first, because a child sets its key before it exits.
         let status = child.exit_status();
-        if let Some(failure) = context.info.store.wait(key, CASE_POLL_INTERVAL)? {
-            ensure!(failure.is_empty(), "{}", String::from_utf8_lossy(&failure));
-            return Ok(());
+        if let Some(json) = context.info.store.wait(key, CASE_POLL_INTERVAL)? {
+            let outcome = serde_json::from_slice(&json);
+            return Ok(outcome.map_err(|cause| Error::system("read a child's result", cause))?);
         }
         if let Some(status) = status {
-            let message = format!("the process ended ({status}) without an error from its call");
-            return Err(Failure::Assertion(message));
+            let reason = format!("the process ended ({status}) without an error from its call");
+            return Ok(Outcome::Stopped(reason));
         }
-        ensure!(start.elapsed() < timeout, "it took more than {timeout:?}");
+        if start.elapsed() >= timeout {
+            return Ok(Outcome::Stopped(format!("it took more than {timeout:?}")));
+        }
         context.check_not_cancelled()?;
     }
 }
@@ -138,20 +166,21 @@ fn wait_for_step(
 pub fn run_child(open_backend: impl FnOnce() -> Result<AnyBackend>) -> Result<()> {
     let store = Arc::new(ParentStore::connect()?);
     let plan: Plan = store.plan()?;
-    let report = |key: &str, failure: Option<Failure>| {
-        store.set(key, failure.map(|failure| failure.to_string()).unwrap_or_default().as_bytes())
+    let report = |key: String, result: CaseResult| {
+        store.set(&key, json!(Outcome::from(result)).to_string().as_bytes())
     };
-    let connected = child_context(&plan, store.clone(), open_backend).and_then(|context| {
-        let traffic = Traffic::connect(&context, operation_named(&plan.operation)?)?;
-        Ok((context, traffic))
-    });
-    match connected {
-        Ok((context, traffic)) => {
-            report(&plan.connected_key(), None)?;
-            report(&plan.result_key(), traffic.run_into(&context, plan.fault).err())
-        }
-        Err(failure) => report(&plan.connected_key(), Some(failure)),
-    }
+    // The context keeps the group open until the report is made. Otherwise the peers' errors at its
+    // end could be reported first.
+    let context = match child_context(&plan, store.clone(), open_backend) {
+        Ok(context) => context,
+        Err(failure) => return report(plan.connected_key(), Err(failure)),
+    };
+    let traffic = match Traffic::connect(&context, operation_named(&plan.operation)?) {
+        Ok(traffic) => traffic,
+        Err(failure) => return report(plan.connected_key(), Err(failure)),
+    };
+    report(plan.connected_key(), Ok(()))?;
+    report(plan.result_key(), traffic.run_into(&context, plan.fault))
 }
 
 fn child_context(

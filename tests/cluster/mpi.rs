@@ -36,9 +36,9 @@ fn on_both_mpis(ranks: usize, body: impl FnOnce()) {
 fn the_mpi_backend_conforms() {
     for mpi in [OPEN_MPI, MPICH] {
         let script = format!(r#"{} {} -n 3 "$BIN/rankwise" check"#, mpi.backend(), mpi.run());
-        let output = run(&script);
+        let output = run(&script).succeeded();
         // The cases that kill and freeze need child processes, and those are no part of the MPI job.
-        output.succeeded().assert_count(" passed, 0 failed, 5 skipped", 1);
+        output.assert_count(" passed, 0 failed, 5 skipped", 1);
         output.assert_count("are not as many processes of one MPI job", 5);
     }
 }

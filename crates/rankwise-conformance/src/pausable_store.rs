@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rankwise::{Result, Store};
 
+use crate::timeouts::PAUSED_STORE_POLL_INTERVAL;
+
 #[derive(Debug)]
 pub struct PausableStore {
     store: Arc<dyn Store>,
@@ -18,14 +20,15 @@ impl PausableStore {
         Self { store, paused_until: Mutex::new(Instant::now()) }
     }
 
-    /// Makes all requests wait until `duration` has passed.
+    /// Makes all requests wait until `duration` has passed. It replaces an earlier pause.
     pub fn pause(&self, duration: Duration) {
         *self.paused_until.lock() = Instant::now() + duration;
     }
 
     fn after_pause(&self) -> &dyn Store {
-        let remaining = self.paused_until.lock().saturating_duration_since(Instant::now());
-        std::thread::sleep(remaining);
+        while Instant::now() < *self.paused_until.lock() {
+            std::thread::sleep(PAUSED_STORE_POLL_INTERVAL);
+        }
         &*self.store
     }
 }

@@ -41,6 +41,12 @@ pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(15);
 /// for another's answer, so this does not change how the failure is handled.
 pub const FAULT_NEWS_DELAY: Duration = Duration::from_millis(500);
 
+/// How long it is kept from that at most while a result is checked, which takes milliseconds.
+pub const RESULT_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How often a request looks whether the store's pause has ended.
+pub const PAUSED_STORE_POLL_INTERVAL: Duration = Duration::from_millis(5);
+
 /// The timeout of the calls that run into a frozen rank. If a slow machine makes one of them time out
 /// earlier, that is an error too, and the case still passes.
 pub const FROZEN_PEER_TIMEOUT: Duration = Duration::from_secs(1);

@@ -15,7 +15,9 @@ use super::checks::check_trial;
 use crate::context::Context;
 use crate::failure::{CaseResult, Failure};
 use crate::pausable_store::PausableStore;
-use crate::timeouts::{FAULT_NEWS_DELAY, FROZEN_PEER_TIMEOUT, LOST_PEER_TIMEOUT};
+use crate::timeouts::{
+    FAULT_NEWS_DELAY, FROZEN_PEER_TIMEOUT, LOST_PEER_TIMEOUT, RESULT_CHECK_TIMEOUT,
+};
 use crate::workload::{Form, Operation, Trial, Workload};
 
 /// Each call moves about 4 MiB, so that a backend is likely to be between two chunks at the fault.
@@ -59,16 +61,18 @@ struct Call {
 }
 
 impl Call {
-    /// Makes and checks the call, and returns how long the call itself took.
-    fn run(&mut self, group: &ProcessGroup) -> CaseResult<Duration> {
+    /// Makes the call, and returns how long it took.
+    fn make(&mut self, group: &ProcessGroup) -> CaseResult<Duration> {
         let start = Instant::now();
         self.trial.call(group)?;
         // On a device, this is what tells an application that the result is valid.
         group.synchronize()?;
-        let time = start.elapsed();
+        Ok(start.elapsed())
+    }
+
+    fn check_and_reset(&mut self, group: &ProcessGroup) -> CaseResult {
         check_trial(group, self.workload, &self.trial)?;
-        self.trial.reset()?;
-        Ok(time)
+        Ok(self.trial.reset()?)
     }
 }
 
@@ -95,7 +99,8 @@ impl Traffic {
         }
         let mut shortest_call_time = Duration::MAX;
         for call in &mut calls {
-            shortest_call_time = shortest_call_time.min(call.run(&group)?);
+            shortest_call_time = shortest_call_time.min(call.make(&group)?);
+            call.check_and_reset(&group)?;
         }
         Ok(Self { group, store, calls, shortest_call_time })
     }
@@ -117,7 +122,12 @@ impl Traffic {
                     fault.inflict(&group);
                 });
             }
-            self.call_until_failure(&group)
+            loop {
+                if let Err(failure) = self.make_each_call(&group) {
+                    self.store.pause(Duration::ZERO);
+                    return failure;
+                }
+            }
         });
         if !matches!(failure, Failure::Error(_)) {
             return Err(Failure::Assertion(format!(
@@ -132,13 +142,20 @@ impl Traffic {
         Ok(())
     }
 
-    fn call_until_failure(&mut self, group: &ProcessGroup) -> Failure {
-        loop {
-            for call in &mut self.calls {
-                if let Err(failure) = call.run(group) {
-                    return failure;
-                }
+    fn make_each_call(&mut self, group: &ProcessGroup) -> CaseResult {
+        // On the host, the news gets through only to a call that is stuck, however slow the machine is.
+        // On a device, aborts wait for all ranks' monitors, so no pause may last longer than another.
+        let extend_pause = |duration| {
+            if group.device().is_host() {
+                self.store.pause(duration);
             }
+        };
+        for call in &mut self.calls {
+            extend_pause(FAULT_NEWS_DELAY);
+            call.make(group)?;
+            extend_pause(RESULT_CHECK_TIMEOUT);
+            call.check_and_reset(group)?;
         }
+        Ok(())
     }
 }

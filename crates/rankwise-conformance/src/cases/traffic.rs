@@ -11,7 +11,6 @@ use rankwise::{DType, ProcessGroup};
 use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
 
-use super::checks::check_trial;
 use crate::context::Context;
 use crate::failure::{CaseResult, Failure};
 use crate::pausable_store::PausableStore;
@@ -65,13 +64,24 @@ impl Call {
     fn make(&mut self, group: &ProcessGroup) -> CaseResult<Duration> {
         let start = Instant::now();
         self.trial.call(group)?;
-        // On a device, this is what tells an application that the result is valid.
-        group.synchronize()?;
+        if !group.device().is_host() {
+            // Only this tells an application that the result is valid.
+            group.synchronize()?;
+        }
         Ok(start.elapsed())
     }
 
-    fn check_and_reset(&mut self, group: &ProcessGroup) -> CaseResult {
-        check_trial(group, self.workload, &self.trial)?;
+    /// The call has succeeded, so a later failure of the group does not excuse a wrong result.
+    fn check_and_reset(&mut self) -> CaseResult {
+        let wrong = self.trial.wrong_outputs()?;
+        if let Some(&index) = wrong.first() {
+            return Err(Failure::Assertion(format!(
+                "{}: {} elements are wrong; index {index} holds {}",
+                self.workload,
+                wrong.len(),
+                self.trial.describe_mismatch(index)?
+            )));
+        }
         Ok(self.trial.reset()?)
     }
 }
@@ -100,7 +110,7 @@ impl Traffic {
         let mut shortest_call_time = Duration::MAX;
         for call in &mut calls {
             shortest_call_time = shortest_call_time.min(call.make(&group)?);
-            call.check_and_reset(&group)?;
+            call.check_and_reset()?;
         }
         Ok(Self { group, store, calls, shortest_call_time })
     }
@@ -136,8 +146,8 @@ impl Traffic {
             )));
         }
         for call in &self.calls {
-            // This copies the buffers, and so hangs if the failed operation still blocks the stream.
-            let _ = call.trial.wrong(&group);
+            // This copies the output, and so hangs if the failed operation still blocks the stream.
+            call.trial.wrong_outputs()?;
         }
         Ok(())
     }
@@ -154,7 +164,7 @@ impl Traffic {
             extend_pause(FAULT_NEWS_DELAY);
             call.make(group)?;
             extend_pause(RESULT_CHECK_TIMEOUT);
-            call.check_and_reset(group)?;
+            call.check_and_reset()?;
         }
         Ok(())
     }

@@ -150,6 +150,11 @@ impl Trial {
         ])
     }
 
+    /// The indices of the wrong elements of the output, whatever has happened to the group since.
+    pub(crate) fn wrong_outputs(&self) -> Result<Vec<usize>> {
+        Ok(self.pattern.differences(&self.layout.output_after, &self.output.to_vec()?))
+    }
+
     /// Says what the output holds at `index`, and what it should hold.
     pub(crate) fn describe_mismatch(&self, index: usize) -> Result<String> {
         let actual = self.pattern.format_element(&self.output.to_vec()?, index);

@@ -156,11 +156,11 @@ unsafe impl Layer for Local {
     }
 }
 
-rankwise_backend::register_backend!("local", Layered<Local>);
+rankwise_backend::register_backend!("test-local", Layered<Local>);
 
 /// The stand-in linked, and behind a plugin, where each call crosses the ABI both ways.
 fn local_backends() -> [AnyBackend; 2] {
-    [open("local"), open(&format!("{}:local", plugin("log")))]
+    [open("test-local"), open(&format!("{}:test-local", plugin("log")))]
 }
 
 #[test]
@@ -211,7 +211,7 @@ fn a_panic_with_the_native_handle_fails_the_group() {
 
 #[test]
 fn a_call_that_ends_in_a_layer_is_compared_with_its_output() {
-    threads(open("local"), 3, |group| {
+    threads(open("test-local"), 3, |group| {
         let call = ExtensionCall::new("local", "echo").with_local_arguments(&[0]);
         // SAFETY: the call takes any input, one local argument, and an output of two bytes.
         let result = unsafe {

@@ -63,11 +63,11 @@ unsafe impl Layer for Lazy {
     }
 }
 
-rankwise_backend::register_backend!("lazy", Layered<Lazy>);
+rankwise_backend::register_backend!("test-lazy", Layered<Lazy>);
 
 /// The stand-in linked, and behind a plugin, where its `Init` has crossed the ABI both ways.
 fn selections() -> [String; 2] {
-    ["lazy".into(), format!("{}:lazy", plugin("log"))]
+    ["test-lazy".into(), format!("{}:test-lazy", plugin("log"))]
 }
 
 #[test]

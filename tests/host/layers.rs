@@ -101,12 +101,12 @@ unsafe impl Layer for RefusesHints {
     }
 }
 
-rankwise_backend::register_backend!("refuses-hints", Layered<RefusesHints>);
+rankwise_backend::register_backend!("test-refuses-hints", Layered<RefusesHints>);
 
 #[test]
 fn a_layers_hint_stops_at_the_layer() {
-    let builder =
-        ProcessGroup::builder(Device::host()).backend(format!("{}:refuses-hints", plugin("log")));
+    let builder = ProcessGroup::builder(Device::host())
+        .backend(format!("{}:test-refuses-hints", plugin("log")));
     assert_error(builder.clone().hint("log_min_us", "soon").build(), InvalidConfig, "whole number");
     let group = builder.hint("log_min_us", "1000000").build().unwrap();
     group.split(Some(0), 0).unwrap().unwrap().barrier().unwrap();
@@ -129,12 +129,12 @@ unsafe impl Layer for OpensTheDefault {
     }
 }
 
-rankwise_backend::register_backend!("obvious", Layered<OpensTheDefault>);
+rankwise_backend::register_backend!("test-obvious", Layered<OpensTheDefault>);
 
 #[test]
 fn a_backend_that_opens_itself_is_an_error() {
-    Ranks::processes(&[1]).env("RANKWISE_BACKEND", "obvious").run(|| {
-        assert_error(AnyBackend::open(None), InvalidConfig, "\"obvious\" opens itself");
+    Ranks::processes(&[1]).env("RANKWISE_BACKEND", "test-obvious").run(|| {
+        assert_error(AnyBackend::open(None), InvalidConfig, "\"test-obvious\" opens itself");
         open("shm").unwrap();
     });
 }

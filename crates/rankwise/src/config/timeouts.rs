@@ -93,6 +93,11 @@ pub(crate) const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// is quicker than other polling. Scaled.
 pub(crate) const SHRINK_POLL_PERIOD: Duration = Duration::from_millis(20);
 
+/// The longest pause between the looks of a link's unused direction for the peer's first transfer.
+/// Scaled.
+pub(crate) const MAX_UNUSED_LINK_POLL_PERIOD: Duration = Duration::from_secs(1);
+
+assert_ascending!(STORE_POLL_PERIOD, MAX_UNUSED_LINK_POLL_PERIOD);
 assert_ascending!(MIN_MONITOR_PAUSE, LIVENESS_PERIOD, STORE_POLL_PERIOD, MIN_HEARTBEAT_TIMEOUT);
 assert_ascending!(STORE_POLL_PERIOD, USUAL_STORE_SILENCE);
 assert_ascending!(STORE_POLL_PERIOD, FAILED_RENDEZVOUS_LINGER);
@@ -158,6 +163,10 @@ pub(crate) const FREE_TIMEOUT: Duration = Duration::from_millis(3500);
 /// How long a rank that hosts the store keeps it up for ranks that have not finished. Scaled.
 pub(crate) const STORE_HOST_LINGER: Duration = Duration::from_secs(4);
 
+/// How long after that rank has finished the unused directions of links connect. Most jobs have ended
+/// by then, and need not.
+pub(crate) const LAST_LINK_CONNECT_DELAY: Duration = Duration::from_secs(1);
+
 /// How long a rank that leaves its job waits for its monitor to tell the others. Scaled.
 pub(crate) const LEAVE_TIMEOUT: Duration = Duration::from_millis(4500);
 
@@ -180,6 +189,6 @@ pub(crate) const TEARDOWN_POLL_PERIOD: Duration = Duration::from_millis(2);
 assert_ascending!(COMM_DROP_TIMEOUT, FREE_TIMEOUT, DROP_TIMEOUT);
 assert_ascending!(ABORT_TIMEOUT, DROP_TIMEOUT);
 assert_ascending!(DESTROY_TIMEOUT, DROP_TIMEOUT);
-assert_ascending!(STORE_HOST_LINGER, LEAVE_TIMEOUT);
+assert_ascending!(LAST_LINK_CONNECT_DELAY, STORE_HOST_LINGER, LEAVE_TIMEOUT);
 assert_ascending!(LEAVE_TIMEOUT.saturating_add(LOG_FLUSH_TIMEOUT), DROP_TIMEOUT);
 assert_ascending!(EXIT_IDLE_TIMEOUT.saturating_add(EXIT_DESTROY_TIMEOUT), LEAVE_TIMEOUT);

@@ -36,7 +36,8 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// A connection with `peer` that is independent of this group's order. Both call this, and no
     /// other rank need. It has the stream and the timeout of this handle.
     ///
-    /// It returns at once and connects in the background. Later calls return the same link.
+    /// It returns at once and connects in the background. On a device, each direction connects when
+    /// either end first uses it. Later calls return the same link.
     #[track_caller]
     pub fn link(&self, peer: usize) -> Result<Link<B>> {
         Ok(Link { handle: LinkHandle::new(&self.handle, peer)?, backend_type: PhantomData })

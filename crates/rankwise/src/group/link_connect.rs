@@ -1,11 +1,19 @@
 //! Connects one direction of a link, in the background.
 //!
 //! This is the first task in the direction's host queue, so every transfer waits behind it.
+//!
+//! 1. The two ends meet in the store.
+//! 2. On a device, where a communicator costs memory, they wait until either end has a transfer. Both
+//!    connect then, so that a transfer never depends on when the peer makes its matching call.
+//! 3. The backend makes its communicator.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use rankwise_backend::{DType, Deadline, Error, ErrorKind, Result};
 
+use crate::config::timeouts::{LAST_LINK_CONNECT_DELAY, MAX_UNUSED_LINK_POLL_PERIOD};
 use crate::dump::DepartureRecord;
 use crate::engine::OwnedComm;
 use crate::memory::DeviceBuffer;
@@ -15,10 +23,30 @@ use crate::rendezvous::{JoinConfig, Round, WaitChecks};
 use crate::state::{CallError, CallResult, GroupState};
 use crate::store::{self, WireError};
 use crate::util::panic::catch_backend_panic;
+use crate::util::wait_flag::WaitFlag;
 
 /// The two ranks of a direction's communicator.
 pub(super) const SENDER: usize = 0;
 pub(super) const RECEIVER: usize = 1;
+
+/// Tells the connecting thread of a direction's first transfer on this rank.
+#[derive(Default)]
+pub(super) struct FirstUse {
+    /// The peer may take any time to make its end before this is set, since nothing is waiting for it.
+    deadline: OnceLock<Deadline<'static>>,
+    wakeup: WaitFlag,
+}
+
+impl FirstUse {
+    pub fn has_come(&self) -> bool {
+        self.deadline.get().is_some()
+    }
+
+    pub fn set(&self, deadline: Deadline<'static>) {
+        self.deadline.get_or_init(|| deadline);
+        self.wakeup.set();
+    }
+}
 
 pub(super) struct ConnectTask {
     pub comm: Arc<OwnedComm>,
@@ -26,9 +54,7 @@ pub(super) struct ConnectTask {
     pub parent: Arc<GroupState>,
     /// The peer's rank in that group.
     pub peer: usize,
-    /// The deadline of the direction's first transfer. The peer may take any time to make its end
-    /// before that, since nothing is waiting for it.
-    pub first_use: Arc<OnceLock<Deadline<'static>>>,
+    pub first_use: Arc<FirstUse>,
     pub waiting: SetupWaitGuard,
     pub options: CallOptions,
 }
@@ -58,6 +84,10 @@ impl ConnectTask {
             interrupt: &|| self.check_still_wanted(),
         };
         Round::find(&config)?.join(&checks)?;
+        state.has_both_ends.store(true, Ordering::Relaxed);
+        if !self.options.device.is_host() {
+            self.wait_until_needed()?;
+        }
 
         // From here on the peer's device may be waiting for this thread.
         let _deferred = self.comm.context.deferred_launches.add();
@@ -66,8 +96,42 @@ impl ConnectTask {
         if self.options.device.is_host() { Ok(()) } else { self.warm_up() }
     }
 
+    fn wait_until_needed(&self) -> Result<()> {
+        let state = &self.comm.state;
+        let store = state.job.store();
+        let request_key = state.info.keys().connect_request();
+        let shortest_pause = state.job.poll_rate().period();
+        let longest_pause = state.job.poll_rate().scale(MAX_UNUSED_LINK_POLL_PERIOD);
+        let start = Instant::now();
+        let mut last_read = start;
+        while !self.first_use.has_come() {
+            self.check_still_wanted()?;
+            if state.job.has_store_host_left() {
+                // The store is about to go, and no direction can connect without it.
+                self.first_use.wakeup.wait(LAST_LINK_CONNECT_DELAY);
+                break;
+            }
+            // The pause grows, so that a direction that is never used makes few requests.
+            if last_read.elapsed() >= longest_pause.min(start.elapsed() / 10) {
+                // If the store has failed for good, the monitor fails the link.
+                if matches!(store.get(&request_key), Ok(Some(_))) {
+                    return Ok(());
+                }
+                last_read = Instant::now();
+            }
+            self.first_use.wakeup.wait(shortest_pause);
+        }
+        self.check_still_wanted()?;
+        // The peer may have left since the two met.
+        if let Some(error) = self.why_peer_is_absent()? {
+            return Err(error);
+        }
+        state.delete_with_group(request_key.clone());
+        store.set(&request_key, b"1")
+    }
+
     fn check_timeout(&self) -> Result<()> {
-        self.first_use.get().map_or(Ok(()), Deadline::check)
+        self.first_use.deadline.get().map_or(Ok(()), Deadline::check)
     }
 
     fn check_still_wanted(&self) -> Result<()> {

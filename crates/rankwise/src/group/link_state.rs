@@ -1,11 +1,11 @@
 //! What all handles of one link own together: a communicator of two ranks for each direction.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use rankwise_backend::{Deadline, Error, Result};
 
 use super::closer::Closer;
-use super::link_connect::{ConnectTask, RECEIVER, SENDER};
+use super::link_connect::{ConnectTask, FirstUse, RECEIVER, SENDER};
 use crate::engine::{CommConfig, OwnedComm};
 use crate::memory::Device;
 use crate::monitor::MonitorGuard;
@@ -91,7 +91,7 @@ impl LinkState {
 /// One direction of a link. It is on standby until its first transfer; see [`Lifecycle`].
 pub(super) struct LinkDirection {
     comm: Arc<OwnedComm>,
-    first_use: Arc<OnceLock<Deadline<'static>>>,
+    first_use: Arc<FirstUse>,
     /// The wait for the peer's end. It begins with the first transfer.
     connect_wait: Arc<SetupWait>,
 }
@@ -119,7 +119,7 @@ impl LinkDirection {
     }
 
     fn is_used(&self) -> bool {
-        self.first_use.get().is_some()
+        self.first_use.has_come()
     }
 
     /// Runs a transfer that borrows its buffer.
@@ -145,7 +145,7 @@ impl LinkDirection {
             let call_text = format!("{} on link {:?}", call.describe(request.method()), info.name);
             self.connect_wait.begin(info.job_rank(), call_text, call.options.timeout);
             self.comm.state.leave_standby();
-            self.first_use.get_or_init(|| Deadline::new(call.options.timeout));
+            self.first_use.set(Deadline::new(call.options.timeout));
         }
     }
 }

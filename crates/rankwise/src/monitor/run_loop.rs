@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -20,7 +21,7 @@ use super::stop::stop;
 use crate::config::timeouts::MIN_MONITOR_PAUSE;
 use crate::dump::keep_for_exit;
 use crate::job::JobState;
-use crate::state::{GroupId, GroupInfo, GroupRegistry, GroupState, Lifecycle};
+use crate::state::{GroupId, GroupRegistry, GroupState};
 use crate::store::WireError;
 use crate::util::log;
 
@@ -208,7 +209,7 @@ impl<'a> Monitor<'a> {
         }
         let info = &group.info;
         let own_cause = self.root_causes.get(&info.name);
-        let parents_cause = self.inherited_failure(info, &lifecycle);
+        let parents_cause = self.inherited_failure(group);
         if let Some(root_cause) = own_cause.or(parents_cause) {
             group.set_root_cause(root_cause);
         } else if let Err(loss) = self.job.check_none_lost(&info.members) {
@@ -224,7 +225,8 @@ impl<'a> Monitor<'a> {
     }
 
     /// For a direction of a link, the failure that it gets from the group that made it.
-    fn inherited_failure(&self, link: &GroupInfo, lifecycle: &Lifecycle) -> Option<&Error> {
+    fn inherited_failure(&self, direction: &GroupState) -> Option<&Error> {
+        let link = &direction.info;
         let parent = link.ancestry.fails_with.as_ref()?;
         if let Some(error) = self.link_failures.get(parent) {
             return Some(error);
@@ -233,8 +235,9 @@ impl<'a> Monitor<'a> {
         let is_third_ranks_fault = root_cause.kind() != ErrorKind::Aborted
             && !root_cause.ranks().is_empty()
             && root_cause.ranks().iter().all(|rank| !link.members.contains(rank));
-        // The peer cannot make its end once the group has failed, so only a connected link lives on.
-        if is_third_ranks_fault && lifecycle.has_connected() { None } else { Some(root_cause) }
+        // The peer cannot make its end once the group has failed, so a link needs both to live on.
+        let has_both_ends = direction.has_both_ends.load(Ordering::Relaxed);
+        if is_third_ranks_fault && has_both_ends { None } else { Some(root_cause) }
     }
 
     fn check_calls_and_leave_if_done(

@@ -54,6 +54,8 @@ pub(crate) struct GroupState {
     pub is_slow: AtomicBool,
     /// Whether a call has returned the group's failure to the application.
     pub has_returned_failure: AtomicBool,
+    /// For a direction of a link, whether both ranks have made their ends. It may not have connected.
+    pub has_both_ends: AtomicBool,
     /// The monitor sets this whenever the desync check has made progress.
     pub desync_progress: WaitFlag,
     /// Set once the group has a dump file.
@@ -88,6 +90,7 @@ impl GroupState {
             setup_waits: parking_lot::Mutex::default(),
             is_slow: AtomicBool::new(false),
             has_returned_failure: AtomicBool::new(false),
+            has_both_ends: AtomicBool::new(false),
             desync_progress: WaitFlag::default(),
             dumped: parking_lot::Mutex::default(),
             extra_keys: parking_lot::Mutex::default(),

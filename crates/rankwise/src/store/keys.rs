@@ -49,6 +49,11 @@ impl GroupKeys<'_> {
         key(self.0, "connect-error")
     }
 
+    /// It exists once either end of a link's direction wants it connected.
+    pub fn connect_request(self) -> String {
+        key(self.0, "connect-request")
+    }
+
     /// A key that the backend uses while it connects, such as the one for NCCL's unique id.
     pub fn backend(self, name: &str) -> String {
         key(self.0, format_args!("backend/{name}"))
@@ -69,7 +74,7 @@ impl GroupKeys<'_> {
         key(self.0, "left")
     }
 
-    /// All the keys above, apart from the backend's and [`left_count`](Self::left_count).
+    /// All the keys above, apart from the backend's, a link's request and [`left_count`](Self::left_count).
     pub fn all(self, size: usize) -> Vec<String> {
         let mut keys = vec![
             self.setup(),

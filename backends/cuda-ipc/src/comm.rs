@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use rankwise_backend::{
-    DeviceRuntime, Dump, Error, ErrorKind, Init, Launch, Op, RankList, Result, Stream,
+    DeviceRuntime, Direction, Dump, Error, ErrorKind, Init, Launch, Op, RankList, Result, Stream,
 };
 
 use crate::collectives;
@@ -56,7 +56,7 @@ impl CudaIpcComm {
         let layout = Layout::new(init)?;
         let device = init.device.ok_or_else(|| Error::unsupported("cuda-ipc on host memory"))?;
         let gpu = Gpu::open(device.id().ordinal())?;
-        let transfers = Transfers::new(gpu, layout.ranks)?;
+        let transfers = Transfers::new(gpu, layout)?;
         let staging = Staging::connect(init, gpu, layout)?;
         Ok(Self {
             staging: ManuallyDrop::new(staging),
@@ -113,6 +113,9 @@ impl CudaIpcComm {
         let stream = launch.stream;
         self.health()?;
         self.check_stream_is_not_shared(stream)?;
+        if staging.layout.is_link && !is_transfer_of_link(launch.op, staging.rank) {
+            return Err(Error::unsupported("anything on a link but sends from rank 0 to rank 1"));
+        }
         let mut state = self.launch_state.lock();
         let _no_frees = staging.gpu.free_guard.begin_launch();
 
@@ -175,6 +178,12 @@ impl Drop for CudaIpcComm {
             staging.free_in_background();
         }
     }
+}
+
+/// A link has staging memory for no other operation.
+fn is_transfer_of_link(op: &Op<'_>, rank: usize) -> bool {
+    let direction = if rank == 0 { Direction::Send } else { Direction::Recv };
+    matches!(op, Op::Transfers(batch) if batch.iter().all(|transfer| transfer.direction == direction))
 }
 
 fn describe_ranks(ranks: &[usize]) -> String {

@@ -75,9 +75,9 @@ impl Gpu {
     }
 
     /// Allocates with `cuMemAlloc`, since `cuIpcGetMemHandle` cannot export memory from a pool.
-    pub fn allocate(&self, bytes: usize) -> Result<u64> {
+    pub fn allocate(&self, bytes: usize, hint: &str) -> Result<u64> {
         let mut address = 0;
-        let action = format!("allocate {} MiB (the hint staging_mib)", bytes >> 20);
+        let action = format!("allocate {} MiB (the hint {hint})", bytes >> 20);
         // SAFETY: the driver writes one address, to a local variable.
         self.call(&action, || unsafe { sys::cuMemAlloc_v2(&mut address, bytes) })?;
         Ok(address)

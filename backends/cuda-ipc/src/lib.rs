@@ -69,7 +69,7 @@ impl CommBackend for CudaIpc {
     fn info(&self) -> BackendInfo {
         BackendInfo::new(NAME, env!("CARGO_PKG_VERSION"))
             .with_device_kind(rankwise_cuda::KIND)
-            .with_hints([layout::STAGING_HINT])
+            .with_hints([layout::STAGING_HINT, layout::LINK_STAGING_HINT])
             .with_ops([OpKind::Broadcast, OpKind::AllToAll])
             .with_ops([OpKind::AllGather, OpKind::AllGatherUneven])
             .with_capability(REDUCING_OPS, &driver::KERNEL_TYPES, &driver::KERNEL_REDUCTIONS)

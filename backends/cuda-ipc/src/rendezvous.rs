@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Gpu;
-use crate::layout::{Layout, STAGING_HINT};
+use crate::layout::Layout;
 
 /// The driver's number of hardware queues. Streams beyond that number share a queue, and a wait in one
 /// of them then stalls the other.
@@ -70,7 +70,7 @@ pub fn check_ranks(init: &Init<'_>, gpu: &Gpu, layout: Layout) -> Result<Vec<u32
     require_same_as_rank_zero(
         &all,
         |a, b| a.staging_bytes == b.staging_bytes,
-        &format!("the hint {STAGING_HINT} must be the same on all ranks"),
+        &format!("the hint {} must be the same on all ranks", layout.hint()),
     )?;
 
     // Only the first rank of each process warns.

@@ -79,18 +79,19 @@ impl Staging {
     }
 
     fn allocate_and_map(&mut self, init: &Init<'_>) -> Result<()> {
-        let address = self.gpu.allocate(self.layout.bytes)?;
-        self.own_allocation = Some(address);
-
-        let mut own = ExportedMemory { address, ipc_handle: Vec::new() };
-        if (0..init.size()).any(|rank| !self.is_in_this_process(rank)) {
-            // SAFETY: `address` was just allocated, and only `drop` frees it.
-            own.ipc_handle = unsafe { self.gpu.get_ipc_handle(address) }?.to_vec();
+        let mut own = ExportedMemory { address: 0, ipc_handle: Vec::new() };
+        if self.layout.has_memory(self.rank) {
+            own.address = self.gpu.allocate(self.layout.bytes, self.layout.hint())?;
+            self.own_allocation = Some(own.address);
+            if (0..init.size()).any(|rank| !self.is_in_this_process(rank)) {
+                // SAFETY: the memory was just allocated, and only `drop` frees it.
+                own.ipc_handle = unsafe { self.gpu.get_ipc_handle(own.address) }?.to_vec();
+            }
         }
 
         let all = rendezvous::all_gather(init, "memory", &own)?;
         for (rank, memory) in all.into_iter().enumerate() {
-            let base_address = if self.is_in_this_process(rank) {
+            let base_address = if !self.needs_mapping(rank) {
                 memory.address
             } else {
                 let handle = IpcHandle::try_from(memory.ipc_handle).map_err(|_| {
@@ -109,6 +110,10 @@ impl Staging {
 
     pub fn is_in_this_process(&self, rank: usize) -> bool {
         self.pids[rank] == self.pids[self.rank]
+    }
+
+    fn needs_mapping(&self, rank: usize) -> bool {
+        self.layout.has_memory(rank) && !self.is_in_this_process(rank)
     }
 
     /// The device address of `slot` in this process.
@@ -149,7 +154,7 @@ impl Drop for Staging {
         unsafe { gpu.runtime.destroy_event(self.last_use) };
 
         for (rank, &address) in self.base_addresses.iter().enumerate() {
-            if !self.is_in_this_process(rank) {
+            if self.needs_mapping(rank) {
                 // SAFETY: the address of another process's memory is from `open_ipc_handle`, and this
                 // rank's work is done.
                 let _ = unsafe { gpu.close_ipc_handle(address) };

@@ -42,7 +42,7 @@ pub struct Transfers {
 
 impl Transfers {
     /// Creates all the streams now, because creating one later might wait for a blocked stream.
-    pub fn new(gpu: &'static Gpu, ranks: usize) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu, layout: Layout) -> Result<Self> {
         let mut transfers = Self {
             gpu,
             send_parities: [0; MAX_RANKS],
@@ -50,7 +50,7 @@ impl Transfers {
             extra_streams: Vec::new(),
             fork_join_event: gpu.runtime.create_event()?,
         };
-        let max_channels = 2 * (ranks - 1);
+        let max_channels = if layout.is_link { 1 } else { 2 * (layout.ranks - 1) };
         for _ in 1..max_channels {
             transfers.extra_streams.push(gpu.runtime.create_stream()?);
         }

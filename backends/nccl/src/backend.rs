@@ -11,13 +11,16 @@ use rankwise_backend::{
 };
 
 use crate::comm::NcclComm;
-use crate::config::{Config, HINT_KEYS};
+use crate::config::Config;
 use crate::dump::{DumpSource, Dumper};
 use crate::handle::CommContext;
+use crate::hints::HINT_KEYS;
 use crate::launch::enqueue;
 use crate::library::Library;
-use crate::rendezvous::{exchange_unique_id, explain_init_failure};
+use crate::pool_access::share_pools;
+use crate::rendezvous::{Rendezvous, explain_init_failure, meet};
 use crate::search::{InstallAdvice, Search, file_in_home};
+use crate::settings::check_settings;
 use crate::variant::{Stock, Variant};
 
 rankwise_backend::register_backend!("nccl", Nccl);
@@ -126,6 +129,7 @@ impl<V: Variant> CommBackend for NcclBased<V> {
 
     #[inline]
     unsafe fn launch(&self, comm: &NcclComm, launch: &Launch<'_>) -> Result<()> {
+        comm.note_launch(launch.op);
         let comm = comm.enter()?;
         // SAFETY: `Variant::launch` has the same conditions as this method, which the caller meets.
         if let Some(result) = unsafe { self.variant.launch(&comm, launch) } {
@@ -181,9 +185,16 @@ fn create_comm(
     let Some(device) = init.device else {
         return Err(Error::new(ErrorKind::InvalidConfig, "nccl needs a group on a GPU"));
     };
-    let config = Config::from_hints(init.hints)?;
-    let id = exchange_unique_id(library, device.as_ref(), init)?;
-    let context = CommContext { library: Arc::clone(library), device: Arc::clone(device), dumper };
+    check_settings(library, init)?;
+    let config = Config::new(library, init)?;
+    share_pools(library, device.as_ref())?;
+    let Rendezvous { id, may_use_network } = meet(library, device.as_ref(), init)?;
+    let context = CommContext {
+        library: Arc::clone(library),
+        device: Arc::clone(device),
+        dumper,
+        may_use_network,
+    };
     NcclComm::create(context, id, config, init)
         .map_err(|error| explain_init_failure(backend_name, library, init, error))
 }

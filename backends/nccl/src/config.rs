@@ -1,99 +1,150 @@
-//! Turns the user's hints into an `ncclConfig_t`.
+//! Builds the `ncclConfig_t` of a communicator, for whichever version or fork is loaded.
+//!
+//! NVIDIA's NCCL resets the fields that are newer than the version that a config claims. Forks put
+//! fields of their own, some of them pointers, where NVIDIA later put others, and NCCLX reads those
+//! whatever the size says. So a config claims the oldest version that has the fields that it sets, and
+//! is followed by zeros.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CString, c_char, c_int};
+use std::ptr;
 
 use nccl_sys::{NCCL_API_MAGIC, ncclConfig_t};
-use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_backend::{Init, Result};
 
-/// The hints that set a field of the config.
-pub const HINT_KEYS: [&str; 4] = ["min_ctas", "max_ctas", "cga_cluster_size", "net_name"];
+use crate::hints::{Hints, joins_pytorch};
+use crate::library::{Library, Version};
+use crate::settings::switch;
 
 /// `NCCL_CONFIG_UNDEF_INT`, which leaves a field at NCCL's default.
 const UNSET: c_int = c_int::MIN;
-/// NCCL's default for `maxCTAs`.
-const DEFAULT_MAX_CTAS: c_int = 32;
-/// The version code that the config claims, which is that of NCCL 2.18.
-const CONFIG_VERSION: u32 = 21800;
+/// `ncclNvlsHostModeDisable`.
+const NVLS_DISABLED: c_int = c_int::MAX;
 /// The size that the config claims. It is larger than that of any known build or fork.
 const PADDED_BYTES: usize = 256;
 
-/// The user's hints, checked.
+/// The settings of one communicator.
 #[derive(Debug)]
 pub struct Config {
-    min_ctas: c_int,
-    max_ctas: c_int,
-    cga_cluster_size: c_int,
-    net_name: Option<CString>,
+    pub hints: Hints,
+    /// Whether the communicator gets an [abort child](crate::handle::CommHandle::abort_child).
+    pub has_abort_child: bool,
+    name: String,
+    is_link: bool,
 }
 
-/// A config that claims to be NCCL 2.18's, followed by zeros.
-///
-/// NVIDIA's NCCL resets the fields that are newer than the claimed version. NCCLX appends fields of its
-/// own, some of them pointers, and reads them whatever the size says. The zeros make those null.
+/// An `ncclConfig_t` that is followed by zeros.
 #[repr(C)]
-pub struct PaddedConfig {
-    config: ncclConfig_t,
-    _zeros: [u8; PADDED_BYTES - size_of::<ncclConfig_t>()],
+pub union PaddedConfig {
+    stock: ncclConfig_t,
+    ncclx: NcclxConfig,
+    zeros: [u8; PADDED_BYTES],
+}
+
+/// The start of NCCLX 2.30's `ncclConfig_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct NcclxConfig {
+    stock: [u8; 96],
+    comm_desc: *const c_char,
+    split_group_ranks: *mut c_int,
+    split_group_size: c_int,
+    fast_init_mode: c_int,
 }
 
 impl Config {
-    /// Gives `None` if no hint sets a field, because a null config is the safest with every build.
-    pub fn from_hints(hints: &[(String, String)]) -> Result<Option<Self>> {
-        if !hints.iter().any(|(key, _)| HINT_KEYS.contains(&key.as_str())) {
-            return Ok(None);
-        }
-        let mut config =
-            Self { min_ctas: UNSET, max_ctas: UNSET, cga_cluster_size: UNSET, net_name: None };
-        for (key, value) in hints {
-            let invalid = |expected: &str| {
-                let message = format!("the nccl hint {key}={value:?} is not {expected}");
-                Error::new(ErrorKind::InvalidConfig, message)
-            };
-            let parse_at_least = |minimum: c_int, expected: &str| match value.trim().parse() {
-                Ok(number) if number >= minimum => Ok(number),
-                _ => Err(invalid(expected)),
-            };
-            match key.as_str() {
-                "min_ctas" => config.min_ctas = parse_at_least(1, "a whole number above 0")?,
-                "max_ctas" => config.max_ctas = parse_at_least(1, "a whole number above 0")?,
-                "cga_cluster_size" => {
-                    config.cga_cluster_size = parse_at_least(0, "a whole number")?
-                }
-                "net_name" => {
-                    let name = CString::new(value.trim()).map_err(|_| invalid("a name"))?;
-                    config.net_name = Some(name);
-                }
-                // The group has rejected unknown keys, so this is the PyTorch hint or a variant's own.
-                _ => {}
-            }
-        }
-        if config.max_ctas == UNSET && config.min_ctas != UNSET {
-            // NCCL rejects a minimum without a maximum.
-            config.max_ctas = config.min_ctas.max(DEFAULT_MAX_CTAS);
-        }
-        if config.min_ctas > config.max_ctas {
-            let message = "the nccl hint min_ctas is above max_ctas";
-            return Err(Error::new(ErrorKind::InvalidConfig, message));
-        }
-        Ok(Some(config))
+    pub fn new(library: &Library, init: &Init<'_>) -> Result<Self> {
+        // The child comes from a split, which PyTorch's ranks would not join, and is of use only if it
+        // shares its parent's resources.
+        let has_abort_child = library.version < Version::GROUPED_ABORT
+            && init.size() > 1
+            && !joins_pytorch(init)
+            && switch("NCCL_COMM_SPLIT_SHARE_RESOURCES") != Some(false);
+        let hints = Hints::parse(init)?;
+        Ok(Self { hints, has_abort_child, name: init.name.to_owned(), is_link: init.is_link })
     }
 
     /// The result points into `self`, which must therefore outlive its use.
-    pub fn to_raw(&self) -> PaddedConfig {
+    ///
+    /// It is `None` if there is nothing to set, because a null config is the safest with every build.
+    pub fn to_raw(&self, library: &Library) -> Option<PaddedConfig> {
+        let version = library.version;
+        let is_ncclx = library.is_ncclx();
+        // In any other NCCLX, the padding would set fields of unknown meaning to zero.
+        let has_known_ncclx_fields = is_ncclx && version.is_release_of(Version::NCCLX_LAYOUT);
+        let takes_name = version >= Version::COMM_NAME && (!is_ncclx || has_known_ncclx_fields);
+        let has_field_hints = Hints { preconnect: None, ..self.hints.clone() } != Hints::default();
+        if !takes_name && !has_field_hints && !self.has_abort_child {
+            return None;
+        }
+
+        let mut padded = PaddedConfig { zeros: [0; PADDED_BYTES] };
         // SAFETY: the struct has only integers and raw pointers, for which zeros are valid.
-        let mut padded: PaddedConfig = unsafe { std::mem::zeroed() };
-        let raw = &mut padded.config;
+        let stock = unsafe { &mut padded.stock };
+        self.set_oldest_fields(stock);
+        if !takes_name {
+            return Some(padded);
+        }
+        let name = leak_c_string(&self.name);
+        set_name(stock, name);
+        if has_known_ncclx_fields {
+            padded.ncclx.comm_desc = name;
+            padded.ncclx.split_group_size = UNSET;
+            padded.ncclx.fast_init_mode = UNSET;
+        } else if self.is_link && version >= Version::NVLS_HOST_MODE {
+            disable_nvls(stock, version);
+        }
+        Some(padded)
+    }
+
+    fn set_oldest_fields(&self, raw: &mut ncclConfig_t) {
+        let hints = &self.hints;
         raw.size = PADDED_BYTES;
         raw.magic = NCCL_API_MAGIC;
-        raw.version = CONFIG_VERSION;
+        raw.version = Version::OLDEST.code();
         raw.blocking = UNSET;
-        raw.cgaClusterSize = self.cga_cluster_size;
-        raw.minCTAs = self.min_ctas;
-        raw.maxCTAs = self.max_ctas;
-        raw.netName = self.net_name.as_ref().map_or(std::ptr::null(), |name| name.as_ptr());
-        raw.splitShare = UNSET;
+        raw.cgaClusterSize = hints.cga_cluster_size.unwrap_or(UNSET);
+        raw.minCTAs = hints.min_ctas.unwrap_or(UNSET);
+        raw.maxCTAs = hints.max_ctas.unwrap_or(UNSET);
+        raw.netName = hints.net_name.as_ref().map_or(ptr::null(), |name| name.as_ptr());
+        raw.splitShare = if self.has_abort_child { 1 } else { UNSET };
         // This field is newer than 2.18, but NCCL 2.26 reads it whatever the version says.
         raw.trafficClass = UNSET;
-        padded
     }
+}
+
+fn set_name(raw: &mut ncclConfig_t, name: *const c_char) {
+    raw.version = Version::COMM_NAME.code();
+    raw.commName = name;
+    raw.collnetEnable = UNSET;
+    raw.CTAPolicy = UNSET;
+    raw.shrinkShare = UNSET;
+    raw.nvlsCTAs = UNSET;
+}
+
+/// A communicator with NVLS takes one of an NVSwitch's few multicast groups, which transfers never use.
+fn disable_nvls(raw: &mut ncclConfig_t, library_version: Version) {
+    // The bindings have no field that is newer than their own version.
+    raw.version = library_version.code().min(nccl_sys::NCCL_VERSION_CODE);
+    raw.nChannelsPerNetPeer = UNSET;
+    raw.nvlinkCentricSched = UNSET;
+    raw.graphUsageMode = UNSET;
+    raw.numRmaCtx = UNSET;
+    raw.maxP2pPeers = UNSET;
+    raw.graphStreamOrdering = UNSET;
+    raw.launchOrderImplicit = UNSET;
+    raw.numRmaSig = UNSET;
+    raw.rmaEagerInit = UNSET;
+    raw.hostCftMode = UNSET;
+    raw.nvlsHostMode = NVLS_DISABLED;
+}
+
+/// NCCL keeps the name's pointer, and may use it after `ncclCommDestroy` has returned: the last rank of
+/// a process frees the communicators of all.
+fn leak_c_string(text: &str) -> *const c_char {
+    CString::new(text.replace('\0', "")).unwrap_or_default().into_raw()
+}
+
+/// The argument for NCCL, which is null for `None`.
+pub fn as_pointer(config: &mut Option<PaddedConfig>) -> *mut ncclConfig_t {
+    config.as_mut().map_or(ptr::null_mut(), |padded| ptr::from_mut(padded).cast())
 }

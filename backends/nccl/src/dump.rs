@@ -101,8 +101,8 @@ impl Dumper {
     /// Closes this dumper before an abort. First it runs `record_final_dump` on a helper thread; that
     /// closure calls the method of the same name, and owns what the method needs.
     ///
-    /// Both waits here are bounded. A dump that stays stuck in the library is treated like a stuck
-    /// launch: the abort goes ahead under it, since nothing else can release the device.
+    /// Both waits here are bounded, since the abort must release the device even if a dump is stuck in
+    /// the library. So the handle may be freed only once this dumper [is idle](Self::is_idle).
     pub fn close_for_abort(
         &self,
         device: &Arc<dyn DeviceRuntime>,
@@ -124,6 +124,15 @@ impl Dumper {
     /// Closes this dumper before a destroy, and waits for any dump that is under way.
     pub fn close_for_destroy(&self) {
         self.is_final.store(true, SeqCst);
+        self.wait_until_idle();
+    }
+
+    /// Whether no dump is under way.
+    pub fn is_idle(&self) -> bool {
+        self.latest.try_lock().is_some()
+    }
+
+    pub fn wait_until_idle(&self) {
         drop(self.latest.lock());
     }
 }

@@ -9,26 +9,26 @@
 //!    first is the one that frees the handle.
 //! 3. **Freed.** `ncclCommDestroy` or `ncclCommAbort` has returned, and `is_freed` is set.
 //!
-//! There is one exception. A launch can be stuck in NCCL, connecting to a peer that never comes, and
-//! only `ncclCommAbort` releases it. So an abort waits for the lock for a limited time, and then goes
-//! ahead. That is why every call is followed by a check that the communicator is still open.
+//! An abort may release a call that is stuck, and that call's status then means nothing. That is why
+//! every call is followed by a check that the communicator is still open. `abort.rs` and `destroy.rs`
+//! have the two ways to free a handle.
 //!
 //! The lock order is `call_lock` and then the [`Dumper`]'s lock.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nccl_sys::{ncclComm, ncclComm_t, ncclResult_t};
 use parking_lot::{Mutex, MutexGuard};
-use rankwise_backend::{DeviceRuntime, Dump, Error, ErrorKind, Result};
+use rankwise_backend::{DeviceRuntime, Dump, Error, ErrorKind, Op, Result};
 use rankwise_util::timeouts::COMM_DROP_TIMEOUT;
 
 use crate::dump::Dumper;
-use crate::exit::TeardownGuard;
 use crate::library::Library;
-use crate::timeouts::{STUCK_CALL_TIMEOUT, TEARDOWN_POLL_INTERVAL};
+use crate::timeouts::TEARDOWN_POLL_INTERVAL;
 
 /// What a communicator is made on. A child has the same library and device as its parent.
 #[derive(Debug)]
@@ -36,6 +36,8 @@ pub(crate) struct CommContext {
     pub library: Arc<Library>,
     pub device: Arc<dyn DeviceRuntime>,
     pub dumper: Dumper,
+    /// False only if the ranks are known to reach each other through memory.
+    pub may_use_network: bool,
 }
 
 impl CommContext {
@@ -44,6 +46,7 @@ impl CommContext {
             library: Arc::clone(&self.library),
             device: Arc::clone(&self.device),
             dumper: self.dumper.for_child(),
+            may_use_network: self.may_use_network,
         }
     }
 }
@@ -56,13 +59,21 @@ pub(crate) struct CommHandle {
     pub size: usize,
     /// This never changes. It is atomic only because a raw pointer is neither `Send` nor `Sync`.
     raw: AtomicPtr<ncclComm>,
+    /// See [`abort_child`](Self::abort_child). It is set at most once, during the init.
+    abort_child: AtomicPtr<ncclComm>,
     /// Held by the thread that is calling NCCL on this communicator.
     call_lock: Mutex<()>,
     /// No new call may begin. The thread that sets this must free the handle.
     is_closed: AtomicBool,
     /// `abort` has been called, perhaps after a destroy had closed the communicator.
-    is_aborted: AtomicBool,
-    is_freed: AtomicBool,
+    pub is_aborted: AtomicBool,
+    /// `ncclCommFinalize` has been called.
+    pub is_finalizing: AtomicBool,
+    /// A destroy has stopped waiting for the finalize, and has seen to it that the handle is freed.
+    pub ends_by_itself: AtomicBool,
+    pub is_freed: AtomicBool,
+    /// Whether the latest operation can complete here long before a peer takes its data.
+    pub may_have_data_in_flight: AtomicBool,
 }
 
 impl CommHandle {
@@ -75,16 +86,48 @@ impl CommHandle {
             context,
             size,
             raw: AtomicPtr::new(raw),
+            abort_child: AtomicPtr::new(ptr::null_mut()),
             call_lock: Mutex::new(()),
             is_closed: AtomicBool::new(false),
             is_aborted: AtomicBool::new(false),
+            is_finalizing: AtomicBool::new(false),
+            ends_by_itself: AtomicBool::new(false),
             is_freed: AtomicBool::new(false),
+            may_have_data_in_flight: AtomicBool::new(false),
         })
     }
 
     #[inline]
-    fn raw(&self) -> ncclComm_t {
+    pub fn raw(&self) -> ncclComm_t {
         self.raw.load(Relaxed)
+    }
+
+    /// A communicator of this rank alone, which was split from this one and shares its abort flag.
+    /// Before NCCL 2.22, aborting it is the only way to raise that flag without freeing this handle.
+    pub fn abort_child(&self) -> Option<ncclComm_t> {
+        Some(self.abort_child.load(SeqCst)).filter(|child| !child.is_null())
+    }
+
+    pub fn set_abort_child(&self, child: ncclComm_t) {
+        self.abort_child.store(child, SeqCst);
+    }
+
+    /// Lets no new call begin. Returns true to the first caller, which must then free the handle.
+    pub fn close(&self) -> bool {
+        !self.is_closed.swap(true, SeqCst)
+    }
+
+    #[inline]
+    pub fn note_launch(&self, op: &Op<'_>) {
+        // These need every rank's input, so when one completes, all peers are running it too.
+        let meets_all_ranks = match op {
+            Op::AllReduce { output, .. }
+            | Op::AllGather { output, .. }
+            | Op::ReduceScatter { output, .. }
+            | Op::AllToAll { output, .. } => !output.is_empty(),
+            _ => false,
+        };
+        self.may_have_data_in_flight.store(!meets_all_ranks, Relaxed);
     }
 
     /// Fails once a destroy or an abort has closed the communicator.
@@ -117,6 +160,9 @@ impl CommHandle {
 
     /// Reports the communicator's asynchronous error, without waiting for another call.
     pub fn health(&self) -> Result<()> {
+        if self.ends_by_itself.load(SeqCst) {
+            return Ok(());
+        }
         // If another thread is in a call, that call will see any error for itself.
         let Some(lock) = self.call_lock.try_lock() else { return Ok(()) };
         self.check_open()?;
@@ -131,74 +177,15 @@ impl CommHandle {
         unsafe { dumper.dump(device.as_ref(), self.raw(), &self.is_closed) }
     }
 
-    /// Finalizes the communicator and frees it. This can block, so run it on a helper thread.
-    pub fn destroy(&self) -> Result<()> {
-        let entered = self.enter()?;
-        let _teardown = TeardownGuard::begin();
-        let library = &self.context.library;
-        // SAFETY: this thread holds the call lock, and `enter` found the communicator open.
-        let status = unsafe { library.api.ncclCommFinalize(self.raw()) };
-        entered.confirm("ncclCommFinalize", status)?;
-
-        let was_closed = self.is_closed.swap(true, SeqCst);
-        if was_closed {
-            // An abort came first, and will free the handle.
-            return self.check_open();
-        }
-        self.context.dumper.close_for_destroy();
-        // SAFETY: this thread set `is_closed`, so no other frees the handle. It holds the call lock
-        // and has closed the dumper, so no other is using it.
-        let status = unsafe { library.api.ncclCommDestroy(self.raw()) };
-        self.is_freed.store(true, SeqCst);
-        library.check("ncclCommDestroy", status)
+    /// Waits up to `timeout` until no thread holds the call lock, and returns whether that came about.
+    pub fn wait_for_call(&self, timeout: Duration) -> bool {
+        self.call_lock.try_lock_for(timeout).is_some()
     }
 
-    /// Closes the communicator, and starts a thread that aborts it. This returns at once.
-    pub fn abort(self: &Arc<Self>) {
-        self.is_aborted.store(true, SeqCst);
-        let was_closed = self.is_closed.swap(true, SeqCst);
-        if was_closed {
-            return;
-        }
-        // Each abort needs a thread of its own. `ncclCommAbort` can wait for a stuck kernel of another
-        // communicator, which only that communicator's abort releases.
-        let comm = Arc::clone(self);
-        // SAFETY: this call was the one that set `is_closed`.
-        let spawned = rankwise_util::thread::spawn("abort", move || unsafe { comm.run_abort() });
-        if let Err(cause) = spawned {
-            // Blocking this thread is better than leaving the stream stuck for good.
-            tracing::warn!("cannot start a thread to abort NCCL: {cause}");
-            // SAFETY: this call was the one that set `is_closed`, and the closure above never ran.
-            unsafe { Arc::clone(self).run_abort() };
-        }
-    }
-
-    /// The body of an abort's thread.
-    ///
-    /// # Safety
-    /// The caller was the one that set `is_closed`, and calls this only once.
-    unsafe fn run_abort(self: Arc<Self>) {
-        let _teardown = TeardownGuard::begin();
-        let CommContext { library, device, dumper } = &self.context;
-
-        let comm = Arc::clone(&self);
-        // SAFETY: only this function frees the handle, and it does so after closing the dumper.
-        dumper.close_for_abort(device, move || unsafe {
-            comm.context.dumper.record_final_dump(comm.raw());
-        });
-
-        // NCCL's documentation forbids an abort while another thread is in a call, so wait for that
-        // call. If it is stuck connecting, nothing else can release it, and the abort goes ahead.
-        drop(self.call_lock.try_lock_for(STUCK_CALL_TIMEOUT));
-        // The abort is worth trying even if the device has failed.
-        let _ = device.bind();
-        // SAFETY: the caller set `is_closed`, so no other thread frees the handle or begins a call. A
-        // call that this releases checks `is_closed` before it uses the handle again.
-        let status = unsafe { library.api.ncclCommAbort(self.raw()) };
-        if let Err(error) = library.check("ncclCommAbort", status) {
-            tracing::warn!("{error}");
-        }
-        self.is_freed.store(true, SeqCst);
+    /// Waits, without a limit, until no thread is in a call or a dump.
+    pub fn wait_until_vacant(&self) {
+        drop(self.call_lock.lock());
+        self.context.dumper.wait_until_idle();
     }
 
     /// Waits until a destroy or an abort has freed the handle, for up to [`COMM_DROP_TIMEOUT`].
@@ -230,7 +217,7 @@ impl Entered<'_> {
 
     /// The `ncclComm_t`.
     ///
-    /// An abort frees it even under a call that is stuck. So after each call with this handle,
+    /// An abort may stop a call at any time, and frees the handle once this guard is dropped. So after each call with this handle,
     /// [`settle`](Self::settle) must succeed before the next.
     pub fn handle(&self) -> ncclComm_t {
         self.comm.raw()
@@ -279,7 +266,7 @@ impl Entered<'_> {
         mut status: ncclResult_t,
         should_stop: &AtomicBool,
     ) -> Result<()> {
-        // If an abort released the call, its status means nothing and the handle may be freed.
+        // If an abort released the call, its status means nothing.
         self.comm.check_open()?;
         while status == ncclResult_t::ncclInProgress {
             if should_stop.load(SeqCst) {

@@ -4,22 +4,29 @@
 //! calls that can wait for a peer get their timeout in other ways:
 //!
 //! - Init, split, shrink and destroy run on a helper thread, which is left behind if they never return.
-//! - A launch that is stuck making its first connection is released by `abort`.
+//! - A launch that is stuck making its first connection is released by `abort`, which frees the
+//!   communicator only after that.
 //!
 //! A vendor whose library is NCCL plus extras implements [`Variant`], and gets a whole backend in
 //! [`NcclBased`].
 
+mod abort;
 mod backend;
 mod comm;
 mod config;
+mod destroy;
 mod dump;
 mod exit;
 mod handle;
 mod helper_thread;
+mod hints;
 mod launch;
 mod library;
+mod pool_access;
+mod preconnect;
 mod rendezvous;
 mod search;
+mod settings;
 mod timeouts;
 mod variant;
 

@@ -7,12 +7,38 @@ use std::path::{Path, PathBuf};
 use nccl_sys::ncclResult_t;
 use rankwise_backend::{Error, ErrorKind, Result};
 
-/// The oldest supported version, which is the first with `ncclCommSplit`.
-const MIN_VERSION: Version = Version(21800);
-
 /// NCCL's version code, such as 21803 for 2.18.3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version(i32);
+
+/// The first version with each behaviour that has no symbol to probe for.
+impl Version {
+    /// The oldest that is supported, which is the first with `ncclCommSplit`.
+    pub const OLDEST: Self = Self(21800);
+    /// Within a group, `ncclCommAbort` raises the abort flag at once and frees at the group's end.
+    pub const GROUPED_ABORT: Self = Self(22200);
+    /// Ranks of one process no longer write into each other's buffers.
+    pub const NO_DIRECT_WRITES: Self = Self(22300);
+    /// `NCCL_LAUNCH_ORDER_IMPLICIT` exists.
+    pub const IMPLICIT_LAUNCH_ORDER: Self = Self(22600);
+    /// The config has `commName`.
+    pub const COMM_NAME: Self = Self(22700);
+    /// The one release of NCCLX whose own fields of the config are known.
+    pub const NCCLX_LAYOUT: Self = Self(23000);
+    /// `ncclCommFinalize` waits for the other ranks of the machine.
+    pub const FINALIZE_BARRIER: Self = Self(23100);
+    /// The config has `nvlsHostMode`.
+    pub const NVLS_HOST_MODE: Self = Self(23200);
+
+    pub fn code(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// Whether the two differ at most in their patch level.
+    pub fn is_release_of(self, other: Self) -> bool {
+        self.0 / 100 == other.0 / 100
+    }
+}
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -52,7 +78,7 @@ impl Library {
         let mut version = Version(0);
         // SAFETY: `ncclGetVersion` writes one int, and needs no GPU.
         unsafe { get_version(&mut version.0) };
-        if version < MIN_VERSION {
+        if version < Version::OLDEST {
             return Err(unusable(format!("it is NCCL {version}; install 2.18 or newer")));
         }
         macro_rules! require {

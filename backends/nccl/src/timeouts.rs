@@ -5,8 +5,18 @@ use std::time::Duration;
 use rankwise_util::timeouts::COMM_DROP_TIMEOUT;
 
 /// How long an abort waits for another thread to leave NCCL. A call that takes longer is waiting for a
-/// peer, and only `ncclCommAbort` can release it.
-pub const STUCK_CALL_TIMEOUT: Duration = Duration::from_millis(500);
+/// peer, and only the abort flag can release it.
+pub const STUCK_CALL_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// How long a destroy waits for the machine's other ranks to finalize too, from NCCL 2.31.
+pub const FINALIZE_GRACE: Duration = Duration::from_millis(200);
+
+/// How long a finalize may go on in the background. It holds GPU memory and polls a socket meanwhile,
+/// and the ranks that it waits for may have exited.
+pub const BACKGROUND_FINALIZE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long the process's exit waits for such a finalize, if a peer may not have received all data yet.
+pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How long a dump that is stuck in the library may delay another dump. An abort waits this long
 /// twice: for its own final dump, and then for any other that is still running. `Variant::dump`

@@ -66,7 +66,7 @@ pub trait Variant: Sized + Send + Sync + 'static {
     /// Describes a communicator, while another thread may be stuck in a call on it.
     ///
     /// This is also called just before an abort, and later dumps return that result. The abort waits
-    /// only a second for it, so it must not block.
+    /// only a second for it, and leaks the communicator if it never returns, so it must not block.
     ///
     /// # Safety
     /// `comm` is a live communicator of `library`.

@@ -1,7 +1,8 @@
 //! The `ncclx` plugin: the `nccl` backend over Meta's NCCLX, with that library's own dump.
 //!
 //! NCCLX reads an `ncclConfig_t` past its stated size. That needs no code here, because the `nccl`
-//! backend passes every library either no config or one that is padded with zeros.
+//! backend passes every library either no config or one that is padded with zeros. That backend also
+//! sets `commDesc` and refuses unsafe settings, since it can load NCCLX too.
 
 use std::ffi::c_void;
 
@@ -16,6 +17,8 @@ const COMM_DUMP_SYMBOL: &str = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt
 
 /// `ncclCommDump`. Its second argument is a C++ map, so only `dump.cc` calls it.
 type CommDump = unsafe extern "C" fn(ncclComm_t, *mut c_void) -> ncclResult_t;
+/// `ncclCommGetUniqueHash`.
+type GetUniqueHash = unsafe extern "C" fn(ncclComm_t, *mut u64) -> ncclResult_t;
 type PutEntry = unsafe extern "C" fn(*mut c_void, *const u8, usize, *const u8, usize);
 
 unsafe extern "C" {
@@ -29,6 +32,7 @@ unsafe extern "C" {
 }
 
 struct Ncclx {
+    get_unique_hash: GetUniqueHash,
     /// `None` if the library hides the symbol, or was built with another C++ standard library. Its
     /// collectives still work.
     comm_dump: Option<CommDump>,
@@ -40,13 +44,14 @@ impl Variant for Ncclx {
     const HAS_DUMP: bool = true;
 
     fn recognize(library: &Library) -> Result<Self> {
-        if !library.is_ncclx() {
+        // SAFETY: `GetUniqueHash` is the function's type in NCCLX's header.
+        let Some(get_unique_hash) = (unsafe { library.function("ncclCommGetUniqueHash") }) else {
             let message = "it is not NCCLX (it has no ncclCommGetUniqueHash); use the nccl backend";
             return Err(Error::new(ErrorKind::Unavailable, message));
-        }
+        };
         // SAFETY: the mangled name encodes the arguments of `CommDump`, and NCCLX's header gives its
         // return type.
-        Ok(Self { comm_dump: unsafe { library.function(COMM_DUMP_SYMBOL) } })
+        Ok(Self { get_unique_hash, comm_dump: unsafe { library.function(COMM_DUMP_SYMBOL) } })
     }
 
     unsafe fn dump(&self, library: &Library, comm: ncclComm_t) -> Result<Dump> {
@@ -59,8 +64,26 @@ impl Variant for Ncclx {
         let status =
             unsafe { rankwise_ncclx_dump(comm_dump, comm, put_entry, (&raw mut dump).cast()) };
         library.check("ncclCommDump", status)?;
+
+        let mut own_hash = 0;
+        // SAFETY: the communicator is live, and NCCLX writes one integer to a local variable.
+        let status = unsafe { (self.get_unique_hash)(comm, &mut own_hash) };
+        library.check("ncclCommGetUniqueHash", status)?;
+        if is_of_another_communicator(&dump, own_hash) {
+            let note = "\"NCCLX returned the dump of a destroyed communicator, which is left out; set \
+                        NCCL_COMMSMONITOR_ENABLE=0 to prevent that\"";
+            return Ok(Dump::from([("error".into(), note.into())]));
+        }
         Ok(dump)
     }
+}
+
+/// NCCLX finds a dump by the communicator's address, and keeps those of destroyed communicators, whose
+/// address a new one may get.
+fn is_of_another_communicator(dump: &Dump, own_hash: u64) -> bool {
+    let Some(hash) = dump.get("commHash") else { return false };
+    let digits = hash.trim_matches('"').trim_start_matches("0x");
+    u64::from_str_radix(digits, 16) != Ok(own_hash)
 }
 
 /// Copies one entry of NCCLX's map into a [`Dump`].

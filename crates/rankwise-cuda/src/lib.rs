@@ -5,6 +5,7 @@
 
 #[doc(hidden)]
 pub mod kernel;
+mod pool;
 mod runtime;
 
 use std::path::Path;
@@ -115,6 +116,15 @@ impl Cuda {
             stream
         };
         stream.map_err(failed("make a stream"))
+    }
+
+    /// Lets kernels on GPU `accessor` read and write memory from the current pool of GPU `owner`. It
+    /// does nothing if the one cannot reach the other, or if `owner` has no pools.
+    #[doc(hidden)]
+    pub fn grant_pool_access(owner: usize, accessor: usize) -> Result<()> {
+        // This fails if there is no driver, where cudarc's calls below would panic.
+        Self::count()?;
+        pool::grant_access(owner, accessor).map_err(failed("share a memory pool"))
     }
 
     /// The context, for allocating memory and launching kernels with cudarc.

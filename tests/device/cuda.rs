@@ -9,7 +9,7 @@ use rankwise::{
     ReduceOp,
 };
 use rankwise_conformance::Suite;
-use rankwise_tests::{DEADLINE, Ranks, assert_error};
+use rankwise_tests::{DEADLINE, Ranks, announce, assert_error, await_news, buffer};
 
 fn world(stream: &Arc<CudaStream>) -> ProcessGroup {
     ProcessGroup::from_env(Device::cuda_stream(stream).unwrap()).unwrap()
@@ -193,6 +193,63 @@ fn a_stuck_first_connection_ends_at_the_deadline() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_launch_that_waits_for_room_in_the_drivers_queue_ends_at_the_deadline() {
+    Ranks::sharing_a_gpu(&[2]).run(|| {
+        let group = ProcessGroup::from_env(Device::cuda(0).unwrap()).unwrap();
+        let mut values = buffer(&group, &[1_u8; 8]);
+        group.all_reduce(&mut values, ReduceOp::Max).unwrap();
+        group.synchronize().unwrap();
+        if group.rank() == 1 {
+            return await_news("failed", [0]);
+        }
+        let group = group.with_timeout(Duration::from_secs(3));
+        let error = loop {
+            if let Err(error) = group.all_reduce(&mut values, ReduceOp::Max) {
+                break error;
+            }
+        };
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]), "{error}");
+        // In an older NCCL each queued kernel spins for long before it reads the abort flag.
+        if group.backend_info().version.as_str() >= "2.28" {
+            assert_eq!(values.to_vec::<u8>().unwrap().len(), 8);
+        }
+        announce("failed");
+    });
+}
+
+/// Rank 1 makes each call only once rank 0's has returned, so a call that had to connect would hang.
+#[test]
+#[ignore = "needs a GPU"]
+fn after_preconnect_a_start_does_not_wait_for_its_peer() {
+    Ranks::sharing_a_gpu(&[2]).run(|| {
+        let builder = ProcessGroup::builder(Device::cuda(0).unwrap()).env(Env::read().unwrap());
+        let builder = builder.timeout(Duration::from_secs(20)).hint("preconnect", "all");
+        let world = builder.build().unwrap();
+        let child = world.split(Some(0), 0).unwrap().unwrap();
+        for (name, group) in [("world", &world), ("child", &child)] {
+            for len in [3, 70_001, 5_000_000] {
+                let flag = format!("started {len} on {name}");
+                let [summed, moved] = [(); 2].map(|()| buffer(group, &vec![1_i32; len]));
+                if group.rank() == 1 {
+                    await_news(&flag, [0]);
+                }
+                let sum = group.start().all_reduce(summed, ReduceOp::Sum).unwrap();
+                let transfer = match group.rank() {
+                    0 => group.start().send(moved, 1).unwrap(),
+                    _ => group.start().recv(moved, 0).unwrap(),
+                };
+                announce(&flag);
+                assert!(sum.wait().unwrap().to_vec::<i32>().unwrap() == vec![2; len]);
+                transfer.wait().unwrap();
+            }
+        }
+        child.destroy().unwrap();
+        world.destroy().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_stuck_kernel_ends_at_the_deadline() {
     Ranks::sharing_a_gpu(&[2])
         .run(|| assert_times_out(true, |group, buffer| group.all_reduce(buffer, ReduceOp::Sum)));
@@ -202,9 +259,11 @@ fn a_stuck_kernel_ends_at_the_deadline() {
 #[ignore = "needs a GPU"]
 fn too_few_gpus_are_an_error_that_suggests_sharing_one() {
     assert_error(Device::cuda(4096), ErrorKind::Unavailable, "--share-gpu");
-    let result = rankwise::local(2, |_| Device::cuda(0), |_| Ok(()));
-    let error = assert_error(result, ErrorKind::InvalidConfig, "--share-gpu");
-    assert_eq!(error.ranks(), [0, 1]);
+    Ranks::processes(&[1]).env("NCCL_MULTI_RANK_GPU_ENABLE", "0").run(|| {
+        let result = rankwise::local(2, |_| Device::cuda(0), |_| Ok(()));
+        let error = assert_error(result, ErrorKind::InvalidConfig, "--share-gpu");
+        assert_eq!(error.ranks(), [0, 1]);
+    });
 }
 
 #[test]

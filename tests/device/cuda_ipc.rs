@@ -234,6 +234,8 @@ fn a_bad_staging_size_is_refused() {
         let rank = Env::read().unwrap().rank();
         let build = |mib: &str| builder().hint("staging_mib", mib).build();
         assert_error(build("64M"), InvalidConfig, "a number of MiB");
+        let result = builder().hint("link_staging_mib", "0").build();
+        assert_error(result, InvalidConfig, "the hint link_staging_mib is \"0\"");
         assert_error(build(&(rank + 1).to_string()), InvalidConfig, "the same on all ranks");
     });
 }
@@ -278,6 +280,39 @@ fn staging_memory_is_given_back_after_a_destroy_and_after_an_abort() {
             assert_eq!(group.barrier().is_err(), is_aborted);
             drop(group);
             wait_until(|| mapped() == 0);
+        }
+    });
+}
+
+#[test]
+fn only_the_sender_of_a_direction_in_use_has_staging_memory() {
+    ranks(&[2]).on_the_stand_in_driver().run(|| {
+        let mapped_mib = || {
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let mib_of = |line: &str| {
+                let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+                let address = |hex| usize::from_str_radix(hex, 16).unwrap();
+                (address(end) - address(start)) >> 20
+            };
+            maps.lines().filter(|line| line.contains("stand-in-gpu")).map(mib_of).sum::<usize>()
+        };
+        let with_hint = builder().hint("link_staging_mib", "3").build().unwrap();
+        let with_default = builder().build().unwrap();
+        for (group, expected_mib) in [(&with_hint, 3), (&with_default, 64)] {
+            let before = mapped_mib();
+            let link = group.link(1 - group.rank()).unwrap();
+            let sent = 0..1_000_003;
+            let mut values = buffer(group, &Vec::from_iter(sent.clone()));
+            if group.rank() == 0 {
+                link.send(&values).unwrap();
+            } else {
+                values = DeviceBuffer::zeroed(group.device(), DType::U32, sent.len()).unwrap();
+                link.recv(&mut values).unwrap();
+            }
+            link.synchronize().unwrap();
+            assert_holds(group, &values, sent);
+            assert_eq!(mapped_mib() - before, expected_mib);
+            group.barrier().unwrap();
         }
     });
 }

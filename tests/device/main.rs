@@ -3,6 +3,7 @@
 mod capabilities;
 mod continuations;
 mod cuda;
+mod cuda_endings;
 mod cuda_graphs;
 mod cuda_ipc;
 mod cuda_links;
@@ -12,8 +13,10 @@ mod failed_launches;
 mod gpu_choice;
 mod hooked;
 mod nccl_builds;
+mod nccl_config;
 mod nccl_loading;
 mod nccl_stand_in;
+mod nccl_teardown;
 mod ncclx;
 mod pytorch;
 mod replay;

@@ -1,5 +1,6 @@
 /* A stand-in for NCCL, for tests. It moves no data: it logs each call, notes any that breaks NCCL's
  * rules, and fails, blocks or reports "in progress" where a test tells it to. */
+#include <limits.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,7 +11,9 @@
 #ifndef VERSION
 #define VERSION 22809
 #endif
-enum { SUCCESS = 0, IN_PROGRESS = 7, BLOCK = -1 };
+enum { SUCCESS = 0, IN_PROGRESS = 7 };
+/* A call blocks until the abort flag is raised, or whatever the flag says. */
+enum { BLOCK = -1, HANG = -2 };
 
 typedef struct { char bytes[128]; } Id;
 typedef struct {
@@ -18,15 +21,24 @@ typedef struct {
     unsigned magic, version;
     int blocking, cluster, min_ctas, max_ctas;
     const char *net;
+    int split_share, traffic_class;
+    const char *name;
+    int since_2_27[4], since_2_28[10], nvls_host_mode;
 } Config;
 /* A communicator is never really freed, so that a use after its release can be detected. */
-typedef struct Comm { _Atomic int freed, finalized, polls_left; struct Comm **child; } Comm;
+typedef struct Comm {
+    _Atomic int freed, finalized, polls_left, threads_inside, own_flag;
+    /* A child that shares its parent's resources shares this too. */
+    _Atomic int *flag;
+    int split_share, is_sharing_child;
+    struct Comm **child;
+} Comm;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static char journal[1 << 16], target[64];
+static char journal[1 << 16], names[1 << 12], target[64];
 static _Atomic int injected, async_error, released;
 static __thread int depth;
-static __thread Comm *grouped;
+static __thread Comm *grouped, *aborted_in_group;
 
 static void log_call(const char *format, ...) {
     va_list args;
@@ -43,7 +55,12 @@ void stand_in_journal(char *to) {
     strcpy(to, journal);
     pthread_mutex_unlock(&lock);
 }
-/* Makes calls of that name, or all calls for "*", return `code`. BLOCK waits for an abort. */
+void stand_in_names(char *to) {
+    pthread_mutex_lock(&lock);
+    strcpy(to, names);
+    pthread_mutex_unlock(&lock);
+}
+/* Makes calls of that name, or all calls for "*", return `code` or block. */
 void stand_in_inject(const char *call, int code) {
     pthread_mutex_lock(&lock);
     strcpy(target, call);
@@ -53,6 +70,32 @@ void stand_in_inject(const char *call, int code) {
 void stand_in_fail_in_background(int code) { async_error = code; }
 void stand_in_release(void) { released = 1; }
 
+static Comm *new_comm(void) {
+    Comm *comm = calloc(1, sizeof *comm);
+    comm->flag = &comm->own_flag;
+    return comm;
+}
+
+static void read_config(Config *config) {
+    if (!config) return;
+    if (config->magic != 0xcafebeef) log_call("VIOLATION: a config without the magic\n");
+    if (config->version > VERSION) log_call("VIOLATION: a config that is newer than the library\n");
+    for (int at = 0; at < 4; at++)
+        if (config->since_2_27[at] != (config->version >= 22700 ? INT_MIN : 0)) log_call("VIOLATION: a stray field\n");
+    /* NCCLX 2.30 has fields of its own after the first six. */
+    for (int at = 0; at < (config->version >= 23200 ? 10 : 6); at++)
+        if (config->since_2_28[at] != (config->version >= 23200 ? INT_MIN : 0)) log_call("VIOLATION: a stray field\n");
+    if (config->max_ctas != INT_MIN) {
+        int min_ctas = config->min_ctas == INT_MIN ? 1 : config->min_ctas;
+        const char *nvls = config->version >= 23200 && config->nvls_host_mode == INT_MAX ? " no nvls" : "";
+        log_call("config ctas=%d..%d net=%s%s\n", min_ctas, config->max_ctas, config->net ? config->net : "any", nvls);
+    }
+    pthread_mutex_lock(&lock);
+    size_t used = strlen(names);
+    if (config->name) snprintf(names + used, sizeof names - used, "%s\n", config->name);
+    pthread_mutex_unlock(&lock);
+}
+
 /* Checks the call against NCCL's rules, and returns the result that the test has injected for it. */
 static int result_of(const char *call, Comm *comm) {
     if (comm->freed) log_call("VIOLATION: %s on a freed communicator\n", call);
@@ -61,8 +104,13 @@ static int result_of(const char *call, Comm *comm) {
     pthread_mutex_lock(&lock);
     int code = !strcmp(target, call) || !strcmp(target, "*") ? injected : SUCCESS;
     pthread_mutex_unlock(&lock);
-    if (code == BLOCK) {
-        while (!comm->freed && !released) usleep(1000);
+    if (!strcmp(call, "finalize")) comm->finalized = 1;
+    if (code < 0) {
+        comm->threads_inside++;
+        while ((code == HANG || !*comm->flag) && !released) usleep(1000);
+        /* As in NCCL, the call needs a while to get out. */
+        usleep(5000);
+        comm->threads_inside--;
         return SUCCESS;
     }
     if (code == IN_PROGRESS && !depth) comm->polls_left = 3;
@@ -88,28 +136,34 @@ int ncclGetUniqueId(Id *id) {
 
 int ncclCommInitRankConfig(Comm **comm, int size, Id id, int rank, Config *config) {
     if (id.bytes[127] != (char)0x9a) log_call("VIOLATION: a damaged id\n");
-    if (config && config->magic != 0xcafebeef) log_call("VIOLATION: a config without the magic\n");
-    if (config) log_call("config ctas=%d..%d net=%s\n", config->min_ctas, config->max_ctas, config->net);
+    read_config(config);
     log_call("init of %d\n", size);
-    *comm = calloc(1, sizeof **comm);
+    *comm = new_comm();
+    (*comm)->split_share = config && config->split_share == 1;
     return result_of("init", *comm);
 }
 
 #ifndef WITHOUT_SPLIT
 int ncclCommSplit(Comm *comm, int color, int key, Comm **child, Config *config) {
+    read_config(config);
     log_call("split color=%d key=%d\n", color, key);
     int code = result_of("split", comm);
     /* As in NCCL, a split that is in progress reports success, and writes the handle later. */
     if (color >= 0 && code == IN_PROGRESS) comm->child = child;
-    else *child = color < 0 ? NULL : calloc(1, sizeof **child);
+    else *child = color < 0 ? NULL : new_comm();
+    if (comm->split_share && *child) {
+        (*child)->flag = comm->flag;
+        (*child)->is_sharing_child = 1;
+    }
     return code == IN_PROGRESS ? SUCCESS : code;
 }
 #endif
 
 #if VERSION >= 22703
 int ncclCommShrink(Comm *comm, int *gone, int count, Comm **child, Config *config, int flags) {
+    read_config(config);
     log_call("shrink without %d of %d flags=%d\n", gone[0], count, flags);
-    *child = calloc(1, sizeof **child);
+    *child = new_comm();
     return result_of("shrink", comm);
 }
 #endif
@@ -118,7 +172,7 @@ int ncclCommGetAsyncError(Comm *comm, int *state) {
     if (comm->freed) log_call("VIOLATION: a poll of a freed communicator\n");
     *state = comm->polls_left && --comm->polls_left ? IN_PROGRESS : async_error;
     if (*state == SUCCESS && comm->child) {
-        *comm->child = calloc(1, sizeof *comm);
+        *comm->child = new_comm();
         comm->child = NULL;
     }
     return SUCCESS;
@@ -126,19 +180,26 @@ int ncclCommGetAsyncError(Comm *comm, int *state) {
 
 int ncclCommFinalize(Comm *comm) {
     log_call("finalize\n");
-    int code = result_of("finalize", comm);
-    comm->finalized = 1;
-    return code;
+    return result_of("finalize", comm);
 }
 
-static int release(const char *call, Comm *comm) {
-    log_call(comm->freed++ ? "VIOLATION: %s frees twice\n" : "%s\n", call);
+static void release(Comm *comm) {
+    if (comm->freed++) log_call("VIOLATION: a communicator is freed twice\n");
+    if (comm->threads_inside) log_call("VIOLATION: a communicator is freed with a thread inside\n");
+}
+int ncclCommAbort(Comm *comm) {
+    *comm->flag = 1;
+    if (depth && VERSION >= 22200) aborted_in_group = comm;
+    else release(comm);
+    log_call(comm->is_sharing_child ? "abort child\n" : "abort\n");
     return SUCCESS;
 }
-int ncclCommAbort(Comm *comm) { return release("abort", comm); }
 int ncclCommDestroy(Comm *comm) {
-    if (!comm->finalized || comm->polls_left) log_call("VIOLATION: destroy before finalize is done\n");
-    return release("destroy", comm);
+    int is_finalized = comm->finalized && !comm->polls_left;
+    if (!is_finalized && !comm->is_sharing_child) log_call("VIOLATION: destroy before finalize is done\n");
+    release(comm);
+    log_call(comm->is_sharing_child ? "destroy child\n" : "destroy\n");
+    return SUCCESS;
 }
 
 int ncclGroupStart(void) {
@@ -147,6 +208,8 @@ int ncclGroupStart(void) {
     return SUCCESS;
 }
 int ncclGroupEnd(void) {
+    if (aborted_in_group) release(aborted_in_group);
+    aborted_in_group = NULL;
     log_call(depth-- ? "}\n" : "VIOLATION: a group ends that never began\n");
     Comm *comm = grouped;
     grouped = NULL;

@@ -19,6 +19,8 @@ use rankwise_tests::{DEADLINE, OneRank, assert_error, compile_library};
 const IN_PROGRESS: c_int = 7;
 /// Not an NCCL result: it makes a call block until the communicator is aborted.
 pub const BLOCK: c_int = -1;
+/// Like [`BLOCK`], but only [`StandIn::release`] ends the call.
+pub const HANG: c_int = -2;
 const SHORT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A build of the stand-in with a state of its own.
@@ -51,13 +53,27 @@ impl StandIn {
         inject(CString::new(call).unwrap().as_ptr(), code);
     }
 
-    /// The log of the NCCL calls so far. It fails the test if one of them broke NCCL's rules.
-    pub fn journal(&self) -> Vec<String> {
+    /// Ends every call that is blocked.
+    pub fn release(&self) {
+        self.control::<extern "C" fn()>("stand_in_release")();
+    }
+
+    fn read_lines(&self, function: &str) -> Vec<String> {
         let mut text = vec![0_u8; 1 << 16];
-        self.control::<extern "C" fn(*mut u8)>("stand_in_journal")(text.as_mut_ptr());
+        self.control::<extern "C" fn(*mut u8)>(function)(text.as_mut_ptr());
         let text = CStr::from_bytes_until_nul(&text).unwrap().to_str().unwrap();
         assert!(!text.contains("VIOLATION"), "{text}");
         text.lines().map(Into::into).collect()
+    }
+
+    /// The log of the NCCL calls so far. It fails the test if one of them broke NCCL's rules.
+    pub fn journal(&self) -> Vec<String> {
+        self.read_lines("stand_in_journal")
+    }
+
+    /// The `commName` of each config that had one.
+    pub fn names(&self) -> Vec<String> {
+        self.read_lines("stand_in_names")
     }
 
     pub fn wait_for(&self, call: &str) {
@@ -72,12 +88,12 @@ impl StandIn {
         Nccl::open(Some(self.path.as_os_str())).unwrap()
     }
 
-    fn solo(&self) -> ProcessGroup<Nccl> {
+    pub fn solo(&self) -> ProcessGroup<Nccl> {
         builder(0).build_with(self.backend()).unwrap()
     }
 
     /// Two ranks on these GPUs.
-    fn pair(&self, gpus: [usize; 2]) -> [Result<ProcessGroup<Nccl>>; 2] {
+    pub fn pair(&self, gpus: [usize; 2]) -> [Result<ProcessGroup<Nccl>>; 2] {
         pair(gpus.map(|gpu| Member { gpu, backend: self.backend() }))
     }
 }
@@ -104,6 +120,27 @@ pub fn pair<B: CommBackend>(members: [Member<B>; 2]) -> [Result<ProcessGroup<B>>
 pub fn builder(gpu: usize) -> Builder {
     ProcessGroup::builder(Device::new(Arc::new(SimDevice(DeviceId::new("cuda", gpu)))))
         .timeout(DEADLINE)
+}
+
+/// A communicator of one rank, with no group above it. A group's `split` cannot run on the stand-in,
+/// since its ranks exchange their colours through NCCL.
+pub fn bare_comm<B: CommBackend>(backend: &B, name: &str) -> B::Comm {
+    let no_deadline = Deadline::new(None);
+    let device = Arc::new(SimDevice(DeviceId::new("cuda", 0))) as _;
+    let mut init = Init::new(name, 0, &[0], &OneRank, &no_deadline);
+    init.device = Some(&device);
+    backend.create(&init).unwrap()
+}
+
+/// Splits a [`bare_comm`].
+pub fn split_bare_comm<B: CommBackend>(
+    backend: &B,
+    parent: &B::Comm,
+    name: &str,
+) -> Result<Option<B::Comm>> {
+    let no_deadline = Deadline::new(None);
+    let child = Child::new(Init::new(name, 0, &[0], &OneRank, &no_deadline), &[0]);
+    backend.split(parent, &Split::new(Some(child), &no_deadline))
 }
 
 pub fn floats(group: &ProcessGroup<impl CommBackend>, len: usize) -> DeviceBuffer {
@@ -147,8 +184,9 @@ fn newer_functions_are_used_where_they_exist() {
     ] {
         let nccl = StandIn::new(&[version]);
         let [group, _peer] = nccl.pair([0, 1]).map(Result::unwrap);
+        let setup_calls = nccl.journal().len();
         group.all_to_all(&floats(&group, 4), &mut floats(&group, 4)).unwrap();
-        assert_eq!(nccl.journal()[2..].join("; "), calls);
+        assert_eq!(nccl.journal()[setup_calls..].join("; "), calls);
     }
 }
 
@@ -233,7 +271,7 @@ fn a_stuck_init_ends_at_the_deadline_and_is_aborted_if_it_ever_returns() {
         Timeout,
         "cannot form group",
     );
-    nccl.control::<extern "C" fn()>("stand_in_release")();
+    nccl.release();
     nccl.wait_for("abort");
 }
 
@@ -256,10 +294,7 @@ fn a_split_is_polled_for_its_handle_and_bounded_by_the_deadline() {
     let backend = nccl.backend();
     let no_deadline = Deadline::new(None);
     let short_deadline = Deadline::new(Some(SHORT_TIMEOUT));
-    let device = Arc::new(SimDevice(DeviceId::new("cuda", 0))) as _;
-    let mut init = Init::new("parent", 0, &[0], &OneRank, &no_deadline);
-    init.device = Some(&device);
-    let parent = backend.create(&init).unwrap();
+    let parent = bare_comm(&backend, "parent");
     let child = Child::new(Init::new("child", 1, &[5, 0], &OneRank, &no_deadline), &[5, 0]);
 
     nccl.inject("split", IN_PROGRESS);
@@ -268,7 +303,8 @@ fn a_split_is_polled_for_its_handle_and_bounded_by_the_deadline() {
     nccl.inject("split", BLOCK);
     assert_error(backend.split(&parent, &Split::new(None, &short_deadline)), Timeout, "timed out");
     drop(parent);
-    let expected = "split color=5 key=1; finalize; destroy; split color=-1 key=0; abort";
+    let expected =
+        "split color=5 key=1; finalize; destroy; split color=-1 key=0; group {; abort; }";
     assert_eq!(nccl.journal()[1..].join("; "), expected);
 }
 

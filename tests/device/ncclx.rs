@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use rankwise::ErrorKind::{Aborted, Mismatch, Unavailable};
+use rankwise::ErrorKind::{Aborted, InvalidConfig, Mismatch, Unavailable};
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp, Result};
-use rankwise_tests::{assert_error, compile_library, within_deadline};
+use rankwise_tests::{Ranks, assert_error, compile_library, within_deadline};
 
-use crate::nccl_stand_in::{BLOCK, Member, StandIn, builder, floats, pair};
+use crate::nccl_stand_in::{
+    BLOCK, Member, StandIn, bare_comm, builder, floats, pair, split_bare_comm,
+};
 
 /// Builds the stand-in in `folder`, on top of the library `nccl`.
 pub fn stand_in_over(nccl: &Path, folder: &Path, flag: &str) -> PathBuf {
@@ -25,7 +27,7 @@ pub fn stand_in_over(nccl: &Path, folder: &Path, flag: &str) -> PathBuf {
 
 /// The NCCL stand-in, and the path of an NCCLX stand-in that is built on it with `flag`.
 fn stand_in(flag: &str) -> (StandIn, PathBuf) {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&["-DVERSION=23003"]);
     let path = stand_in_over(&nccl.path, nccl.path.parent().unwrap(), flag);
     (nccl, path)
 }
@@ -45,12 +47,12 @@ fn ncclx_is_recognised_and_stock_nccl_is_not_taken_for_it() {
     assert!(error.message().contains(nccl.path.to_str().unwrap()));
     assert_eq!(
         open("ncclx", &path).unwrap().info().to_string(),
-        format!("ncclx 2.28.9 by Meta (NCCLX) ({})", path.display())
+        format!("ncclx 2.30.3 by Meta (NCCLX) ({})", path.display())
     );
     let on_stock = Member { gpu: 0, backend: open("nccl", &nccl.path).unwrap() };
     let on_ncclx = Member { gpu: 1, backend: open("nccl", &path).unwrap() };
     for result in pair([on_stock, on_ncclx]) {
-        assert_error(result, Mismatch, "rank 1 has 2 ranks on nccl 2.28.9 by Meta (NCCLX)");
+        assert_error(result, Mismatch, "rank 1 has 2 ranks on nccl 2.30.3 by Meta (NCCLX)");
     }
 }
 
@@ -103,4 +105,59 @@ fn a_dump_that_throws_or_hangs_does_not_stop_an_abort() {
         nccl.wait_for("abort");
         assert!(group.dump().backend_state.unwrap_or_default().is_empty());
     }
+}
+
+#[test]
+fn a_communicator_is_not_freed_under_a_dump_that_is_stuck() {
+    let (nccl, path) = stand_in("-DDUMP=std::this_thread::sleep_for(std::chrono::hours(1))");
+    let group = solo("ncclx", &path);
+    group.abort("on purpose");
+    drop(group);
+    nccl.wait_for("abort");
+    // The end of that group of calls is what would free it.
+    assert_eq!(nccl.journal()[2..], ["group {", "abort"]);
+}
+
+#[test]
+fn the_dump_has_the_groups_name() {
+    let (_nccl, path) = stand_in("-O1");
+    let backend = open("ncclx", &path).unwrap();
+    let group = builder(0).name("trainers").build_with(backend.clone()).unwrap();
+    assert_eq!(group.dump().backend_state.unwrap()["commDesc"], "\"trainers\"");
+    let child = split_bare_comm(&backend, &bare_comm(&backend, "parent"), "child").unwrap();
+    assert_eq!(backend.dump(&child.unwrap()).unwrap()["commDesc"], "\"child\"");
+}
+
+#[test]
+fn the_dump_of_another_communicator_is_left_out() {
+    let (_nccl, path) = stand_in(r#"-DDUMP=map["commHash"] = "\"5ca1e\"""#);
+    let state = solo("ncclx", &path).dump().backend_state.unwrap();
+    assert_eq!(Vec::from_iter(state.keys()), ["error"]);
+    assert!(state["error"].contains("NCCL_COMMSMONITOR_ENABLE=0"));
+}
+
+#[test]
+fn an_abort_scope_that_would_hang_or_exit_is_refused() {
+    Ranks::processes(&[1]).env("NCCL_COMM_ABORT_SCOPE", "job").run(|| {
+        let (nccl, path) = stand_in("-O1");
+        for backend in ["nccl", "ncclx"] {
+            let result = builder(0).build_with(open(backend, &path).unwrap());
+            assert_error(result, InvalidConfig, "=job, NCCLX's abort exits the process");
+        }
+        assert_eq!(nccl.journal(), [""; 0]);
+        // NVIDIA's NCCL ignores the variable.
+        nccl.solo().destroy().unwrap();
+    });
+}
+
+#[test]
+fn an_abort_scope_is_found_in_nccls_configuration_file_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("nccl.conf");
+    std::fs::write(&file, "NCCL_DEBUG=WARN\nNCCL_COMM_ABORT_SCOPE=none\n").unwrap();
+    Ranks::processes(&[1]).env("NCCL_CONF_FILE", file.to_str().unwrap()).run(|| {
+        let (_nccl, path) = stand_in("-O1");
+        let result = builder(0).build_with(open("ncclx", &path).unwrap());
+        assert_error(result, InvalidConfig, "=none, NCCLX's abort does nothing");
+    });
 }

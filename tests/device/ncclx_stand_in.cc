@@ -3,12 +3,15 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <climits>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -33,6 +36,7 @@ static_assert(sizeof(Config) == 136);
 namespace {
 std::mutex lock;
 std::set<ncclComm *> freed;
+std::map<ncclComm *, std::string> descriptions;
 std::atomic<int> dumps;
 
 void require(bool holds, const char *otherwise) {
@@ -48,6 +52,27 @@ void set_freed(ncclComm *comm, bool is_freed) {
     if (is_freed) freed.insert(comm);
     else freed.erase(comm);
 }
+
+// Reads a config as NCCLX does, and returns the communicator's description.
+std::string read_config(Config *config) {
+    if (!config) return "undefined";
+    // NCCLX reads all of its struct, whatever the size says, and follows the pointers.
+    require(!config->splitGroupRanks && !config->hints && !config->ncclxConfig, "a stray pointer in the config");
+    config->ncclxConfig = &dumps;
+    Config kept = {};
+    std::memcpy(&kept, config, std::min(config->size, sizeof kept));
+    require(kept.ncclxConfig, "a short config drops ncclxConfig");
+    config->ncclxConfig = nullptr;
+    if (!config->commDesc) return "undefined";
+    require(config->fastInitMode == INT_MIN, "the config overrides NCCL_FASTINIT_MODE");
+    return config->commDesc;
+}
+
+void note_created(ncclComm *comm, const std::string &description) {
+    set_freed(comm, false);
+    std::lock_guard guard(lock);
+    descriptions[comm] = description;
+}
 }  // namespace
 
 extern "C" {
@@ -59,25 +84,16 @@ ncclResult_t ncclCommGetUniqueHash(ncclComm *comm, uint64_t *hash) {
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm **comm, int size, Id id, int rank, Config *config) {
-    if (config) {
-        // NCCLX reads all of its struct, whatever the size says, and follows the pointers.
-        require(!config->commDesc && !config->splitGroupRanks && !config->hints && !config->ncclxConfig,
-                "a stray pointer in the config");
-        config->ncclxConfig = &dumps;
-        Config kept = {};
-        std::memcpy(&kept, config, std::min(config->size, sizeof kept));
-        require(kept.ncclxConfig, "a short config drops ncclxConfig");
-        config->ncclxConfig = nullptr;
-    }
+    std::string description = read_config(config);
     ncclResult_t status = next_symbol(ncclCommInitRankConfig, __func__)(comm, size, id, rank, config);
-    set_freed(*comm, false);
+    note_created(*comm, description);
     return status;
 }
 
 ncclResult_t ncclCommSplit(ncclComm *comm, int color, int key, ncclComm **child, Config *config) {
-    require(!config, "the stand-in takes no config in a split");
+    std::string description = read_config(config);
     ncclResult_t status = next_symbol(ncclCommSplit, __func__)(comm, color, key, child, config);
-    set_freed(*child, false);
+    note_created(*child, description);
     return status;
 }
 
@@ -95,7 +111,11 @@ ncclResult_t ncclCommDump(ncclComm *comm, std::unordered_map<std::string, std::s
     {
         std::lock_guard guard(lock);
         require(!freed.count(comm), "a dump of a freed communicator");
+        map["commDesc"] = '"' + descriptions[comm] + '"';
     }
+    std::ostringstream hash;
+    hash << '"' << std::hex << uint64_t(comm) << '"';
+    map["commHash"] = hash.str();
 #ifdef DUMP
     DUMP;
 #endif

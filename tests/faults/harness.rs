@@ -10,7 +10,7 @@ use rankwise::{
 };
 use rankwise_tests::{Ranks, assert_error, job_folder, plugin};
 pub use rankwise_tests::{
-    announce as set_flag, await_news as wait_for_flag, buffer, signal, wait_until,
+    announce as set_flag, await_news as wait_for_flag, buffer, capture_logs, signal, wait_until,
 };
 use rustix::process::Signal;
 
@@ -180,12 +180,4 @@ pub fn assert_blames<T>(
     let has_texts = texts.iter().all(|text| error.message().contains(text));
     assert!(error.ranks() == ranks && has_texts, "expected {ranks:?} and {texts:?}: {error}");
     error
-}
-
-/// Starts to capture this process's log, and returns a function that reads it.
-pub fn capture_logs() -> impl Fn() -> String {
-    let path = job_file(&format!("log {}", rank()));
-    let log = std::sync::Mutex::new(std::fs::File::create(&path).unwrap());
-    tracing_subscriber::fmt().with_writer(log).init();
-    move || std::fs::read_to_string(&path).unwrap()
 }

@@ -11,6 +11,12 @@ on_every_backend! {
     a_hub_that_leaves_because_one_peer_died_is_not_blamed
 }
 
+on_every_device_backend! {
+    a_direction_can_first_be_used_after_the_death_of_a_third_rank
+    a_peer_that_has_left_before_a_direction_is_first_used_is_named
+    a_peer_that_has_died_before_a_direction_is_first_used_is_named
+}
+
 fn receive(group: &ProcessGroup, link: &Link) -> Result<u32> {
     let mut value = buffer(group, &[0_u32]);
     link.recv(&mut value)?;
@@ -37,6 +43,121 @@ fn a_link_outlives_the_death_of_a_third_rank(make_ranks: MakeRanks) {
         // The monitor gets time to fail the link, which it must not do.
         sleep_ms(300);
         assert_eq!(exchange(2), Ok(2));
+    });
+}
+
+/// Returns once both ends have made the link, and have had time to meet.
+fn unused_link(group: &ProcessGroup, peer: usize) -> Link {
+    let link = group.link(peer).unwrap();
+    set_flag("linked");
+    wait_for_flag("linked", [peer]);
+    sleep_ms(300);
+    link
+}
+
+/// The simulated accelerator is left out, since it buffers no message, however small.
+mod a_send_completes_before_the_peer_first_uses_the_link {
+    use super::a_send_completes_before_the_peer_first_uses_the_link as test;
+    use crate::harness::{cuda_ipc, nccl};
+
+    #[test]
+    fn on_cuda_ipc_over_a_stand_in() {
+        test(|size| cuda_ipc(size).on_the_stand_in_driver());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn on_cuda_ipc() {
+        test(cuda_ipc);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn on_nccl() {
+        test(nccl);
+    }
+}
+
+fn a_send_completes_before_the_peer_first_uses_the_link(make_ranks: MakeRanks) {
+    make_ranks(2).run(|| {
+        let group = world();
+        let link = unused_link(&group, 1 - rank());
+        if rank() == 0 {
+            link.send(&buffer(&group, &[7_u32])).unwrap();
+            link.synchronize().unwrap();
+            set_flag("sent");
+        } else {
+            wait_for_flag("sent", [0]);
+            assert_eq!(receive(&group, &link), Ok(7));
+        }
+        group.destroy().unwrap();
+    });
+}
+
+fn a_direction_can_first_be_used_after_the_death_of_a_third_rank(make_ranks: MakeRanks) {
+    make_ranks(3).losing(&[2]).run(|| {
+        let group = world();
+        if rank() == 2 {
+            wait_for_flag("met", [0, 1]);
+            mark_fault_and_raise(Signal::KILL);
+        }
+        let link = unused_link(&group, 1 - rank());
+        set_flag("met");
+        wait_until(|| group.check().is_err());
+        link.send(&buffer(&group, &[7_u32])).unwrap();
+        assert_eq!(receive(&group, &link), Ok(7));
+        set_flag("received");
+        wait_for_flag("received", [0, 1]);
+    });
+}
+
+/// Rank 1 runs `go_away` and exits. Then rank 0 uses each direction for the first time.
+fn use_link_after_peer_has_gone(make_ranks: MakeRanks, go_away: fn(ProcessGroup), text: &str) {
+    make_ranks(2).losing(&[1]).run(|| {
+        let group = world();
+        let link = unused_link(&group, 1 - rank());
+        if rank() == 1 {
+            drop(link);
+            set_flag("going");
+            return go_away(group);
+        }
+        wait_for_flag("going", [1]);
+        sleep_ms(500);
+        assert_blames(receive(&group, &link), PeerLost, &[1], &[text]);
+        let sent = link.send(&buffer(&group, &[7_u32])).and_then(|()| link.synchronize());
+        assert_blames(sent, PeerLost, &[1], &[text]);
+    });
+}
+
+fn a_peer_that_has_left_before_a_direction_is_first_used_is_named(make_ranks: MakeRanks) {
+    use_link_after_peer_has_gone(make_ranks, drop, "left");
+}
+
+fn a_peer_that_has_died_before_a_direction_is_first_used_is_named(make_ranks: MakeRanks) {
+    use_link_after_peer_has_gone(make_ranks, |_| mark_fault_and_raise(Signal::KILL), "rank 1");
+}
+
+#[test]
+fn a_peer_that_has_exited_without_dropping_an_unused_link_is_named() {
+    use_link_after_peer_has_gone(simulated, |_| std::process::exit(0), "");
+}
+
+#[test]
+fn a_direction_can_first_be_used_after_the_stores_host_has_finished() {
+    simulated(3).with_the_store_in_rank_zero().run(|| {
+        let group = world();
+        if rank() == 0 {
+            wait_for_flag("met", [1, 2]);
+            drop(group);
+            return set_flag("finished");
+        }
+        let link = unused_link(&group, 3 - rank());
+        set_flag("met");
+        wait_for_flag("finished", [0]);
+        // Rank 0's process gets time to exit.
+        sleep_ms(1000);
+        link.send(&buffer(&group, &[7_u32])).unwrap();
+        assert_eq!(receive(&group, &link), Ok(7));
     });
 }
 

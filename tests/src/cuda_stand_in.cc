@@ -140,11 +140,11 @@ int cuDriverGetVersion(int* version) {
   return OK;
 }
 int cuDeviceGetCount(int* count) {
-  *count = 1;
+  *count = std::getenv("STAND_IN_GPUS") ? std::atoi(std::getenv("STAND_IN_GPUS")) : 1;
   return OK;
 }
-int cuDeviceGet(int* device, int) {
-  *device = 0;
+int cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
   return OK;
 }
 int cuDeviceGetAttribute(int* value, int, int) {
@@ -221,6 +221,24 @@ int cuMemAllocAsync(void** address, size_t bytes, Stream*) {
   return OK;
 }
 int cuMemFreeAsync(void* address, Stream* stream) { return enqueue(stream, [=] { std::free(address); }); }
+// Each GPU reaches the next and the previous one. A pool is the set of other GPUs that may access it.
+static unsigned pools[8];
+int cuDeviceCanAccessPeer(int* can, int device, int peer) {
+  *can = std::abs(device - peer) == 1;
+  return OK;
+}
+int cuDeviceGetMemPool(unsigned** pool, int device) {
+  *pool = &pools[device];
+  return OK;
+}
+struct Access { int location_type, device, flags; };
+int cuMemPoolSetAccess(unsigned* pool, const Access* access, size_t count) {
+  constexpr int DEVICE_LOCATION = 1, READ_WRITE = 3;
+  if (count != 1 || access->location_type != DEVICE_LOCATION || access->flags != READ_WRITE) return INVALID;
+  *pool |= 1 << access->device;
+  return OK;
+}
+unsigned stand_in_pool_access(int device) { return pools[device]; }
 int cuPointerGetAttributes(unsigned, int*, unsigned** kind, void*) {
   **kind = 0;
   return OK;

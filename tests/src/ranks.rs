@@ -20,6 +20,11 @@ pub fn job_folder() -> Option<PathBuf> {
     std::env::var_os(FOLDER_VARIABLE).map(Into::into)
 }
 
+/// Whether NCCL ranks that share a GPU count as one machine, which needs NCCL 2.30 or newer.
+pub fn uses_nccls_own_transport() -> bool {
+    std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value == "1")
+}
+
 /// The file in which a rank writes its process id when it starts.
 fn pid_file(folder: &Path, rank: usize) -> PathBuf {
     folder.join(format!("process {rank}"))
@@ -117,6 +122,10 @@ impl Ranks {
         if self.is_store_in_rank_zero {
             // The launcher holds its port on 127.0.0.1 only, which keeps that port free on 127.0.0.2.
             script += "unset TORCHELASTIC_USE_AGENT_STORE; MASTER_ADDR=127.0.0.2; ";
+        }
+        if uses_nccls_own_transport() {
+            // Each rank's own host id is what makes NCCL use sockets.
+            script += "unset NCCL_HOSTID; ";
         }
         script += r#"exec "$0" --exact "$1" --include-ignored --nocapture >/dev/null"#;
 

@@ -104,15 +104,20 @@ test-gpt2: torch
 test-candle-gpu flags="" compute_cap="90": (conda "cuda" "cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-nvrtc-dev cuda-driver-dev libcublas-dev libcurand-dev")
     scripts/with-cuda "{{ tools }}/cuda" {{ compute_cap }} cargo test --release --target-dir target/cuda -p rankwise-candle --features cuda --test tensors --example pipeline {{ flags }} -- --ignored --test-threads 1
 
-# The tests that need a GPU; one is enough
-test-gpu:
-    cargo test --release --test device --test faults --test allocations --example train --example pytorch-server -- --ignored --test-threads 1 --skip wheels --skip pytorchs
-    cargo build --release --bin rankwise --lib -p rankwise-cli -p rankwise-cuda-ipc
-    RANKWISE_BACKEND=cuda-ipc cargo test --release --test device -- --ignored --test-threads 1 cuda_streams cuda_graphs cuda_links
-    for ranks in 2 3 4; do target/release/rankwise check --backend cuda-ipc --ranks $ranks || exit; done
-    NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 torchrun --standalone --nproc-per-node 2 --no-python \
-        sh -c 'NCCL_HOSTID=rank-$RANK LOCAL_RANK=0 exec target/release/rankwise check --backend nccl'
-    target/release/rankwise run --ranks 2 compute-sanitizer --error-exitcode 1 target/release/rankwise check --backend cuda-ipc
+# The tests that need a GPU, on `all`, `cuda-ipc`, `nccl`, an NCCL's version or its folder; `own` is NCCL's transport within a machine
+test-gpu on="all" transport="sockets":
+    #!/usr/bin/env bash
+    set -euo pipefail
+    on={{ quote(on) }}
+    case $on in
+        all | cuda-ipc | nccl) ;;
+        */*) NCCL_HOME=$(realpath -e "$on") && export NCCL_HOME ;;
+        2.*) just wheel "$on" && export NCCL_HOME="{{ tools }}/nccl/$on/nvidia/nccl" || exit ;;
+        *) echo "give all, cuda-ipc, nccl, a version such as {{ nccl_newest }}, or a folder with a slash" >&2 && exit 2 ;;
+    esac
+    scripts/gpu-bundle target/gpu
+    if [ "$on" != cuda-ipc ]; then scripts/gpu-test target/gpu nccl {{ quote(transport) }}; fi
+    if [ "$on" = cuda-ipc ] || [ "$on" = all ]; then scripts/gpu-test target/gpu cuda-ipc; fi
 
 # Jobs with random operations, groups and faults
 soak jobs="1000" seed="0":
@@ -147,6 +152,13 @@ bench-gpu *flags:
 bench-shared-gpu *flags:
     cargo build --release --bin rankwise --bin shared-gpu --lib -p rankwise-cli -p rankwise-benches -p rankwise-cuda-ipc
     python3 benches/shared_gpu.py target/release {{ flags }}
+
+# A link's GPU memory and bandwidth at several sizes, with ranks that share a GPU
+bench-gpu-link: (wheel nccl_newest)
+    cargo build --release --bin rankwise --bin gpu-link --lib -p rankwise-cli -p rankwise-benches -p rankwise-cuda-ipc
+    for ctas in 1 2 4 8 64; do echo link_max_ctas=$ctas $(NCCL_HOME="{{ tools }}/nccl/{{ nccl_newest }}/nvidia/nccl" \
+        NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_NVLS_ENABLE=0 CUDA_DEVICE_MAX_CONNECTIONS=32 target/release/gpu-link link_max_ctas=$ctas); done
+    for mib in 16 64 128 256; do echo link_staging_mib=$mib $(target/release/rankwise run --ranks 2 --backend cuda-ipc target/release/gpu-link link_staging_mib=$mib); done
 
 # What a hook costs a step, and each hook's bytes and loss
 bench-hooks file="LICENSE-APACHE":

@@ -143,6 +143,27 @@ fn a_peer_that_has_exited_without_dropping_an_unused_link_is_named() {
 }
 
 #[test]
+fn a_hub_is_not_blamed_for_a_direction_that_its_peer_connected_after_the_failure() {
+    simulated(3).losing(&[1]).run(|| {
+        let group = world();
+        if rank() == 1 {
+            wait_for_flag("met", [0, 2]);
+            mark_fault_and_raise(Signal::KILL);
+        }
+        let link = unused_link(&group, 2 - rank());
+        set_flag("met");
+        wait_until(|| group.check().is_err());
+        set_flag("failed");
+        wait_for_flag("failed", [0, 2]);
+        if rank() == 0 {
+            // The direction gets time to connect.
+            return sleep_ms(1500);
+        }
+        assert_blames(receive(&group, &link), PeerLost, &[1], &["rank 1 is lost"]);
+    });
+}
+
+#[test]
 fn a_direction_can_first_be_used_after_the_stores_host_has_finished() {
     simulated(3).with_the_store_in_rank_zero().run(|| {
         let group = world();

@@ -212,6 +212,10 @@ impl FlightRecorder {
         self.calibrate().unix_ns(ticks)
     }
 
+    pub fn created_unix_ns(&self) -> u64 {
+        self.calibrate().unix_ns(self.clock.start_ticks())
+    }
+
     /// Returns `None` if that operation has not begun, or its slot has been used again.
     pub fn get(&self, sequence: u64) -> Option<Record> {
         let slot = self.slot(sequence);

@@ -122,7 +122,16 @@ impl GroupState {
         if lifecycle.failure().is_some() && !lifecycle.is_on_standby() {
             return None;
         }
-        self.job.failure_since(self.recorder.last_used_unix_ns())
+        self.job.failure_since(self.last_used_unix_ns())
+    }
+
+    /// When the application last used this group, or else made it.
+    pub fn last_used_unix_ns(&self) -> u64 {
+        // The transfer that connects a link on standby is the peer's doing, and may come at any time.
+        if self.lifecycle().is_on_standby() {
+            return self.recorder.created_unix_ns();
+        }
+        self.recorder.last_used_unix_ns()
     }
 
     /// What a peer that is waiting for this end of a link is told, when this rank closes it unconnected.

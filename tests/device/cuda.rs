@@ -1,5 +1,6 @@
 //! Real NCCL ranks that share one GPU. `just test-gpu` runs these.
 
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +31,7 @@ pub fn conforms() {
 #[test]
 #[ignore = "needs a GPU"]
 fn nccl_conforms() {
-    Ranks::sharing_a_gpu(&[1, 2, 4]).run(conforms);
+    Ranks::sharing_a_gpu(&[1, 2, 3, 4]).run(conforms);
 }
 
 #[test]
@@ -92,9 +93,53 @@ fn slices_views_and_raw_pointers_are_buffers() {
     });
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn an_application_can_call_nccl_on_the_lent_communicator() {
+    type AllReduce =
+        unsafe extern "C" fn(u64, u64, usize, c_int, c_int, *mut c_void, *mut c_void) -> c_int;
+    const NCCL_INT32: c_int = 2;
+    const NCCL_SUM: c_int = 0;
+    Ranks::sharing_a_gpu(&[2]).run(|| {
+        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+        let group = world(&stream);
+        let mut data = stream.clone_htod(&[group.rank() as i32 + 1; 5]).unwrap();
+        let address = data.device_ptr_mut(&stream).0;
+        group.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+        // SAFETY: this is the library that the backend has loaded, and `AllReduce` is the function's type.
+        // The call uses the lent stream, and `data` outlives its work.
+        let status = unsafe {
+            let path = group.backend_info().library.as_ref().unwrap();
+            let library = rankwise_backend::open_library(path).unwrap();
+            let all_reduce = *library.get::<AllReduce>("ncclAllReduce").unwrap();
+            group.with_native("ncclComm_t", |comm, stream| {
+                all_reduce(address, address, 5, NCCL_INT32, NCCL_SUM, comm, stream.0)
+            })
+        };
+        assert_eq!(status, Ok(0));
+        group.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+        assert_eq!(stream.clone_dtoh(&data).unwrap(), [12; 5]);
+        group.destroy().unwrap();
+    });
+}
+
+/// With these lengths, the one-rank kernel of an NCCL before 2.29.7 skips the last element.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_premultiplied_sum_of_one_rank_scales_every_element() {
+    Ranks::sharing_a_gpu(&[1]).run(|| {
+        let group = ProcessGroup::from_env(Device::cuda(0).unwrap()).unwrap();
+        for len in [4097, 131_073, 1_000_065] {
+            let mut values = buffer(&group, &vec![3.0_f32; len]);
+            group.with_premul_factor(0.5).all_reduce(&mut values, ReduceOp::PreMulSum).unwrap();
+            assert!(values.to_vec::<f32>().unwrap() == vec![1.5; len], "{len}");
+        }
+    });
+}
+
 /// A slice that holds `value` only once `stream` has got through a long delay.
 fn produce_slowly(stream: &Arc<CudaStream>, value: u32) -> CudaSlice<u32> {
-    extern "C" fn sleep_100_ms(_: *mut std::ffi::c_void) {
+    extern "C" fn sleep_100_ms(_: *mut c_void) {
         std::thread::sleep(Duration::from_millis(100));
     }
     let source = stream.clone_htod(&[value; 64]).unwrap();

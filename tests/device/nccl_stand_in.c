@@ -249,6 +249,16 @@ PLAIN(ncclAlltoAll, "all_to_all")
 WITH_ARGUMENT(ncclGather, "gather")
 WITH_ARGUMENT(ncclScatter, "scatter")
 #endif
+int ncclRedOpCreatePreMulSum(int *op, float *scalar, int type, int residence, Comm *comm) {
+    *op = 5;
+    log_call("operator factor=%g type=%d residence=%d\n", *scalar, type, residence);
+    return result_of("operator", comm);
+}
+int ncclRedOpDestroy(int op, Comm *comm) {
+    if (comm->freed) log_call("VIOLATION: an operator outlives its communicator\n");
+    log_call("destroy operator %d\n", op);
+    return SUCCESS;
+}
 /* Not in NCCL: an extra, as a vendor would add. */
 int stand_in_barrier(Comm *comm) {
     log_call("barrier\n");

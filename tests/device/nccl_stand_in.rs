@@ -1,6 +1,6 @@
 //! The `nccl` backend against a stand-in library: the order of its calls, and what it makes of errors.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -196,6 +196,47 @@ fn a_one_rank_average_is_a_sum() {
     let group = nccl.solo();
     group.all_reduce(&mut floats(&group, 1), ReduceOp::Avg).unwrap();
     assert_eq!(nccl.journal()[1], "all_reduce count=1 type=7 arg=0");
+}
+
+#[test]
+fn a_premultiplied_sum_has_an_operator_for_just_its_call() {
+    let nccl = StandIn::new(&[]);
+    let [group, _peer] = nccl.pair([0, 1]).map(Result::unwrap);
+    let setup_calls = nccl.journal().len();
+    let halving = group.with_premul_factor(0.5);
+    halving.all_reduce(&mut floats(&group, 3), ReduceOp::PreMulSum).unwrap();
+    let expected = "operator factor=0.5 type=7 residence=1; all_reduce count=3 type=7 arg=5; destroy operator 5";
+    assert_eq!(nccl.journal()[setup_calls..].join("; "), expected);
+}
+
+#[test]
+fn a_reduction_that_nccl_lacks_is_refused_and_the_group_stays_usable() {
+    let nccl = StandIn::new(&["-DVERSION=22304"]);
+    let group = nccl.solo();
+    for (dtype, op) in
+        [(DType::F8E4M3, ReduceOp::Sum), (DType::I16, ReduceOp::Sum), (DType::U32, ReduceOp::BitOr)]
+    {
+        let mut values = DeviceBuffer::zeroed(group.device(), dtype, 2).unwrap();
+        assert_error(group.all_reduce(&mut values, op), ErrorKind::Unsupported, "has no");
+    }
+    assert_eq!(nccl.journal(), ["init of 1"]);
+    group.barrier().unwrap();
+}
+
+#[test]
+fn a_call_on_the_lent_communicator_is_released_at_the_deadline_and_only_then_freed() {
+    let nccl = StandIn::new(&[]);
+    let group = nccl.solo();
+    let barrier: extern "C" fn(*mut c_void) -> c_int = nccl.control("stand_in_barrier");
+    // SAFETY: the closure passes the handle to its own library, and does not keep it.
+    let call = |group: &ProcessGroup<Nccl>| unsafe {
+        group.with_native("ncclComm_t", |comm, _stream| barrier(comm))
+    };
+    assert_eq!(call(&group), Ok(0));
+    nccl.inject("barrier", BLOCK);
+    assert_error(call(&group.with_timeout(SHORT_TIMEOUT)), Timeout, "nccl_stand_in.rs");
+    drop(group);
+    assert_eq!(nccl.journal()[1..].join("; "), "barrier; barrier; group {; abort; }");
 }
 
 #[test]

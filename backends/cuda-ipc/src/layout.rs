@@ -110,7 +110,7 @@ impl Layout {
 }
 
 fn read_mib(init: &Init<'_>, hint: &str) -> Result<Option<usize>> {
-    let Some((_, text)) = init.hints.iter().rfind(|(key, _)| key == hint) else { return Ok(None) };
+    let Some(text) = init.hint(hint) else { return Ok(None) };
     match text.trim().parse() {
         Ok(mib) if VALID_MIB.contains(&mib) => Ok(Some(mib)),
         _ => {

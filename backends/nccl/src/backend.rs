@@ -18,6 +18,7 @@ use crate::hints::HINT_KEYS;
 use crate::launch::enqueue;
 use crate::library::Library;
 use crate::pool_access::share_pools;
+use crate::reductions;
 use crate::rendezvous::{Rendezvous, explain_init_failure, meet};
 use crate::search::{InstallAdvice, Search, file_in_home};
 use crate::settings::check_settings;
@@ -90,7 +91,11 @@ impl<V: Variant> CommBackend for NcclBased<V> {
     }
 
     fn info(&self) -> BackendInfo {
-        self.variant.describe(base_info(V::NAME, &self.library))
+        let mut info = base_info(V::NAME, &self.library);
+        if V::HAS_ALL_REDUCTIONS {
+            info = reductions::describe_more(info, &self.library);
+        }
+        self.variant.describe(info)
     }
 
     fn device(&self, ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>> {
@@ -172,6 +177,7 @@ fn base_info(name: &str, library: &Library) -> BackendInfo {
         .with_device_kind(rankwise_cuda::KIND)
         .with_hints(HINT_KEYS)
         .with_hints([PYTORCH_HINT])
+        .with_native_handle("ncclComm_t")
         .with_ops(ops)
 }
 

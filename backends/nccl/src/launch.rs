@@ -1,13 +1,18 @@
 //! Turns an operation into NCCL calls. This is the hot path.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 
-use nccl_sys::{cudaStream_t, ncclDataType_t, ncclRedOp_t, ncclResult_t};
+use nccl_sys::{cudaStream_t, ncclResult_t};
 use rankwise_backend::{
-    DType, Direction, Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Transfer,
+    Direction, Error, Launch, Op, Parts, RawBuffer, ReduceOp, Result, Transfer,
 };
 
 use crate::handle::Entered;
+use crate::reductions::{Operator, data_type};
+
+/// NCCL gives each block of its one-rank kernel this many bytes, until it has 32 blocks.
+const ONE_RANK_BLOCK_BYTES: usize = 16 << 10;
 
 /// Queues the operation on its stream.
 ///
@@ -42,12 +47,30 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
     }
 
     match *launch.op {
+        // Before 2.29.7, the one-rank kernel can skip the last elements unless its blocks divide the buffer
+        // evenly (NVIDIA/nccl issue 1950). So the remainder gets a call of its own, which has one block.
+        Op::AllReduce { input, output, op: op @ ReduceOp::PreMulSum }
+        | Op::Reduce { input, output, op: op @ ReduceOp::PreMulSum, .. }
+        | Op::ReduceScatter { input, output, op: op @ ReduceOp::PreMulSum, .. }
+            if comm.size() == 1 =>
+        {
+            let op = Operator::new(comm, launch, op, input.dtype())?;
+            let scale = |range: Range<usize>| {
+                let input = input.slice(range.clone());
+                collective!(ncclAllReduce(input, output.slice(range), count_of: input, op.raw))
+            };
+            let block_len = ONE_RANK_BLOCK_BYTES / input.dtype().size();
+            let divisible_len = input.len() - input.len() % block_len;
+            scale(0..divisible_len)?;
+            scale(divisible_len..input.len())
+        }
         Op::AllReduce { input, output, op } => {
-            collective!(ncclAllReduce(input, output, count_of: input, reduction(op, comm)?))
+            let op = Operator::new(comm, launch, op, input.dtype())?;
+            collective!(ncclAllReduce(input, output, count_of: input, op.raw))
         }
         Op::Reduce { input, output, op, root } => {
-            let root = root as c_int;
-            collective!(ncclReduce(input, output, count_of: input, reduction(op, comm)?, root))
+            let op = Operator::new(comm, launch, op, input.dtype())?;
+            collective!(ncclReduce(input, output, count_of: input, op.raw, root as c_int))
         }
         Op::Broadcast { buffer, root } => {
             collective!(ncclBroadcast(buffer, buffer, count_of: buffer, root as c_int))
@@ -56,7 +79,8 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
             collective!(ncclAllGather(input, output, count_of: input))
         }
         Op::ReduceScatter { input, output, parts: Parts::Even(_), op } => {
-            collective!(ncclReduceScatter(input, output, count_of: output, reduction(op, comm)?))
+            let op = Operator::new(comm, launch, op, input.dtype())?;
+            collective!(ncclReduceScatter(input, output, count_of: output, op.raw))
         }
         Op::AllToAll { input, output, input_parts: Parts::Even(count), .. } => {
             collective!(ncclAlltoAll(input, output, count_of: input.slice(0..count)))
@@ -69,6 +93,13 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
         }
         // SAFETY: the caller keeps the transfers' buffers valid until the stream is done with them.
         Op::Transfers(transfers) => unsafe { enqueue_transfers(comm, transfers, stream) },
+        Op::Native(call) => {
+            // SAFETY: the handle is an `ncclComm_t`, as `info` says. `comm` holds the call lock, which
+            // keeps other threads out and makes an abort wait before it frees the handle.
+            unsafe { call.run(comm.handle().cast(), launch.stream) }?;
+            // With `NCCL_COMM_BLOCKING=0`, the application's last call may still be in progress.
+            comm.confirm("a call on the lent ncclComm_t", ncclResult_t::ncclSuccess)
+        }
         _ => Err(Error::unsupported(launch.op.kind())),
     }
 }
@@ -140,36 +171,4 @@ unsafe fn add_to_group(
 #[inline]
 fn address_or(buffer: RawBuffer, fallback: RawBuffer) -> *mut c_void {
     if buffer.is_empty() { fallback.ptr().cast() } else { buffer.ptr().cast() }
-}
-
-#[inline]
-fn data_type(dtype: DType) -> Result<ncclDataType_t> {
-    Ok(match dtype {
-        DType::I8 => ncclDataType_t::ncclInt8,
-        DType::U8 => ncclDataType_t::ncclUint8,
-        DType::I32 => ncclDataType_t::ncclInt32,
-        DType::U32 => ncclDataType_t::ncclUint32,
-        DType::I64 => ncclDataType_t::ncclInt64,
-        DType::U64 => ncclDataType_t::ncclUint64,
-        DType::F16 => ncclDataType_t::ncclFloat16,
-        DType::BF16 => ncclDataType_t::ncclBfloat16,
-        DType::F32 => ncclDataType_t::ncclFloat32,
-        DType::F64 => ncclDataType_t::ncclFloat64,
-        _ => return Err(Error::unsupported(dtype)),
-    })
-}
-
-#[inline]
-fn reduction(op: ReduceOp, comm: &Entered<'_>) -> Result<ncclRedOp_t> {
-    Ok(match op {
-        ReduceOp::Sum => ncclRedOp_t::ncclSum,
-        ReduceOp::Prod => ncclRedOp_t::ncclProd,
-        ReduceOp::Min => ncclRedOp_t::ncclMin,
-        ReduceOp::Max => ncclRedOp_t::ncclMax,
-        // Before 2.29.7, a one-rank average can leave the last elements unwritten (NVIDIA/nccl issue
-        // 1950). With one rank, the sum is the same.
-        ReduceOp::Avg if comm.size() == 1 => ncclRedOp_t::ncclSum,
-        ReduceOp::Avg => ncclRedOp_t::ncclAvg,
-        _ => return Err(Error::unsupported(op)),
-    })
 }

@@ -24,6 +24,7 @@ mod launch;
 mod library;
 mod pool_access;
 mod preconnect;
+mod reductions;
 mod rendezvous;
 mod search;
 mod settings;

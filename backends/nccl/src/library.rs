@@ -19,6 +19,8 @@ impl Version {
     pub const GROUPED_ABORT: Self = Self(22200);
     /// Ranks of one process no longer write into each other's buffers.
     pub const NO_DIRECT_WRITES: Self = Self(22300);
+    /// The two 8-bit floats exist.
+    pub const FP8: Self = Self(22400);
     /// `NCCL_LAUNCH_ORDER_IMPLICIT` exists.
     pub const IMPLICIT_LAUNCH_ORDER: Self = Self(22600);
     /// The config has `commName`.

@@ -42,12 +42,15 @@ pub trait Variant: Sized + Send + Sync + 'static {
     const HOW_TO_INSTALL: &'static str = "see its vendor's instructions";
     /// Whether [`dump`](Self::dump) is implemented.
     const HAS_DUMP: bool = false;
+    /// Whether the library also has the pre-multiplied sum and the reductions of 8-bit floats, wherever
+    /// NVIDIA's NCCL of the same version does. [`launch`](Self::launch) then gets those too.
+    const HAS_ALL_REDUCTIONS: bool = false;
 
     /// Looks up the extra functions, or says why `library` is not of this kind.
     fn recognize(library: &Library) -> Result<Self>;
 
-    /// Amends the backend's info, for example with its vendor, its device or the operations that it
-    /// adds.
+    /// Amends the backend's info, for example with its vendor, its device, or the operations and
+    /// extensions that it adds.
     fn describe(&self, info: BackendInfo) -> BackendInfo {
         info
     }
@@ -75,7 +78,7 @@ pub trait Variant: Sized + Send + Sync + 'static {
     }
 
     /// Runs an operation in the library's own way, or gives `None` to have it run by the standard
-    /// NCCL call.
+    /// NCCL call. The calls of its extensions arrive here too.
     ///
     /// # Safety
     /// The caller meets the conditions of `CommBackend::launch`.
@@ -93,6 +96,7 @@ pub struct Stock;
 impl Variant for Stock {
     const NAME: &'static str = "nccl";
     const HOW_TO_INSTALL: &'static str = "`pip install nvidia-nccl-cu12`, or the libnccl2 package";
+    const HAS_ALL_REDUCTIONS: bool = true;
 
     fn recognize(_: &Library) -> Result<Self> {
         Ok(Self)

@@ -6,7 +6,7 @@ use std::error::Error;
 const FUNCTIONS: &str = "nccl(Get(Version|UniqueId|ErrorString|LastError)\
     |Comm(InitRank|InitRankConfig|Finalize|Destroy|Abort|Revoke|Split|Shrink|GetAsyncError)\
     |Reduce|Broadcast|AllReduce|ReduceScatter|AllGather|AlltoAll|Gather|Scatter\
-    |Send|Recv|GroupStart|GroupEnd)";
+    |RedOp(CreatePreMulSum|Destroy)|Send|Recv|GroupStart|GroupEnd)";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let header = std::env::args().nth(1).ok_or("usage: generate-nccl-bindings path/to/nccl.h")?;

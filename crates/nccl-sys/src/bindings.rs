@@ -103,6 +103,13 @@ impl ncclDataType_t {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct ncclDataType_t(pub ::std::os::raw::c_uint);
+impl ncclScalarResidence_t {
+    pub const ncclScalarDevice: ncclScalarResidence_t = ncclScalarResidence_t(0);
+    pub const ncclScalarHostImmediate: ncclScalarResidence_t = ncclScalarResidence_t(1);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct ncclScalarResidence_t(pub ::std::os::raw::c_uint);
 pub struct Nccl {
     __library: ::libloading::Library,
     pub ncclGetVersion: Result<
@@ -173,6 +180,20 @@ pub struct Nccl {
     >,
     pub ncclCommGetAsyncError: Result<
         unsafe extern "C" fn(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclRedOpCreatePreMulSum: Result<
+        unsafe extern "C" fn(
+            op: *mut ncclRedOp_t,
+            scalar: *mut ::std::os::raw::c_void,
+            datatype: ncclDataType_t,
+            residence: ncclScalarResidence_t,
+            comm: ncclComm_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclRedOpDestroy: Result<
+        unsafe extern "C" fn(op: ncclRedOp_t, comm: ncclComm_t) -> ncclResult_t,
         ::libloading::Error,
     >,
     pub ncclReduce: Result<
@@ -324,6 +345,9 @@ impl Nccl {
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
             unsafe { __library.get(b"ncclCommGetAsyncError\0") }.map(|sym| *sym);
+        let ncclRedOpCreatePreMulSum =
+            unsafe { __library.get(b"ncclRedOpCreatePreMulSum\0") }.map(|sym| *sym);
+        let ncclRedOpDestroy = unsafe { __library.get(b"ncclRedOpDestroy\0") }.map(|sym| *sym);
         let ncclReduce = unsafe { __library.get(b"ncclReduce\0") }.map(|sym| *sym);
         let ncclBroadcast = unsafe { __library.get(b"ncclBroadcast\0") }.map(|sym| *sym);
         let ncclAllReduce = unsafe { __library.get(b"ncclAllReduce\0") }.map(|sym| *sym);
@@ -351,6 +375,8 @@ impl Nccl {
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
+            ncclRedOpCreatePreMulSum,
+            ncclRedOpDestroy,
             ncclReduce,
             ncclBroadcast,
             ncclAllReduce,
@@ -470,6 +496,25 @@ impl Nccl {
             (self.ncclCommGetAsyncError.as_ref().expect("Expected function, got error."))(
                 comm, asyncError,
             )
+        }
+    }
+    pub unsafe fn ncclRedOpCreatePreMulSum(
+        &self,
+        op: *mut ncclRedOp_t,
+        scalar: *mut ::std::os::raw::c_void,
+        datatype: ncclDataType_t,
+        residence: ncclScalarResidence_t,
+        comm: ncclComm_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclRedOpCreatePreMulSum.as_ref().expect("Expected function, got error."))(
+                op, scalar, datatype, residence, comm,
+            )
+        }
+    }
+    pub unsafe fn ncclRedOpDestroy(&self, op: ncclRedOp_t, comm: ncclComm_t) -> ncclResult_t {
+        unsafe {
+            (self.ncclRedOpDestroy.as_ref().expect("Expected function, got error."))(op, comm)
         }
     }
     pub unsafe fn ncclReduce(

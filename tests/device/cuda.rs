@@ -239,6 +239,10 @@ fn a_stuck_first_connection_ends_at_the_deadline() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_launch_that_waits_for_room_in_the_drivers_queue_ends_at_the_deadline() {
+    extern "C" fn skip_other_exit_handlers() {
+        // SAFETY: this takes no pointer, and only ends the process.
+        unsafe { libc::_exit(0) };
+    }
     Ranks::sharing_a_gpu(&[2]).run(|| {
         let group = ProcessGroup::from_env(Device::cuda(0).unwrap()).unwrap();
         let mut values = buffer(&group, &[1_u8; 8]);
@@ -254,9 +258,13 @@ fn a_launch_that_waits_for_room_in_the_drivers_queue_ends_at_the_deadline() {
             }
         };
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]), "{error}");
-        // In an older NCCL each queued kernel spins for long before it reads the abort flag.
         if group.backend_info().version.as_str() >= "2.28" {
             assert_eq!(values.to_vec::<u8>().unwrap().len(), 8);
+        } else {
+            // In an older NCCL each queued kernel spins for long before it reads the abort flag, and
+            // CUDA's exit handler would wait for them all.
+            // SAFETY: the handler is a C function without arguments that does not unwind.
+            unsafe { libc::atexit(skip_other_exit_handlers) };
         }
         announce("failed");
     });

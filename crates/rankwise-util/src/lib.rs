@@ -9,6 +9,8 @@ pub mod log_thread;
 pub mod memfd;
 mod panic;
 mod process_local;
+#[cfg(feature = "secret")]
+pub mod secret;
 #[cfg(feature = "linux")]
 pub mod socket;
 mod stopwatch;

@@ -12,6 +12,7 @@ mod launcher_keys;
 mod memory;
 mod prefix;
 mod retry;
+mod secret;
 mod store;
 mod table;
 mod tcp;

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use rankwise_util::Stopwatch;
 
+use crate::tcp::is_refusal;
 use crate::timeouts::{
     CONNECT_TIMEOUT, MAX_RETRY_INTERVAL, MIN_RETRY_INTERVAL, RETRY_WARNING_DELAY,
 };
 
-/// Calls `attempt` until it succeeds. Once `timeout` has passed, the last error is returned.
+/// Calls `attempt` until it succeeds. Once `timeout` has passed, the last error is returned. A
+/// disagreement about the secret is returned at once.
 pub(crate) fn retry<T>(
     timeout: Duration,
     mut attempt: impl FnMut() -> io::Result<T>,
@@ -25,7 +27,7 @@ pub(crate) fn retry<T>(
             Err(cause) => cause,
         };
         let elapsed = stopwatch.read();
-        if elapsed >= timeout {
+        if elapsed >= timeout || is_refusal(&cause) {
             return Err(cause);
         }
         if elapsed >= warn_after {

@@ -7,7 +7,7 @@ use rankwise::{AnyBackend, BackendInfo, CommBackend, Env};
 use rankwise_backend::__private::{INSTALL_DIR, configured_plugin_folders};
 
 /// The variables that rankwise reads, without their `RANKWISE_` prefix.
-const KNOWN_VARIABLES: [&str; 10] = [
+const KNOWN_VARIABLES: [&str; 11] = [
     "BACKEND",
     "HINTS",
     "PLUGIN_PATH",
@@ -18,6 +18,7 @@ const KNOWN_VARIABLES: [&str; 10] = [
     "CHECK_NAN",
     "DUMP_DIR",
     "LOG",
+    "SECRET",
 ];
 
 /// One message for each problem. `loaded` has the selection string of each backend that can be loaded.

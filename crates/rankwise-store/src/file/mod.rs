@@ -13,9 +13,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, Result};
+use rankwise_util::secret::Secret;
 
 use self::log::Log;
 use crate::error::store_error;
+use crate::secret::warn_of_open_store;
 use crate::store::Store;
 use crate::table::Table;
 use crate::timeouts::FILE_POLL_INTERVAL;
@@ -45,6 +47,9 @@ impl FileStore {
         };
         // This finds out now whether the file can be locked and read.
         store.get("")?;
+        if Secret::from_env().is_some() {
+            warn_of_open_store("a store in a file");
+        }
         Ok(store)
     }
 

@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use rankwise_backend::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::admission::{Credentials, is_refusal};
 use super::server;
-use super::wire::{MAGIC, MAX_KEY_BYTES, MAX_VALUE_BYTES, Request, WAIT_CANCELLED, Writer};
-use crate::error::store_error;
+use super::wire::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Request, WAIT_CANCELLED, Writer};
+use crate::error::{config_error, store_error};
 use crate::retry::retry;
 use crate::store::Store;
-use crate::timeouts::{CONNECT_TIMEOUT, MIN_REPLY_TIMEOUT};
+use crate::timeouts::{CONNECT_TIMEOUT, MIN_REPLY_TIMEOUT, MIN_RETRY_INTERVAL};
 
 /// Random bytes, which no key holds.
 const MISSING: &[u8] = b"\xc7\x1f\x93\x5a\xe8\x04\xb6\x7d\x2e\xf1\x68\xab\x39\xd0\x85\x4c";
@@ -28,6 +29,7 @@ pub struct TcpStore {
     /// This machine's end of the first connection.
     local_address: IpAddr,
     reply_timeout: Duration,
+    credentials: Credentials,
     /// A pool of connections. A wait occupies its connection, so concurrent calls each take their own.
     idle: Mutex<Vec<Connection>>,
 }
@@ -43,12 +45,24 @@ impl TcpStore {
     /// Connects to the server at `address`, and retries for up to `timeout` if it is not up yet.
     ///
     /// The same timeout, but at least 5 seconds, applies to each later reply.
+    ///
+    /// If `RANKWISE_SECRET` is set, both sides must prove that they know it, which PyTorch's server cannot.
+    /// A secret that is wrong, or that only one side has, gives `InvalidConfig` at once.
     pub fn connect(address: impl ToSocketAddrs, timeout: Duration) -> Result<Self> {
-        Self::connect_with(&|| Ok(address.to_socket_addrs()?.collect()), timeout)
+        Self::connect_as(&Credentials::from_env(), address, timeout)
+    }
+
+    pub(crate) fn connect_as(
+        credentials: &Credentials,
+        address: impl ToSocketAddrs,
+        timeout: Duration,
+    ) -> Result<Self> {
+        Self::connect_with(credentials, &|| Ok(address.to_socket_addrs()?.collect()), timeout)
     }
 
     /// `resolve` is called for every attempt, because a name may only appear when its machine does.
     fn connect_with(
+        credentials: &Credentials,
         resolve: &dyn Fn() -> io::Result<Vec<SocketAddr>>,
         timeout: Duration,
     ) -> Result<Self> {
@@ -58,23 +72,33 @@ impl TcpStore {
             return Err(store_error(format!("the store's address is malformed: {cause}")));
         }
         let reply_timeout = timeout.max(MIN_REPLY_TIMEOUT);
-        retry(timeout, || Self::connect_to_first(&resolve()?, reply_timeout)).map_err(|cause| {
+        let attempt = || Self::connect_to_first(credentials, &resolve()?, reply_timeout);
+        retry(timeout, attempt).map_err(|cause| {
+            if is_refusal(&cause) {
+                return config_error(format!("cannot use the store: {cause}"));
+            }
             store_error(format!(
                 "no store answered within {timeout:?} ({cause}); is its host running?"
             ))
         })
     }
 
-    fn connect_to_first(addresses: &[SocketAddr], reply_timeout: Duration) -> io::Result<Self> {
+    fn connect_to_first(
+        credentials: &Credentials,
+        addresses: &[SocketAddr],
+        reply_timeout: Duration,
+    ) -> io::Result<Self> {
         let mut last_error = io::Error::other("its name has no address");
         for &address in addresses {
-            match Connection::open(address, CONNECT_TIMEOUT, reply_timeout) {
+            match Connection::open(credentials, address, CONNECT_TIMEOUT, reply_timeout) {
                 Ok(connection) => {
                     let local_address =
                         connection.socket.get_ref().local_addr()?.ip().to_canonical();
                     let idle = Mutex::new(vec![connection]);
-                    return Ok(Self { address, local_address, reply_timeout, idle });
+                    let credentials = credentials.clone();
+                    return Ok(Self { address, local_address, reply_timeout, credentials, idle });
                 }
+                Err(cause) if is_refusal(&cause) => return Err(cause),
                 Err(cause) => last_error = io::Error::other(format!("{address}: {cause}")),
             }
         }
@@ -127,7 +151,7 @@ impl TcpStore {
     fn take_connection(&self, repeat: Repeat) -> io::Result<Connection> {
         loop {
             let Some(connection) = self.idle.lock().pop() else {
-                return Connection::open(self.address, self.reply_timeout, self.reply_timeout);
+                return self.open_another_connection();
             };
             // A forked child must leave its parent's connections alone, or each would get the other's
             // replies.
@@ -138,6 +162,21 @@ impl TcpStore {
             if repeat == Repeat::IsHarmless || !connection.poll_for_reply(Duration::ZERO)? {
                 return Ok(connection);
             }
+        }
+    }
+
+    fn open_another_connection(&self) -> io::Result<Connection> {
+        let start = Instant::now();
+        loop {
+            let timeout = self.reply_timeout;
+            let result = Connection::open(&self.credentials, self.address, timeout, timeout);
+            // A server with a secret drops the oldest of too many connections that have yet to prove it.
+            let may_be_crowded = self.credentials.secret.is_some()
+                && result.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::ConnectionAborted);
+            if !may_be_crowded || start.elapsed() >= CONNECT_TIMEOUT {
+                return result;
+            }
+            std::thread::sleep(MIN_RETRY_INTERVAL);
         }
     }
 
@@ -216,11 +255,12 @@ struct Connection {
 
 impl Connection {
     fn open(
+        credentials: &Credentials,
         address: SocketAddr,
         first_reply_timeout: Duration,
         reply_timeout: Duration,
     ) -> io::Result<Self> {
-        let socket = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
+        let mut socket = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
         // If nothing listens on a local port, the kernel may pick that port as the source, and the
         // socket then connects to itself.
         if socket.local_addr()? == address {
@@ -229,21 +269,17 @@ impl Connection {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(first_reply_timeout))?;
         socket.set_write_timeout(Some(reply_timeout))?;
-        let mut connection =
-            Self { socket: BufReader::with_capacity(1 << 10, socket), process: std::process::id() };
-        // A proxy accepts a connection even while the server is down, so only a reply proves it is up.
-        connection
-            .send(&[Request::Validate { magic: MAGIC }, Request::Check { keys: vec![b"/"] }])?;
-        connection.read_byte().map_err(|cause| match cause.kind() {
-            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => io::Error::other(
+        credentials.greet(&mut socket).map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => io::Error::new(
+                ErrorKind::ConnectionAborted,
                 "it closed the connection, as a proxy with no server behind it does, or the private \
                  store of another user",
             ),
             ErrorKind::WouldBlock => io::Error::other("it accepts connections but does not reply"),
             _ => cause,
         })?;
-        connection.socket.get_ref().set_read_timeout(Some(reply_timeout))?;
-        Ok(connection)
+        socket.set_read_timeout(Some(reply_timeout))?;
+        Ok(Self { socket: BufReader::with_capacity(1 << 10, socket), process: std::process::id() })
     }
 
     fn send(&mut self, requests: &[Request<'_>]) -> io::Result<()> {

@@ -46,6 +46,11 @@ impl<S: Read + Write> Connection<S> {
         }
     }
 
+    /// For a client whose greeting `admission` has read already.
+    pub fn admitted(socket: S) -> Self {
+        Self { is_validated: true, ..Self::new(socket) }
+    }
+
     /// The memory that the buffers take. An idle connection has freed both.
     pub fn buffered_bytes(&self) -> usize {
         self.input.capacity() + self.output.bytes.capacity()

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token, Waker};
 use rankwise_util::log_thread;
+use rankwise_util::secret::Secret;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -21,8 +22,9 @@ use crate::timeouts::STALL_CHECK_INTERVAL;
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
 
-/// How many connections are accepted before the existing clients are served again.
-const MAX_ACCEPTS_PER_ROUND: usize = 256;
+/// How many connections are accepted before the existing clients are served again. It is well below the
+/// limit on applicants, so that each has a few rounds for its proof before newer ones can push it out.
+const MAX_ACCEPTS_PER_ROUND: usize = 32;
 
 pub struct EventLoop {
     poll: Poll,
@@ -36,14 +38,19 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(
         listener: std::net::TcpListener,
-        limits: Limits,
+        mut limits: Limits,
         allowed_user: Option<AllowedUser>,
+        secret: Option<Secret>,
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let mut listener = TcpListener::from_std(listener);
         let poll = Poll::new()?;
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-        let scheduler = Scheduler::new(limits);
+        // The process needs most of its descriptors for the ranks and for its own work.
+        if let Some(descriptors) = getrlimit(Resource::Nofile).current {
+            limits.max_applicants = limits.max_applicants.min(descriptors as usize / 4);
+        }
+        let scheduler = Scheduler::new(limits, secret);
         Ok(Self { poll, listener, allowed_user, scheduler, last_client_id: 0 })
     }
 

@@ -1,9 +1,12 @@
-//! Feeds arbitrary bytes to the server, without sockets.
+//! Feeds arbitrary bytes to the server, and to the client's side of the admission, without sockets.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 
+use rankwise_util::secret::Secret;
+
+use super::admission::{Credentials, greeting};
 use super::limits::Limits;
 use super::scheduler::Scheduler;
 use super::wire::{Request, Writer, handshake};
@@ -45,7 +48,7 @@ impl Write for FakeSocket<'_> {
 ///
 /// `input` is a sequence of packets. Each starts with a header byte, whose low two bits select the
 /// client and whose other bits are the packet's length.
-pub fn fuzz_server(mut input: &[u8]) {
+pub fn fuzz_server(input: &[u8]) {
     // Whatever parses as a request must be written back as the same bytes.
     if let Ok((request, len)) = Request::parse(input) {
         let mut written = Writer::default();
@@ -53,12 +56,27 @@ pub fn fuzz_server(mut input: &[u8]) {
         assert_eq!(written.bytes, input[..len]);
     }
 
+    let secret = Secret::new(b"unknown to the fuzzer");
+    serve_packets(input, None);
+    serve_packets(input, Some(secret.clone()));
+
+    // No reply can convince a client, since the proof depends on the client's random challenge.
+    let incoming = RefCell::new(VecDeque::from(input.to_vec()));
+    let credentials = Credentials { secret: Some(secret), accepts_open_server: false };
+    assert!(
+        credentials.greet(&mut FakeSocket { incoming: &incoming, reads_replies: true }).is_err()
+    );
+}
+
+fn serve_packets(mut input: &[u8], secret: Option<Secret>) {
+    let has_secret = secret.is_some();
+    let first_bytes = if has_secret { greeting() } else { handshake().to_vec() };
     let queues: [RefCell<VecDeque<u8>>; CLIENTS] = Default::default();
-    let mut scheduler = Scheduler::new(LIMITS);
+    let mut scheduler = Scheduler::new(LIMITS, secret);
     for (client, incoming) in queues.iter().enumerate() {
         // The first client's handshake is left to the fuzzer, and the last client never reads.
         if client > 0 {
-            incoming.borrow_mut().extend(handshake());
+            incoming.borrow_mut().extend(&first_bytes);
         }
         scheduler.add(client, FakeSocket { incoming, reads_replies: client + 1 < CLIENTS });
     }
@@ -73,5 +91,6 @@ pub fn fuzz_server(mut input: &[u8]) {
             scheduler.run_round();
         }
         scheduler.assert_within(MAX_BUFFERED_BYTES);
+        assert!(!has_secret || scheduler.admitted_count() == 0, "a stranger was admitted");
     }
 }

@@ -1,10 +1,12 @@
 //! Serves the ready connections round-robin, and enforces the limits that they share.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::io::{ErrorKind, Read, Write};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::io::{self, ErrorKind, Read, Write};
 
 use rankwise_util::log_thread;
+use rankwise_util::secret::Secret;
 
+use super::admission::Applicant;
 use super::connection::{Connection, Progress};
 use super::limits::Limits;
 use super::service::{ClientId, Service};
@@ -16,6 +18,10 @@ const READ_BUFFER_BYTES: usize = 64 << 10;
 /// All connections of a server. `S` is a nonblocking socket, or the fuzzer's stand-in for one.
 pub struct Scheduler<S> {
     limits: Limits,
+    /// If this is `None`, every client is admitted.
+    secret: Option<Secret>,
+    /// The clients that have yet to prove the secret. Ids only grow, so the first is the oldest.
+    applicants: BTreeMap<ClientId, Applicant<S>>,
     connections: HashMap<ClientId, Connection<S>>,
     service: Service,
     /// The sum of [`Connection::buffered_bytes`] over all connections.
@@ -29,9 +35,11 @@ pub struct Scheduler<S> {
 }
 
 impl<S: Read + Write> Scheduler<S> {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, secret: Option<Secret>) -> Self {
         Self {
             limits,
+            secret,
+            applicants: BTreeMap::new(),
             connections: HashMap::new(),
             service: Service::new(limits.max_stored_bytes),
             buffered_bytes: 0,
@@ -46,7 +54,15 @@ impl<S: Read + Write> Scheduler<S> {
     }
 
     pub fn add(&mut self, client: ClientId, socket: S) {
-        self.connections.insert(client, Connection::new(socket));
+        if self.secret.is_none() {
+            self.connections.insert(client, Connection::new(socket));
+            return;
+        }
+        // Refusing the newest instead would let strangers who merely hold connections lock the ranks out.
+        if self.applicants.len() >= self.limits.max_applicants {
+            self.applicants.pop_first();
+        }
+        self.applicants.insert(client, Applicant::new(socket));
     }
 
     /// Queues `client` for the next round.
@@ -70,7 +86,23 @@ impl<S: Read + Write> Scheduler<S> {
         }
     }
 
+    /// If `client` is an applicant, takes it as far as its socket allows.
+    fn try_to_admit(&mut self, client: ClientId) {
+        let Some(secret) = &self.secret else { return };
+        let Some(mut applicant) = self.applicants.remove(&client) else { return };
+        match applicant.advance(secret) {
+            Ok(true) => {
+                self.connections.insert(client, Connection::admitted(applicant.socket));
+            }
+            Ok(false) => {
+                self.applicants.insert(client, applicant);
+            }
+            Err(error) => log_rejection(error),
+        }
+    }
+
     fn serve(&mut self, client: ClientId) {
+        self.try_to_admit(client);
         for _ in 0..MAX_STEPS_PER_ROUND {
             match self.step(client) {
                 Progress::More => {}
@@ -92,11 +124,7 @@ impl<S: Read + Write> Scheduler<S> {
         match result {
             Ok(progress) => progress,
             Err(error) => {
-                if error.kind() == ErrorKind::InvalidData {
-                    log_thread::submit(move || {
-                        tracing::warn!("the store dropped a client that sent {error}")
-                    });
-                }
+                log_rejection(error);
                 self.remove(client);
                 Progress::Blocked
             }
@@ -117,6 +145,10 @@ impl<S: Read + Write> Scheduler<S> {
 
     /// Drops the clients that have been stuck for too long in their handshake, a request or a reply.
     pub fn drop_stalled_clients(&mut self) {
+        self.applicants.retain(|_, applicant| {
+            applicant.stall_checks += 1;
+            applicant.stall_checks <= self.limits.max_stall_checks
+        });
         let mut stalled = Vec::new();
         for (&client, connection) in &mut self.connections {
             let stall_checks = connection.check_for_stall();
@@ -147,5 +179,18 @@ impl<S: Read + Write> Scheduler<S> {
         assert!(buffered <= max_buffered_bytes, "{buffered} bytes are buffered");
         let stored = self.service.stored_bytes();
         assert!(stored <= self.limits.max_stored_bytes, "{stored} bytes are stored");
+        assert!(self.applicants.len() <= self.limits.max_applicants);
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn admitted_count(&self) -> usize {
+        self.connections.len()
+    }
+}
+
+/// Logs `error` if the client broke the protocol or a limit, and did not merely go away.
+fn log_rejection(error: io::Error) {
+    if error.kind() == ErrorKind::InvalidData {
+        log_thread::submit(move || tracing::warn!("the store dropped a client that sent {error}"));
     }
 }

@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use mio::Waker;
 use parking_lot::Mutex;
 use rankwise_backend::{Error, Result};
+use rankwise_util::secret::Secret;
 
 use super::event_loop::EventLoop;
 use super::limits::Limits;
@@ -47,32 +48,35 @@ pub struct TcpServer {
 impl TcpServer {
     /// Starts serving at `address`. Port 0 picks a free one.
     ///
-    /// The protocol has no authentication: whoever can connect can read and change every key.
+    /// If `RANKWISE_SECRET` is set, it admits only clients that prove that they know it, which PyTorch's
+    /// cannot. Otherwise whoever can connect can read and change every key. Nothing is encrypted.
     pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
-        Self::start(address, Limits::DEFAULT, None)
+        Self::start(address, Limits::DEFAULT, None, Secret::from_env())
     }
 
     /// Starts serving on a free loopback port, to this process's user alone.
     ///
     /// Some sandboxes hide who owns a socket. There the server warns on stderr, and admits every user
-    /// of the machine.
+    /// of the machine. `RANKWISE_SECRET` applies as in [`bind`](Self::bind).
     pub fn bind_private() -> Result<Self> {
         let allowed_user = AllowedUser::current();
-        if allowed_user.is_none() {
+        let secret = Secret::from_env();
+        if allowed_user.is_none() && secret.is_none() {
             let warning = "rankwise: warning: this system does not say who owns a socket, so any \
                            user can reach the job's store\n";
             let _ = io::stderr().write_all(warning.as_bytes());
         }
-        Self::start((Ipv4Addr::LOCALHOST, 0), Limits::DEFAULT, allowed_user)
+        Self::start((Ipv4Addr::LOCALHOST, 0), Limits::DEFAULT, allowed_user, secret)
     }
 
     pub(super) fn start(
         address: impl ToSocketAddrs,
         limits: Limits,
         allowed_user: Option<AllowedUser>,
+        secret: Option<Secret>,
     ) -> Result<Self> {
         let listener = bind_first(address).map_err(hosting_error)?;
-        let server = Self::spawn(listener, limits, allowed_user).map_err(hosting_error)?;
+        let server = Self::spawn(listener, limits, allowed_user, secret).map_err(hosting_error)?;
         LISTENING_ADDRESSES.lock().push(server.address);
         Ok(server)
     }
@@ -81,11 +85,12 @@ impl TcpServer {
         listener: TcpListener,
         limits: Limits,
         allowed_user: Option<AllowedUser>,
+        secret: Option<Secret>,
     ) -> io::Result<Self> {
         // All ranks connect at once, which would overflow the default backlog of 128.
         rustix::net::listen(&listener, i32::MAX)?;
         let address = listener.local_addr()?;
-        let event_loop = EventLoop::new(listener, limits, allowed_user)?;
+        let event_loop = EventLoop::new(listener, limits, allowed_user, secret)?;
         let stop = event_loop.stop_waker()?;
         // The handle is kept so that the port is free again when `drop` returns.
         let builder = std::thread::Builder::new().name("rankwise-store".into());

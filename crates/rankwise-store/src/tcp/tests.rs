@@ -22,7 +22,7 @@ const LONG: Duration = Duration::from_secs(60);
 const MIB: usize = 1 << 20;
 
 fn serve(limits: Limits) -> (TcpServer, TcpStore) {
-    let server = TcpServer::start("127.0.0.1:0", limits, None).unwrap();
+    let server = TcpServer::start("127.0.0.1:0", limits, None, None).unwrap();
     let store = TcpStore::connect(server.address(), LONG).unwrap();
     (server, store)
 }
@@ -39,7 +39,7 @@ fn after_handshake(rest: &[u8]) -> Vec<u8> {
     [&encode(&[Request::Validate { magic: MAGIC }]), rest].concat()
 }
 
-fn raw_client(server: &TcpServer, sent: &[u8]) -> TcpStream {
+pub(super) fn raw_client(server: &TcpServer, sent: &[u8]) -> TcpStream {
     let mut socket = TcpStream::connect(server.address()).unwrap();
     socket.set_read_timeout(Some(LONG)).unwrap();
     // The server may hang up before the end.
@@ -48,7 +48,7 @@ fn raw_client(server: &TcpServer, sent: &[u8]) -> TcpStream {
 }
 
 #[track_caller]
-fn assert_dropped(mut socket: TcpStream) {
+pub(super) fn assert_dropped(mut socket: TcpStream) {
     let end = socket.read(&mut [0]).map_err(|error| error.kind());
     assert!(matches!(end, Ok(0) | Err(ErrorKind::ConnectionReset)), "{end:?}");
 }
@@ -155,9 +155,13 @@ fn a_private_server_admits_one_user() {
     let lookup = UidLookup::detect().unwrap();
     let own_uid = rustix::process::geteuid().as_raw();
     for (uid, is_admitted) in [(own_uid, true), (own_uid + 1, false)] {
-        let server =
-            TcpServer::start("127.0.0.1:0", Limits::DEFAULT, Some(AllowedUser { uid, lookup }))
-                .unwrap();
+        let server = TcpServer::start(
+            "127.0.0.1:0",
+            Limits::DEFAULT,
+            Some(AllowedUser { uid, lookup }),
+            None,
+        )
+        .unwrap();
         // A client cannot tell a refusal from a proxy whose server is not up yet, so it retries.
         match TcpStore::connect(server.address(), Duration::from_millis(100)) {
             Ok(store) => assert!(is_admitted && store.add("key", 1) == Ok(1)),

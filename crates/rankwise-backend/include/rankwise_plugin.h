@@ -44,6 +44,9 @@
 
 #define RANKWISE_ERROR_PANICKED 16
 
+// Since 1.1. An older host reads it as `RANKWISE_ERROR_BACKEND`.
+#define RANKWISE_ERROR_UNREACHABLE 17
+
 #define RANKWISE_OP_TRANSFERS 0
 
 #define RANKWISE_OP_BARRIER 1
@@ -354,6 +357,8 @@ typedef struct RankwiseInit {
     struct RankwiseBytes local_address;
     // Since 1.1. `RANKWISE_INIT_*` bits.
     uint64_t flags;
+    // Since 1.1. How long a rank may be silent before the job counts it as lost; 0 if unknown.
+    uint64_t heartbeat_timeout_ms;
 } RankwiseInit;
 
 // Elements in the communicator's kind of memory.

@@ -42,6 +42,9 @@ pub enum ErrorKind {
     NotANumber,
     /// The application's own code, such as a continuation, panicked.
     Panicked,
+    /// The network does not carry data to the ranks that the error names. They may be healthy, since
+    /// either end of a connection can be the one that is cut off.
+    Unreachable,
 }
 
 impl ErrorKind {
@@ -62,6 +65,7 @@ impl ErrorKind {
         Self::Excluded,
         Self::NotANumber,
         Self::Panicked,
+        Self::Unreachable,
     ];
 
     /// A number above 0 that stands for this kind in every release, and in the plugin ABI.

@@ -73,6 +73,10 @@ pub struct Init<'a> {
     /// Whether this is one direction of a link: it has two members, and only carries transfers from
     /// rank 0 to rank 1. A rank may have many of these, so they should be small.
     pub is_link: bool,
+    /// How long a rank may be silent before the job counts it as lost. Heartbeats go through the store, so
+    /// report a cut in your own network sooner than this, as [`ErrorKind::Unreachable`]. It is `None` in a
+    /// program whose rankwise is older than this field.
+    pub heartbeat_timeout: Option<Duration>,
 }
 
 impl<'a> Init<'a> {
@@ -94,6 +98,7 @@ impl<'a> Init<'a> {
             deadline,
             local_address: None,
             is_link: false,
+            heartbeat_timeout: None,
         }
     }
 

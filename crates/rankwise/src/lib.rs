@@ -56,6 +56,7 @@ pub use rankwise_backend::{
 pub use rankwise_nccl::Nccl;
 pub use rankwise_shm::Shm;
 pub use rankwise_store::{Env, FileStore, MemoryStore, Store, TcpServer, TcpStore};
+pub use rankwise_tcp::Tcp;
 
 pub use builder::Builder;
 pub use group::{Extension, Link, LinkStart, ProcessGroup, Start};

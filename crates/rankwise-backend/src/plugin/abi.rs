@@ -26,6 +26,8 @@ pub const RANKWISE_ERROR_BACKEND: u32 = 13;
 pub const RANKWISE_ERROR_EXCLUDED: u32 = 14;
 pub const RANKWISE_ERROR_NOT_A_NUMBER: u32 = 15;
 pub const RANKWISE_ERROR_PANICKED: u32 = 16;
+/// Since 1.1. An older host reads it as `RANKWISE_ERROR_BACKEND`.
+pub const RANKWISE_ERROR_UNREACHABLE: u32 = 17;
 
 pub const RANKWISE_OP_TRANSFERS: u32 = 0;
 pub const RANKWISE_OP_BARRIER: u32 = 1;
@@ -375,6 +377,8 @@ pub struct RankwiseInit {
     pub local_address: RankwiseBytes,
     /// Since 1.1. `RANKWISE_INIT_*` bits.
     pub flags: u64,
+    /// Since 1.1. How long a rank may be silent before the job counts it as lost; 0 if unknown.
+    pub heartbeat_timeout_ms: u64,
 }
 
 /// One rank's arguments to `split` or `shrink`.

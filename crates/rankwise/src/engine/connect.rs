@@ -40,6 +40,7 @@ impl Communicator {
         init.hints = &self.context.hints;
         init.local_address = store.keys.store().local_address();
         init.is_link = info.is_link();
+        init.heartbeat_timeout = Some(state.job.settings.heartbeat_timeout);
 
         match self.context.device.bind().and_then(|()| make_comm(&init)) {
             Ok(backend_comm) => {

@@ -1,0 +1,113 @@
+//! The listener, and the connections that have yet to prove themselves.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Instant;
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Interest, Registry};
+
+use super::Source;
+use crate::handshake::{Answering, Credentials};
+use crate::socket;
+use crate::timeouts::{HELLO_TIMEOUT, Patience, RETRY_PAUSE};
+use crate::wire::Caller;
+
+/// How many unproven connections are kept, beyond one for each member. That many are accepted in one
+/// turn too, so that a flood neither keeps the thread from its other work nor pushes a member out at once.
+const SPARE_PLACES: usize = 64;
+
+struct Visitor {
+    stream: TcpStream,
+    handshake: Answering,
+    expires: Instant,
+}
+
+/// A connection whose caller has proved itself.
+pub struct Admitted {
+    pub stream: TcpStream,
+    pub caller: Caller,
+}
+
+pub struct Door {
+    listener: TcpListener,
+    credentials: Credentials,
+    patience: Patience,
+    /// The oldest comes first. When there are too many it is dropped, and if it was a member it dials again.
+    visitors: VecDeque<Visitor>,
+    capacity: usize,
+    /// When to accept again, if connections may have been left in the listener's queue.
+    next_accept: Option<Instant>,
+}
+
+impl Door {
+    pub fn new(
+        registry: &Registry,
+        mut listener: TcpListener,
+        credentials: Credentials,
+        patience: Patience,
+        size: usize,
+    ) -> io::Result<Self> {
+        registry.register(&mut listener, Source::Door.token(), Interest::READABLE)?;
+        let capacity = size + SPARE_PLACES;
+        let visitors = VecDeque::new();
+        Ok(Self { listener, credentials, patience, visitors, capacity, next_accept: None })
+    }
+
+    /// When there is something to do even without an event.
+    pub fn next_turn(&self) -> Option<Instant> {
+        let expiry = self.visitors.front().map(|visitor| visitor.expires);
+        expiry.into_iter().chain(self.next_accept).min()
+    }
+
+    /// Greets new connections. It fails only if this process can open no more.
+    pub fn accept(&mut self, registry: &Registry) -> io::Result<()> {
+        self.next_accept = Some(Instant::now());
+        for _ in 0..SPARE_PLACES {
+            match self.listener.accept() {
+                // A connection that cannot be greeted has been closed by its caller.
+                Ok((stream, _)) => drop(self.greet(registry, stream)),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.next_accept = None;
+                    break;
+                }
+                Err(error) if socket::is_shortage(&error) => {
+                    self.next_accept = Some(Instant::now() + RETRY_PAUSE);
+                    // Strangers must not hold the last descriptors.
+                    return self.visitors.pop_front().map(drop).ok_or(error);
+                }
+                // Linux reports here the errors of connections that failed while they were queued.
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, registry: &Registry, mut stream: TcpStream) -> io::Result<()> {
+        socket::configure(&stream, self.patience)?;
+        let handshake = Answering::begin(&stream)?;
+        registry.register(&mut stream, Source::Door.token(), Interest::READABLE)?;
+        if self.visitors.len() == self.capacity {
+            self.visitors.pop_front();
+        }
+        let expires = Instant::now() + HELLO_TIMEOUT;
+        self.visitors.push_back(Visitor { stream, handshake, expires });
+        Ok(())
+    }
+
+    /// Returns the visitors that have proved themselves, and drops those that have failed or are late.
+    pub fn admit(&mut self) -> Vec<Admitted> {
+        let now = Instant::now();
+        let mut admitted = Vec::new();
+        for mut visitor in std::mem::take(&mut self.visitors) {
+            match visitor.handshake.advance(&visitor.stream, &self.credentials) {
+                Ok(Some(caller)) => admitted.push(Admitted { stream: visitor.stream, caller }),
+                Ok(None) if now < visitor.expires => self.visitors.push_back(visitor),
+                // A wrong secret is the caller's error. If it were this rank's, anyone who can read the
+                // store could fail the group.
+                Ok(None) | Err(_) => {}
+            }
+        }
+        admitted
+    }
+}

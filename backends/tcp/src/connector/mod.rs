@@ -1,0 +1,116 @@
+//! The thread that makes a communicator's connections, and learns how its peers end.
+//!
+//! Two ranks that exchange data have two kinds of connection:
+//!
+//! 1. A *control* connection, which the first to need the other dials. If both do so at once, there are
+//!    two. It stays empty until a rank says its farewell. So the farewell never queues behind data, and
+//!    the kernel's keepalives never pause for a full window.
+//! 2. The *data* connection, which the higher rank dials next. From then on the launches use it directly.
+//!
+//! This is a thread so that a rank which computes still admits members and turns strangers away. It never
+//! blocks on anything but its own poll, and so can be joined.
+
+mod dial;
+mod door;
+mod event_loop;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::JoinHandle;
+
+use mio::net::TcpListener;
+use mio::{Poll, Token, Waker};
+use rankwise_backend::Error;
+
+use self::door::Door;
+use self::event_loop::EventLoop;
+use crate::handshake::Credentials;
+use crate::peers::Peers;
+use crate::timeouts::Patience;
+
+/// What a socket in the thread's poll belongs to.
+#[derive(Clone, Copy)]
+enum Source {
+    /// A launch or a drop has a request.
+    Waker,
+    /// The listener, or a connection that has yet to prove itself.
+    Door,
+    /// Any socket of this peer.
+    Peer(usize),
+}
+
+impl Source {
+    fn token(self) -> Token {
+        match self {
+            Self::Waker => Token(0),
+            Self::Door => Token(1),
+            Self::Peer(rank) => Token(2 + rank),
+        }
+    }
+
+    fn of(token: Token) -> Self {
+        match token.0 {
+            0 => Self::Waker,
+            1 => Self::Door,
+            number => Self::Peer(number - 2),
+        }
+    }
+}
+
+enum Request {
+    /// Connect to this peer, whose contact is known.
+    Connect(usize),
+    Stop,
+}
+
+/// The handle of the thread.
+#[derive(Debug)]
+pub struct Connector {
+    requests: Sender<Request>,
+    waker: Waker,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Connector {
+    pub fn start(
+        peers: Arc<Peers>,
+        listener: TcpListener,
+        credentials: Credentials,
+        patience: Patience,
+    ) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        let waker = Waker::new(poll.registry(), Source::Waker.token())?;
+        let (requests, received) = mpsc::channel();
+        let secret = credentials.secret.clone();
+        let door = Door::new(poll.registry(), listener, credentials, patience, peers.all.len())?;
+        let thread = std::thread::Builder::new().name("rankwise-tcp".into()).spawn(move || {
+            if let Err(cause) = EventLoop::new(poll, door, &peers, secret, patience).run(&received)
+            {
+                peers.own_failure.get_or_init(|| Error::system("watch the connections", cause));
+                peers.abort();
+            }
+        })?;
+        Ok(Self { requests, waker, thread: Some(thread) })
+    }
+
+    /// Has the thread connect to `peer`, whose contact is set. The bell rings when it has, or has failed.
+    pub fn connect(&self, peer: usize) {
+        self.request(Request::Connect(peer));
+    }
+
+    /// Ends the thread, which closes the listener.
+    pub fn stop(&mut self) {
+        if self.request(Request::Stop)
+            && let Some(thread) = self.thread.take()
+        {
+            // A panic of the thread has been printed already.
+            let _ = thread.join();
+        }
+    }
+
+    /// Returns whether the thread will see the request. One that has ended has failed the communicator.
+    fn request(&self, request: Request) -> bool {
+        self.requests.send(request).is_ok() && self.waker.wake().is_ok()
+    }
+}

@@ -12,7 +12,7 @@ const LONGEST_MAX_GAP: Duration = Duration::from_secs(10);
 /// The system's clock runs on while a job is stopped, as by Ctrl-Z or a scheduler. Nothing tells the
 /// process of that afterwards, except for a long gap between two readings. So only the start of each
 /// gap counts.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Stopwatch {
     elapsed: Duration,
     last_reading: Option<Instant>,

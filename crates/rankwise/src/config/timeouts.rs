@@ -123,6 +123,13 @@ assert_ascending!(STORE_POLL_PERIOD, MISMATCH_GRACE, CALL_LOG_FULL_TIMEOUT);
 /// How long the coordinator of a diagnosis or an abort round waits for a rank's answer. Scaled.
 pub(crate) const RANK_REPORT_TIMEOUT: Duration = Duration::from_millis(1200);
 
+/// How long a rank that a peer has lost may hold its answer back, to see whether its own backend fails too.
+/// The coordinator then waits this much longer. Scaled.
+pub(crate) const ACCUSED_RANK_GRACE: Duration = Duration::from_millis(300);
+
+/// A rank that a backend has lost counts as dead once it has been silent in the store for this long. Scaled.
+pub(crate) const VANISHED_RANK_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// How long the other monitors wait for the coordinator's result. Scaled.
 pub(crate) const COORDINATOR_TIMEOUT: Duration = Duration::from_millis(2500);
 
@@ -139,14 +146,24 @@ pub(crate) const DUMP_DELAY_LIMIT: Duration = Duration::from_millis(500);
 pub(crate) const DUMP_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 // Each party must give up before the one that waits for it, or ranks would get different errors.
-assert_ascending!(RANK_REPORT_TIMEOUT, COORDINATOR_TIMEOUT, ROOT_CAUSE_TIMEOUT);
+assert_ascending!(
+    RANK_REPORT_TIMEOUT.saturating_add(ACCUSED_RANK_GRACE),
+    COORDINATOR_TIMEOUT,
+    ROOT_CAUSE_TIMEOUT
+);
+assert_ascending!(RANK_REPORT_TIMEOUT.saturating_add(ACCUSED_RANK_GRACE), VANISHED_RANK_TIMEOUT);
+// Another rank's abort reaches the accused rank after one tick of a monitor and one of the watchdog.
+assert_ascending!(STORE_POLL_PERIOD.saturating_add(WATCHDOG_PERIOD), ACCUSED_RANK_GRACE);
 assert_ascending!(BACKEND_DUMP_TIMEOUT.saturating_add(DUMP_DELAY_LIMIT), DUMP_WRITE_TIMEOUT);
 
 /// How long the abort of a group on a device is held at most. Scaled.
 pub(crate) const ABORT_HOLD_TIMEOUT: Duration = Duration::from_secs(3);
 
 // A silent rank delays both the diagnosis round and the abort round.
-assert_ascending!(RANK_REPORT_TIMEOUT.saturating_mul(2), ABORT_HOLD_TIMEOUT);
+assert_ascending!(
+    RANK_REPORT_TIMEOUT.saturating_mul(2).saturating_add(ACCUSED_RANK_GRACE),
+    ABORT_HOLD_TIMEOUT
+);
 
 // Teardown
 

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use rankwise_backend::{Error, ErrorKind};
 
 use crate::record::{GroupDump, OwnFailure};
+use crate::util::error::may_be_either_ends_fault;
 
 /// One rank's dump of one group. The members come separately, so that all ranks' dumps can share them.
 pub(crate) struct RankDump<'a> {
@@ -74,9 +75,16 @@ impl<'a> Evidence<'a> {
     pub fn primary_error(&self) -> Option<Error> {
         let RankFailure { rank, failure } = self.primary_failure()?;
         let error = failure.error.to_error();
-        // A rank that timed out or lost a peer is a victim. Any other error is the rank's own.
-        let is_victim = matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout);
-        if error.ranks().is_empty() && !is_victim {
+        // A rank that timed out or lost a peer is a victim. Any other error is the rank's own, unless
+        // it came up while the rank connected.
+        let is_victim = matches!(
+            error.kind(),
+            ErrorKind::PeerLost | ErrorKind::Unreachable | ErrorKind::Timeout
+        );
+        let has_launched =
+            self.group_dumps().any(|dump| dump.job_rank() == rank && !dump.operations.is_empty());
+        let may_be_peers_fault = !has_launched && may_be_either_ends_fault(error.kind());
+        if error.ranks().is_empty() && !is_victim && !may_be_peers_fault {
             return Some(error.with_ranks([rank]));
         }
         Some(error)

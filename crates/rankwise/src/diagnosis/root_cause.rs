@@ -2,6 +2,7 @@
 
 use rankwise_backend::{Error, ErrorKind};
 
+use super::connections::{BrokenConnection, vanished_ranks, weigh_accusations, weigh_probes};
 use super::mismatch::find_mismatch;
 use super::stall::find_stall;
 use super::{Evidence, RankDump};
@@ -14,39 +15,66 @@ pub(crate) struct RootCause {
     pub error: Error,
     /// The groups that it fails: the diagnosed one, and any that are in a deadlock with it.
     pub groups: Vec<String>,
+    /// A living rank that the others cannot reach, and that they should go on without.
+    pub cut_off: Option<usize>,
+    /// The ranks that a backend has lost, and that have not answered either.
+    pub vanished: Vec<usize>,
+}
+
+impl RootCause {
+    fn new(evidence: &Evidence<'_>, error: Error) -> Self {
+        Self { error, groups: vec![evidence.group.to_owned()], cut_off: None, vanished: Vec::new() }
+    }
+
+    fn of_broken_connection(evidence: &Evidence<'_>, broken: BrokenConnection) -> Self {
+        let vanished = vanished_ranks(evidence);
+        Self { cut_off: broken.cut_off, vanished, ..Self::new(evidence, broken.error) }
+    }
 }
 
 /// Diagnoses a running job. `symptom` is the error that started the diagnosis.
 pub(crate) fn find_root_cause(evidence: &Evidence<'_>, symptom: Error) -> RootCause {
     let primary = evidence.primary_error().unwrap_or(symptom);
-    let mut groups = vec![evidence.group.to_owned()];
     // One end of a link may have failed with its parent group while the other had just connected.
     if let Some(known) = evidence.group_dumps().find_map(|dump| dump.root_cause.as_ref()) {
-        return RootCause { error: known.to_error(), groups };
+        return RootCause::new(evidence, known.to_error());
     }
     if evidence.has_known_cause() {
-        return RootCause { error: primary, groups };
+        return RootCause::new(evidence, primary);
     }
     if let Some(mismatch) = find_mismatch(evidence) {
-        return RootCause { error: mismatch, groups };
+        return RootCause::new(evidence, mismatch);
+    }
+    if let Some(broken) = weigh_probes(evidence) {
+        return RootCause::of_broken_connection(evidence, broken);
     }
     let primary = pass_blame_on(evidence, primary);
-    let Some(stall) = find_stall(evidence) else { return RootCause { error: primary, groups } };
+    // Unless something has timed out, a rank that is merely late has done nothing wrong.
+    let is_timeout = primary.kind() == ErrorKind::Timeout;
+    let Some(stall) = find_stall(evidence).filter(|stall| is_timeout || !stall.gone.is_empty())
+    else {
+        return match weigh_accusations(evidence) {
+            Some(broken) => RootCause::of_broken_connection(evidence, broken),
+            None => RootCause {
+                vanished: vanished_ranks(evidence),
+                ..RootCause::new(evidence, primary)
+            },
+        };
+    };
 
     let message = format!("{}{}", primary.message(), stall.details);
-    let mut error = if primary.kind() == ErrorKind::Timeout {
+    let mut error = if is_timeout {
         Error::new(ErrorKind::Timeout, message).with_ranks(stall.at_fault)
-    } else if !stall.gone.is_empty() {
-        // Nothing has timed out, so a rank that is merely late has done nothing wrong.
-        Error::new(ErrorKind::PeerLost, message).with_ranks(stall.gone)
     } else {
-        return RootCause { error: primary, groups };
+        Error::new(ErrorKind::PeerLost, message).with_ranks(stall.gone)
     };
     if let Some(code) = primary.vendor_code() {
         error = error.with_vendor_code(code);
     }
-    groups.extend(stall.deadlocked_groups);
-    RootCause { error, groups }
+    let mut root_cause = RootCause::new(evidence, error);
+    root_cause.groups.extend(stall.deadlocked_groups);
+    root_cause.vanished = vanished_ranks(evidence);
+    root_cause
 }
 
 /// A rank that closes a link because of another failure looks aborted or lost to its peer's backend.
@@ -73,9 +101,12 @@ pub fn diagnose(group: &str, dumps: &[GroupDump]) -> Option<Error> {
     let recorded = recorded.map(|error| error.to_error());
     match recorded.as_ref().map(Error::kind) {
         Some(ErrorKind::Mismatch) => find_mismatch(&evidence).or(recorded),
-        Some(ErrorKind::Timeout) | None => {
+        Some(ErrorKind::Timeout) => {
             find_mismatch(&evidence).or_else(|| stall_error(&evidence)).or(recorded)
         }
+        None => find_mismatch(&evidence)
+            .or_else(|| weigh_probes(&evidence).map(|broken| broken.error))
+            .or_else(|| stall_error(&evidence)),
         // Any other failure stops the ranks wherever they happen to be, so their calls say nothing.
         Some(_) => recorded,
     }

@@ -10,7 +10,7 @@ use super::Communicator;
 use super::backend_store::{BackendKeys, ConnectingStore};
 use crate::state::{CallResult, GroupState};
 use crate::store::{self, WireError};
-use crate::util::error::as_seen_by_peers;
+use crate::util::error::{as_seen_by_peers, may_be_either_ends_fault};
 
 /// Returns an error when a wait should be given up.
 pub(crate) type Interrupt<'a> = &'a (dyn Fn() -> Result<()> + Sync);
@@ -61,7 +61,13 @@ impl Communicator {
 /// Tells the other members that this one will not connect. Returns the first such error of any member,
 /// which is probably the cause of the later ones.
 fn share_connect_error(state: &GroupState, error: Error) -> Error {
-    let own = WireError::from(&as_seen_by_peers(error.clone(), state.info.job_rank()));
+    let rank = state.info.job_rank();
+    let own = if error.ranks().is_empty() && may_be_either_ends_fault(error.kind()) {
+        error.clone().context(format_args!("on rank {rank}"))
+    } else {
+        as_seen_by_peers(error.clone(), rank)
+    };
+    let own = WireError::from(&own);
     match store::propose(state.job.store(), &state.info.keys().connect_error(), &own) {
         Ok(first) if first != own => first.to_error(),
         _ => error,

@@ -3,7 +3,9 @@
 //! 1. A rank whose group has failed or is slow appends a `DiagnosisRequest` to the event log. The
 //!    first rank to do so is the round's *coordinator*.
 //! 2. Every rank of the job reads the request, and writes a report on each of its groups. If the
-//!    request has an error, the members fail the group too, which aborts their backends.
+//!    request has an error, the members fail the group too, which aborts their backends. A member that
+//!    the error accuses of a broken connection is not failed yet, and answers a little later: whether its
+//!    own backend fails meanwhile is evidence.
 //! 3. The coordinator reads the reports, runs the diagnosis, and appends a `RootCause` or a `Warning`.
 //!
 //! A rank that is known to be lost needs no round; see `Monitor::apply_known_failures`.
@@ -11,15 +13,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rankwise_backend::{ErrorKind, Result};
 use rankwise_util::Stopwatch;
 
-use super::event_log::{DiagnosisRequest, JobEvent};
+use super::event_log::{DiagnosisRequest, JobEvent, LostRank};
 use super::heartbeat::{Heartbeat, LatestHeartbeat};
-use crate::config::timeouts::{COORDINATOR_TIMEOUT, RANK_REPORT_TIMEOUT, WARN_AFTER};
-use crate::diagnosis::{Evidence, find_root_cause, find_stall};
+use super::vanished::VanishedRanks;
+use crate::config::timeouts::{
+    ACCUSED_RANK_GRACE, COORDINATOR_TIMEOUT, RANK_REPORT_TIMEOUT, WARN_AFTER,
+};
+use crate::diagnosis::{Evidence, find_root_cause, find_stall, may_be_broken_connection};
 use crate::dump::{CollectedReports, DepartureRecord, Detail, RankReport};
 use crate::job::JobState;
 use crate::state::{ErrorOrigin, GroupRegistry, GroupState};
@@ -34,11 +39,18 @@ pub(super) struct DiagnosisRounds<'a> {
     open: HashMap<String, Round>,
     /// When each group last had a round for being slow.
     last_slow_round: HashMap<String, Instant>,
+    /// From the rounds that this rank has coordinated.
+    vanished: VanishedRanks,
 }
 
 impl<'a> DiagnosisRounds<'a> {
     pub fn new(job: &'a JobState) -> Self {
-        Self { job, open: HashMap::new(), last_slow_round: HashMap::new() }
+        Self {
+            job,
+            open: HashMap::new(),
+            last_slow_round: HashMap::new(),
+            vanished: VanishedRanks::default(),
+        }
     }
 
     /// Step 1: the request that this rank should append for `group`, if any.
@@ -53,7 +65,7 @@ impl<'a> DiagnosisRounds<'a> {
         is_needed.then(|| DiagnosisRequest {
             group: name.clone(),
             coordinator: self.job.info.rank,
-            symptom: lifecycle.failure().map(WireError::from),
+            symptom: group.unweighed_failure().as_ref().map(WireError::from),
         })
     }
 
@@ -80,17 +92,30 @@ impl<'a> DiagnosisRounds<'a> {
         if let Some(group) = diagnosed {
             self.fail_if_under_diagnosis(group);
         }
+        self.send_due_answers()
+    }
 
-        let mut reports = Vec::new();
-        for group in &groups {
-            let detail = if group.info.name == name { Detail::Calls } else { Detail::Counts };
-            reports.push(RankReport::new(group, detail));
+    /// Sends the answers that this rank owes, and has no reason to hold back any longer.
+    pub fn send_due_answers(&mut self) -> Result<()> {
+        let job = self.job;
+        for round in self.open.values_mut().filter(|round| !round.has_answered) {
+            let groups = GroupRegistry::all_groups_of_rank(job);
+            let name = &round.request.group;
+            let is_running = groups.iter().any(|one| one.info.name == *name && !one.has_ended());
+            let is_early = round.stopwatch.read() < job.poll_rate().scale(ACCUSED_RANK_GRACE);
+            if is_running && is_early && round.accused.contains(&job.info.rank) {
+                continue;
+            }
+            let mut reports = Vec::new();
+            for group in &groups {
+                let detail = if group.info.name == *name { Detail::Calls } else { Detail::Counts };
+                reports.push(RankReport::new(group, detail));
+            }
+            let key = job.keys().answer(round.number, job.info.rank);
+            store::write(job.monitors_store(), &key, &reports)?;
+            round.has_answered = true;
         }
-        store::write(
-            self.job.monitors_store(),
-            &self.job.keys().answer(number, self.job.info.rank),
-            &reports,
-        )
+        Ok(())
     }
 
     /// Fails `group` if another rank has asked about its failure. If that coordinator is overdue, this
@@ -99,7 +124,9 @@ impl<'a> DiagnosisRounds<'a> {
         let Some(round) = self.open.get_mut(&group.info.name) else { return };
         let Some(symptom) = &round.request.symptom else { return };
         let symptom = symptom.to_error();
-        group.set_error(&symptom, ErrorOrigin::Relayed);
+        if !round.accused.contains(&self.job.info.rank) {
+            group.set_error(&symptom, ErrorOrigin::Relayed);
+        }
         if round.stopwatch.read() >= self.job.poll_rate().scale_with_reads(COORDINATOR_TIMEOUT) {
             match group.lifecycle().first_error() {
                 Some(own) if own.origin == ErrorOrigin::Cause => group.set_root_cause(&own.error),
@@ -108,17 +135,18 @@ impl<'a> DiagnosisRounds<'a> {
         }
     }
 
-    /// Step 3: the result of a round that this rank coordinates, if one has enough reports.
+    /// Step 3: the result of a round that this rank coordinates, if one has enough reports. After that,
+    /// the loss of each rank that the round has shown to have vanished.
     pub fn coordinate(&mut self, heartbeat: &mut Heartbeat<'_>) -> Result<Option<JobEvent>> {
         for round in self.open.values_mut() {
             if round.request.coordinator == self.job.info.rank
                 && round.read_reports(self.job, heartbeat)?
             {
                 round.read_departures(self.job, heartbeat)?;
-                return Ok(Some(round.result()));
+                return round.result(self.job, &mut self.vanished).map(Some);
             }
         }
-        Ok(None)
+        Ok(self.vanished.unannounced_loss(self.job)?.map(JobEvent::RankLost))
     }
 
     pub fn close(&mut self, group: &str) {
@@ -140,6 +168,9 @@ struct Round {
     stopwatch: Stopwatch,
     /// The diagnosed group's members. It is empty on a rank that is not one of them.
     members: Vec<usize>,
+    /// The ranks that the request names, if its error may be a broken connection.
+    accused: Vec<usize>,
+    has_answered: bool,
     /// Only the coordinator fills this and `reports`.
     heard_from: BTreeSet<usize>,
     reports: CollectedReports,
@@ -149,7 +180,22 @@ impl Round {
     fn new(job: &JobState, number: u64, request: DiagnosisRequest, members: Vec<usize>) -> Self {
         let stopwatch = job.poll_rate().stopwatch();
         let reports = CollectedReports::default();
-        Self { number, request, stopwatch, members, heard_from: BTreeSet::new(), reports }
+        let accused = match &request.symptom {
+            Some(error) if may_be_broken_connection(error.kind()) => {
+                error.to_error().ranks().into()
+            }
+            _ => Vec::new(),
+        };
+        Self {
+            number,
+            request,
+            stopwatch,
+            members,
+            accused,
+            has_answered: false,
+            heard_from: BTreeSet::new(),
+            reports,
+        }
     }
 
     fn is_for_failure(&self) -> bool {
@@ -166,7 +212,9 @@ impl Round {
     /// Reads the reports that have arrived since the last call, and returns whether there are enough.
     fn read_reports(&mut self, job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result<bool> {
         // The clock is read first, so that a coordinator that was held up still looks once more.
-        let is_overdue = self.stopwatch.read() >= job.poll_rate().scale(RANK_REPORT_TIMEOUT);
+        let grace = if self.accused.is_empty() { Duration::ZERO } else { ACCUSED_RANK_GRACE };
+        let is_overdue =
+            self.stopwatch.read() >= job.poll_rate().scale(RANK_REPORT_TIMEOUT + grace);
         // The first pass reads the members' reports, which show whose else are needed.
         let is_first_pass = self.reports.is_empty();
         let primary_kind = self.evidence().primary_error().map(|error| error.kind());
@@ -231,12 +279,17 @@ impl Round {
         Ok(())
     }
 
-    fn result(&self) -> JobEvent {
+    fn result(&self, job: &JobState, vanished: &mut VanishedRanks) -> Result<JobEvent> {
         let mut evidence = self.evidence();
         if let Some(symptom) = &self.request.symptom {
             let root_cause = find_root_cause(&evidence, symptom.to_error());
             let error = WireError::from(&root_cause.error);
-            return JobEvent::RootCause { groups: root_cause.groups, error };
+            for rank in root_cause.vanished {
+                vanished.watch(job, rank, self.number, self.stopwatch.clone())?;
+            }
+            let how = "it is alive, but cut off from the other ranks".to_owned();
+            let cut_off = root_cause.cut_off.map(|rank| LostRank { rank, how });
+            return Ok(JobEvent::RootCause { groups: root_cause.groups, error, cut_off });
         }
         evidence.waiting_rank = Some(self.request.coordinator);
         let details = match find_stall(&evidence) {
@@ -245,6 +298,6 @@ impl Round {
         };
         let group = self.request.group.clone();
         let text = format!("group {group:?} has been waiting for {WARN_AFTER:?}{details}");
-        JobEvent::Warning { group, text }
+        Ok(JobEvent::Warning { group, text })
     }
 }

@@ -28,6 +28,8 @@ pub(super) enum JobEvent {
     RootCause {
         groups: Vec<String>,
         error: WireError,
+        /// It is part of this event, so that no rank can begin to shrink before it knows.
+        cut_off: Option<LostRank>,
     },
     /// Starts an abort round.
     AbortRequest {
@@ -37,7 +39,7 @@ pub(super) enum JobEvent {
     AbortsAllowed,
 }
 
-/// A rank that has died or frozen.
+/// A rank that has died, frozen or been cut off.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct LostRank {
     pub rank: usize,

@@ -22,6 +22,7 @@ mod liveness;
 mod run_loop;
 mod silence;
 mod stop;
+mod vanished;
 
 pub(crate) use self::exit::close_groups_at_exit;
 pub(crate) use self::guard::MonitorGuard;

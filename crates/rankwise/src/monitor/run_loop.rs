@@ -133,6 +133,7 @@ impl<'a> Monitor<'a> {
         for group in &groups {
             self.apply_known_failures(group);
         }
+        self.diagnosis_rounds.send_due_answers()?;
         let is_settled = pass_failures_on(&groups);
         for group in &groups {
             if event.is_none() {
@@ -186,7 +187,10 @@ impl<'a> Monitor<'a> {
                     log::warn(self.job.info.rank, text);
                 }
             }
-            JobEvent::RootCause { groups, error } => {
+            JobEvent::RootCause { groups, error, cut_off } => {
+                if let Some(lost) = cut_off {
+                    self.job.mark_lost(lost.rank, lost.how);
+                }
                 for group in groups {
                     self.diagnosis_rounds.close(&group);
                     self.root_causes.entry(group).or_insert_with(|| error.to_error());

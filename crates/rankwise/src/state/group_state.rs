@@ -14,6 +14,7 @@ use crate::config::timeouts::{
     ABORT_HOLD_TIMEOUT, ABORT_TIMEOUT, DUMP_WRITE_TIMEOUT, MAX_WATCHDOG_GAP, ROOT_CAUSE_TIMEOUT,
     WATCHDOG_PERIOD,
 };
+use crate::diagnosis::unweighed;
 use crate::job::JobState;
 use crate::record::{CallLog, FlightRecorder, SetupWait};
 use crate::util::error::left_after;
@@ -229,8 +230,22 @@ impl GroupState {
 
     /// Takes this rank's own first error for the root cause, for when no diagnosis will come.
     pub fn skip_diagnosis(self: &Arc<Self>) {
-        if let Some(error) = self.failure() {
+        if let Some(error) = self.unweighed_failure() {
             self.set_root_cause(&error);
+        }
+    }
+
+    /// Like [`failure`](Self::failure), but a connection that this rank has found broken is not blamed on
+    /// the other end alone.
+    pub fn unweighed_failure(&self) -> Option<Error> {
+        let lifecycle = self.lifecycle();
+        match lifecycle.first_error() {
+            Some(first)
+                if first.origin == ErrorOrigin::Symptom && lifecycle.root_cause().is_none() =>
+            {
+                Some(unweighed(&first.error, self.info.job_rank()))
+            }
+            _ => lifecycle.failure().cloned(),
         }
     }
 

@@ -20,6 +20,14 @@ pub(crate) fn as_seen_by_peers(mut error: Error, rank: usize) -> Error {
     if error.ranks().is_empty() { error.with_ranks([rank]) } else { error }
 }
 
+/// Whether a backend's failure to connect, with this kind of error, may be the fault of the other end.
+pub(crate) fn may_be_either_ends_fault(kind: ErrorKind) -> bool {
+    matches!(
+        kind,
+        ErrorKind::Unreachable | ErrorKind::PeerLost | ErrorKind::Backend | ErrorKind::System
+    )
+}
+
 /// The error for the peers of `rank`, which has left because of `reason`. It passes the blame on.
 pub(crate) fn left_after(rank: usize, reason: &Error) -> Error {
     let message = format!("rank {rank} left after this: {}", reason.message());

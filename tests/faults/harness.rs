@@ -22,6 +22,10 @@ macro_rules! on_every_backend {
             fn on_shm() {
                 super::$name(crate::harness::shm);
             }
+            #[test]
+            fn on_tcp() {
+                super::$name(crate::harness::tcp);
+            }
             crate::harness::device_tests!($name);
         }
     )*};
@@ -67,6 +71,10 @@ pub type MakeRanks = fn(usize) -> Ranks;
 
 pub fn shm(size: usize) -> Ranks {
     Ranks::processes(&[size]).env("RANKWISE_BACKEND", "shm")
+}
+
+pub fn tcp(size: usize) -> Ranks {
+    shm(size).env("RANKWISE_BACKEND", "tcp")
 }
 
 pub fn simulated(size: usize) -> Ranks {

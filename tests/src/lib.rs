@@ -3,6 +3,7 @@
 //! Every such test has a deadline, and leaves no process behind.
 
 mod cuda_stand_in;
+mod cut_layer;
 mod fixtures;
 mod flags;
 mod forks;
@@ -14,6 +15,7 @@ mod threads;
 mod timeouts;
 mod transparent_layer;
 
+pub use crate::cut_layer::{CutReport, Cuttable};
 pub use crate::fixtures::{OneRank, assert_error, buffer};
 pub use crate::flags::{announce, await_news, wait_until};
 pub use crate::forks::{ForkedChild, fork};

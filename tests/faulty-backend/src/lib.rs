@@ -39,6 +39,9 @@ impl Faulty {
         if self.bug == "dies-in-a-create-of-three" && init.rank == 1 && init.size() == 3 {
             std::process::abort();
         }
+        if self.bug == "rank-1-cannot-connect" && init.rank == 1 {
+            return Err(Error::new(ErrorKind::Backend, "no route"));
+        }
         tracing::info!(hints = ?init.hints, "{origin}");
         if self.bug == "needs-a-launcher" && std::env::var_os("PMI_STAND_IN").is_none() {
             return Err(Error::new(ErrorKind::InvalidConfig, "no launcher has started this"));

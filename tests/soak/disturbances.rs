@@ -58,8 +58,9 @@ fn log_to_a_full_pipe() {
         .init();
 }
 
-/// Shuts down all of this process's TCP connections, which are those to the store.
+/// Shuts down all of this process's connections to the store.
 fn break_connections() {
+    let store_port: u16 = std::env::var("MASTER_PORT").unwrap().parse().unwrap();
     let mut connections = Vec::new();
     for entry in Vec::from_iter(std::fs::read_dir("/proc/self/fd").unwrap().flatten()) {
         let number = entry.file_name().to_str().unwrap().parse().unwrap();
@@ -67,7 +68,7 @@ fn break_connections() {
         // fails or gives another of this process's files, and that is checked below.
         let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
         if let Ok(stream) = descriptor.try_clone_to_owned().map(TcpStream::from)
-            && stream.peer_addr().is_ok()
+            && stream.peer_addr().is_ok_and(|peer| peer.port() == store_port)
         {
             connections.push(stream);
         }

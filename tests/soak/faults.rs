@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankwise::{DType, DeviceBuffer, Error, ErrorKind, ProcessGroup, ReduceOp, Result, Store};
-use rankwise_tests::{InterceptedStore, await_news, raise, wait_until};
+use rankwise_tests::{CutReport, Cuttable, InterceptedStore, await_news, raise, wait_until};
 use rustix::process::Signal;
 
 use crate::plan::{Fault, Place, Plan};
@@ -19,6 +19,8 @@ pub struct Injector {
     after_requests: usize,
     other_ranks: Vec<usize>,
     countdown: Mutex<Option<Countdown>>,
+    /// It goes around the backend in a job with a cut.
+    pub network: Cuttable,
 }
 
 /// A fault that is waiting for its turn.
@@ -35,6 +37,7 @@ impl Injector {
             after_requests: plan.after_requests,
             other_ranks: (0..plan.size).filter(|&other| other != rank).collect(),
             countdown: Mutex::default(),
+            network: Cuttable::default(),
         }
     }
 
@@ -115,6 +118,7 @@ impl Injector {
                 return Err(Error::new(ErrorKind::Timeout, "never called").with_ranks([own_rank]));
             }
             Fault::Abort => group.abort("on purpose"),
+            Fault::Cut => self.network.cut(CutReport::AllUnreachable),
         }
         Ok(())
     }

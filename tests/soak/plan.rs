@@ -14,6 +14,8 @@ pub enum Fault {
     Freeze,
     NeverCalls,
     Abort,
+    /// The culprit's backend finds that it can reach none of its peers.
+    Cut,
 }
 
 impl Fault {
@@ -48,6 +50,13 @@ pub enum Disturbance {
     BrokenConnections(u64),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backend {
+    Shm,
+    Tcp,
+    SimulatedAccelerator,
+}
+
 /// One operation of a job.
 #[derive(Debug)]
 pub struct Step {
@@ -60,7 +69,7 @@ pub struct Step {
 #[derive(Debug)]
 pub struct Plan {
     pub size: usize,
-    pub is_on_a_device: bool,
+    pub backend: Backend,
     /// Each group's members; the first is the whole job.
     pub groups: Vec<Vec<usize>>,
     pub steps: Vec<Step>,
@@ -101,10 +110,12 @@ impl Rng {
         }
     }
 
-    fn workload(&mut self, ranks: usize) -> Workload {
+    fn workload(&mut self, ranks: usize, backend: Backend) -> Workload {
         let operation = self.pick(Operation::ALL);
-        let dtype = self.pick(DType::ALL);
-        let op = self.pick(ReduceOp::ALL);
+        // The simulated accelerator has only the basic reductions, and none is composed on a device.
+        let is_limited = backend == Backend::SimulatedAccelerator;
+        let dtype = self.pick(if is_limited { DType::BASIC } else { DType::ALL });
+        let op = self.pick(if is_limited { ReduceOp::BASIC } else { ReduceOp::ALL });
         let max_count = self.pick(&[10, 1000, 100_000]);
         let mut workload =
             Workload::new(operation, self.pick(operation.forms()), dtype, self.below(max_count));
@@ -128,10 +139,11 @@ impl Plan {
             }
             groups.push(members);
         }
+        let backend = rng.pick(&[Backend::SimulatedAccelerator, Backend::Shm, Backend::Tcp]);
         let mut steps = Vec::new();
         for _ in 0..1 + rng.below(20) {
             let group = rng.below(groups.len());
-            steps.push(Step { group, workload: rng.workload(groups[group].len()) });
+            steps.push(Step { group, workload: rng.workload(groups[group].len(), backend) });
         }
         let late_kill = Fault::KillAfter(rng.below(2000) as u64);
         let faults = [
@@ -143,6 +155,7 @@ impl Plan {
             Fault::Freeze,
             Fault::NeverCalls,
             Fault::Abort,
+            Fault::Cut,
         ];
         let disturbance = rng.disturbance();
         // Those two shorten timeouts, so a fault would have more than one right outcome.
@@ -150,7 +163,8 @@ impl Plan {
         let fault = if is_long { Fault::None } else { rng.pick(&faults) };
 
         let at_step = rng.below(steps.len());
-        let can_happen_anywhere = !matches!(fault, Fault::Mismatch | Fault::KillAfter(_));
+        let can_happen_anywhere =
+            !matches!(fault, Fault::Mismatch | Fault::KillAfter(_) | Fault::Cut);
         let place = match rng.below(3) {
             0 if can_happen_anywhere && groups.len() > 1 => {
                 Place::Forming(1 + rng.below(groups.len() - 1))
@@ -167,7 +181,7 @@ impl Plan {
         let disturbed_step = rng.below(steps.len());
         Self {
             size,
-            is_on_a_device: rng.below(3) == 0,
+            backend,
             fault,
             place,
             after_requests: rng.below(if place == Place::Links(at_step) { 24 } else { 9 }),
@@ -180,11 +194,28 @@ impl Plan {
         }
     }
 
+    /// The members of the group in which the fault happens, if that is at a step.
+    pub fn faulty_group(&self) -> &[usize] {
+        match self.place {
+            Place::Step(step) => &self.groups[self.steps[step].group],
+            Place::Links(_) | Place::Forming(_) => &[],
+        }
+    }
+
+    /// Whether the others are expected to shrink the job, and go on without the culprit.
+    pub fn is_culprit_left_out(&self) -> bool {
+        match self.fault {
+            Fault::Kill | Fault::Freeze => true,
+            Fault::Cut => self.faulty_group().len() > 2,
+            _ => false,
+        }
+    }
+
     /// The plan without its steps, for a failed assertion.
     pub fn summary(&self) -> String {
-        let Self { fault, culprit, place, disturbance, disturbed_rank, groups, .. } = self;
+        let Self { backend, fault, culprit, place, disturbance, disturbed_rank, groups, .. } = self;
         format!(
-            "{fault:?} by rank {culprit} at {place:?}, {disturbance:?} of rank {disturbed_rank}, in {groups:?}"
+            "{fault:?} by rank {culprit} at {place:?}, {disturbance:?} of rank {disturbed_rank}, in {groups:?} on {backend:?}"
         )
     }
 }

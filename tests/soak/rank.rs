@@ -6,12 +6,12 @@ use std::time::Duration;
 use rankwise::{
     AnyBackend, CommBackend, Device, DeviceBuffer, Env, ErrorKind, ProcessGroup, Result,
 };
-use rankwise_tests::{DEADLINE, announce, job_folder, plugin, signal};
+use rankwise_tests::{DEADLINE, announce, assert_error, job_folder, plugin, signal};
 use rustix::process::Signal;
 
 use crate::disturbances;
 use crate::faults::Injector;
-use crate::plan::{Disturbance, Fault, Place, Plan, Step};
+use crate::plan::{Backend, Disturbance, Fault, Place, Plan, Step};
 
 /// For the jobs whose fault only a timeout can detect, or whose disturbance must outlast one.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -19,9 +19,16 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 pub fn run_rank(plan: &Plan) {
     let env = Env::read().unwrap();
     let rank = env.rank();
-    let backend = if plan.is_on_a_device { plugin("sim-accelerator") } else { "shm".into() };
-    let backend = AnyBackend::open(Some(backend.as_ref())).unwrap();
+    let backend = match plan.backend {
+        Backend::Shm => "shm".into(),
+        Backend::Tcp => "tcp".into(),
+        Backend::SimulatedAccelerator => plugin("sim-accelerator"),
+    };
+    let mut backend = AnyBackend::open(Some(backend.as_ref())).unwrap();
     let injector = Arc::new(Injector::new(plan, rank));
+    if plan.fault == Fault::Cut {
+        backend = injector.network.around(backend);
+    }
     let store = injector.intercept(env.store(DEADLINE * 2).unwrap());
     let device = Device::for_backend(&backend, rank).unwrap();
     let mut builder = ProcessGroup::builder(device).rank(rank, plan.size, store);
@@ -38,7 +45,9 @@ pub fn run_rank(plan: &Plan) {
         let mut groups = vec![Some(world.clone())];
         let result = run_steps(plan, &injector, &world, &mut groups);
         announce("has a result");
-        if result.is_err() && matches!(plan.fault, Fault::Kill | Fault::Freeze) {
+        if result.is_err() && plan.is_culprit_left_out() {
+            // A wrong diagnosis makes the shrink go wrong too, and says more about why.
+            assert_expected_result(plan, rank, result.clone());
             shrink_and_go_on(plan, &world);
         }
         result
@@ -56,8 +65,13 @@ pub fn run_rank(plan: &Plan) {
 }
 
 fn shrink_and_go_on(plan: &Plan, world: &ProcessGroup) {
+    if world.rank() == plan.culprit {
+        assert_error(world.shrink(), ErrorKind::Excluded, "gone on without");
+        return;
+    }
     let rest = world.shrink().unwrap();
-    assert_eq!(rest.members(), Vec::from_iter((0..plan.size).filter(|&rank| rank != plan.culprit)));
+    let others = Vec::from_iter((0..plan.size).filter(|&rank| rank != plan.culprit));
+    assert_eq!(rest.members(), others, "after {:?} with {}", world.check(), plan.summary());
     send_around_a_ring(&rest).unwrap();
     rest.destroy().unwrap();
 }
@@ -70,17 +84,16 @@ fn assert_expected_result(plan: &Plan, rank: usize, result: Result<()>) {
         return;
     };
     let mut blamed = vec![plan.culprit];
+    // Two ranks have no majority, so both are blamed.
+    if let (Fault::Mismatch | Fault::Cut, &[a, b]) = (plan.fault, plan.faulty_group()) {
+        blamed = vec![a.min(b), a.max(b)];
+    }
     let kind = match plan.fault {
         Fault::None => panic!("{context}"),
-        Fault::Mismatch => {
-            // Two ranks have no majority, so both are blamed.
-            if let Place::Step(step) = plan.place
-                && let [a, b] = plan.groups[plan.steps[step].group][..]
-            {
-                blamed = vec![a.min(b), a.max(b)];
-            }
-            ErrorKind::Mismatch
-        }
+        Fault::Mismatch => ErrorKind::Mismatch,
+        // In the culprit's other groups, it counts as lost.
+        Fault::Cut if error.message().contains("is lost: it is alive") => ErrorKind::PeerLost,
+        Fault::Cut => ErrorKind::Unreachable,
         Fault::NeverCalls => ErrorKind::Timeout,
         Fault::Abort => ErrorKind::Aborted,
         _ => ErrorKind::PeerLost,

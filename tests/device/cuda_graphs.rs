@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, CudaGraph, CudaSlice};
 use rankwise::ReduceOp::Sum;
 use rankwise::{Device, DeviceBuffer, ErrorKind, ProcessGroup};
 use rankwise_ddp::{DataParallel, hooks};
-use rankwise_tests::{Ranks, assert_error};
+use rankwise_tests::{Ranks, announce, assert_error, await_news};
 
 use crate::cuda_streams::Copier;
 
@@ -122,5 +122,36 @@ fn a_step_with_a_hook_can_be_captured() {
         gradient.write_bytes(&(4.0 * group.rank() as f32).to_ne_bytes()).unwrap();
         group.replay(|| graph.launch()).unwrap();
         assert_eq!(gradient.to_vec::<f32>().unwrap(), [2.0]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_link_that_its_peer_connects_during_a_capture_does_not_end_it() {
+    Ranks::sharing_a_gpu(&[2]).run(|| {
+        let context = CudaContext::new(0).unwrap();
+        // SAFETY: this test has one stream of its own, and the group orders its work with that stream.
+        unsafe { context.disable_event_tracking() };
+        let stream = context.new_stream().unwrap();
+        let group = ProcessGroup::from_env(Device::cuda_stream(&stream).unwrap()).unwrap();
+        let link = group.link(1 - group.rank()).unwrap();
+        let mut values = stream.clone_htod(&[group.rank() as u32; 8]).unwrap();
+        group.barrier().unwrap();
+        if group.rank() == 0 {
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            stream.memset_zeros(&mut values).unwrap();
+            announce("capturing");
+            await_news("sent", [1]);
+            assert!(stream.end_capture(FLAGS).unwrap().is_some());
+            link.recv(&mut values).unwrap();
+            assert_eq!(stream.clone_dtoh(&values).unwrap(), [1; 8]);
+        } else {
+            await_news("capturing", [0]);
+            link.send(&values).unwrap();
+            // The send is small, so it completes once the two ends have connected.
+            link.synchronize().unwrap();
+            announce("sent");
+        }
+        group.destroy().unwrap();
     });
 }

@@ -120,6 +120,19 @@ fn with_a_network_that_finalize_goes_on_in_the_background() {
 }
 
 #[test]
+fn after_an_operation_whose_data_may_be_in_flight_it_does_so_on_one_machine_too() {
+    let nccl = StandIn::new(&["-DVERSION=23207"]);
+    let group = nccl.solo();
+    group.broadcast(&mut floats(&group, 1), 0).unwrap();
+    nccl.inject("finalize", BLOCK);
+    group.destroy().unwrap();
+    drop(group);
+    assert_eq!(calls_after(&nccl, "finalize"), "");
+    nccl.release();
+    nccl.wait_for("destroy");
+}
+
+#[test]
 fn the_exit_of_the_process_ends_a_finalize_that_is_in_the_background() {
     static NCCL: OnceLock<StandIn> = OnceLock::new();
     extern "C" fn check_after_the_backends_handler() {

@@ -32,8 +32,13 @@ pub fn abort(comm: &Arc<CommHandle>) {
     // Each abort needs a thread of its own. `ncclCommAbort` can wait for a stuck kernel of another
     // communicator, which only that communicator's abort releases.
     let own_comm = Arc::clone(comm);
-    // SAFETY: this call was the one that closed the communicator.
-    let spawned = rankwise_util::thread::spawn("abort", move || unsafe { run(&own_comm) });
+    // The guard is taken here, since the process may exit before the thread has started.
+    let teardown = TeardownGuard::begin();
+    let spawned = rankwise_util::thread::spawn("abort", move || {
+        let _teardown = teardown;
+        // SAFETY: this call was the one that closed the communicator.
+        unsafe { run(&own_comm) }
+    });
     if let Err(cause) = spawned {
         // Blocking this thread is better than leaving the stream stuck for good.
         tracing::warn!("cannot start a thread to abort NCCL: {cause}");
@@ -47,7 +52,6 @@ pub fn abort(comm: &Arc<CommHandle>) {
 /// # Safety
 /// The caller was the one that closed the communicator, and calls this only once.
 unsafe fn run(comm: &Arc<CommHandle>) {
-    let _teardown = TeardownGuard::begin();
     let CommContext { library, device, dumper, .. } = &comm.context;
 
     let own_comm = Arc::clone(comm);
@@ -59,9 +63,8 @@ unsafe fn run(comm: &Arc<CommHandle>) {
     let _ = device.bind();
 
     // Most calls return at once. A finalize does not, and `destroy.rs` has waited for it already.
-    let patience =
-        if comm.is_finalizing.load(SeqCst) { Duration::ZERO } else { STUCK_CALL_TIMEOUT };
-    let is_vacant = comm.wait_for_call(patience) && dumper.is_idle();
+    let timeout = if comm.is_finalizing.load(SeqCst) { Duration::ZERO } else { STUCK_CALL_TIMEOUT };
+    let is_vacant = comm.wait_for_call(timeout) && dumper.is_idle();
     if is_vacant || library.version < Version::GROUPED_ABORT {
         if let Some(child) = comm.abort_child() {
             // SAFETY: only the thread that closed the communicator uses the child. What the two share

@@ -18,7 +18,7 @@ use crate::hints::HINT_KEYS;
 use crate::launch::enqueue;
 use crate::library::Library;
 use crate::pool_access::share_pools;
-use crate::reductions;
+use crate::reductions::add_optional_reductions;
 use crate::rendezvous::{Rendezvous, explain_init_failure, meet};
 use crate::search::{InstallAdvice, Search, file_in_home};
 use crate::settings::check_settings;
@@ -93,7 +93,7 @@ impl<V: Variant> CommBackend for NcclBased<V> {
     fn info(&self) -> BackendInfo {
         let mut info = base_info(V::NAME, &self.library);
         if V::HAS_ALL_REDUCTIONS {
-            info = reductions::describe_more(info, &self.library);
+            info = add_optional_reductions(info, &self.library);
         }
         self.variant.describe(info)
     }
@@ -134,7 +134,8 @@ impl<V: Variant> CommBackend for NcclBased<V> {
 
     #[inline]
     unsafe fn launch(&self, comm: &NcclComm, launch: &Launch<'_>) -> Result<()> {
-        comm.note_launch(launch.op);
+        // SAFETY: a launch's stream is a live one of the communicator's device.
+        unsafe { comm.note_launch(launch) };
         let comm = comm.enter()?;
         // SAFETY: `Variant::launch` has the same conditions as this method, which the caller meets.
         if let Some(result) = unsafe { self.variant.launch(&comm, launch) } {

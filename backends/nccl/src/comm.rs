@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use nccl_sys::{NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t, ncclUniqueId};
-use rankwise_backend::{Dump, Error, Init, Op, Result, Split};
+use rankwise_backend::{Dump, Error, Init, Launch, Result, Split};
 
 use crate::abort::abort;
 use crate::config::{self, Config};
@@ -136,9 +136,12 @@ impl NcclComm {
         abort(&self.0);
     }
 
+    /// # Safety
+    /// The launch's stream is a live one of the communicator's device.
     #[inline]
-    pub(crate) fn note_launch(&self, op: &Op<'_>) {
-        self.0.note_launch(op);
+    pub(crate) unsafe fn note_launch(&self, launch: &Launch<'_>) {
+        // SAFETY: the caller promises a live stream.
+        unsafe { self.0.note_launch(launch) };
     }
 
     pub(crate) fn dump(&self) -> Result<Dump> {
@@ -157,7 +160,7 @@ impl NcclComm {
 
 impl Drop for NcclComm {
     fn drop(&mut self) {
-        if self.0.ends_by_itself.load(SeqCst) {
+        if self.0.is_teardown_detached.load(SeqCst) {
             return;
         }
         self.abort();

@@ -1,17 +1,15 @@
 //! Ends a communicator whose work is complete.
 //!
 //! From NCCL 2.31, `ncclCommFinalize` waits until the other ranks of this machine call it too. They may
-//! do so much later, or never. So the caller waits only briefly, and what follows depends on where the
-//! ranks are:
+//! do so much later, or never. So the caller waits only briefly, and then:
 //!
-//! - **On one machine,** a completed operation has left its data in memory that the peer has mapped.
-//!   Nothing more is needed of this rank, and an abort frees the communicator without that wait.
-//! - **With a network between them,** this rank's proxy thread may still be sending, for itself or for
-//!   a neighbour. An abort would stop it, so the finalize goes on in the background.
+//! - **If this rank's proxy thread may still be sending,** for itself or for a neighbour, an abort would
+//!   stop it. So the finalize goes on in the background.
+//! - **Otherwise** nothing more is needed of this rank, and an abort frees the communicator without that wait.
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use rankwise_backend::{Deadline, Error, Result};
 
@@ -30,7 +28,7 @@ pub fn destroy(comm: &Arc<CommHandle>) -> Result<()> {
     let check = || {
         comm.check_not_aborted()?;
         // The communicator is closed once the finalize has returned.
-        if comm.check_open().is_ok() {
+        if comm.is_finalizing.load(SeqCst) && comm.check_open().is_ok() {
             grace.check().inspect_err(|_| is_finalize_late.set(true))?;
         }
         Ok(())
@@ -43,8 +41,8 @@ pub fn destroy(comm: &Arc<CommHandle>) -> Result<()> {
         return result;
     }
 
-    comm.ends_by_itself.store(true, SeqCst);
-    if comm.context.may_use_network {
+    comm.is_teardown_detached.store(true, SeqCst);
+    if comm.context.may_use_network || comm.may_have_data_in_flight() {
         return finalize_in_background(comm);
     }
     abort(comm);
@@ -80,15 +78,22 @@ fn finalize_and_free(comm: &CommHandle) -> Result<()> {
     result
 }
 
-/// Starts a thread that aborts the communicator if its finalize takes too long, or the process exits.
+/// Starts a thread that aborts the communicator if its finalize fails or takes too long, or the process
+/// exits.
 fn finalize_in_background(comm: &Arc<CommHandle>) -> Result<()> {
-    let flush = comm.may_have_data_in_flight.load(Relaxed).then(FlushGuard::begin);
+    // Within a machine the data is usually in the peer's memory already, and the exit need not wait.
+    let needs_flush = comm.context.may_use_network && comm.may_have_data_in_flight();
+    let flush = needs_flush.then(FlushGuard::begin);
+    let teardown = TeardownGuard::begin();
     let own_comm = Arc::clone(comm);
     let watch = move || {
-        let _flush = flush;
+        let _guards = (flush, teardown);
         let deadline = Deadline::new(Some(BACKGROUND_FINALIZE_TIMEOUT));
-        while !own_comm.is_freed.load(SeqCst) && deadline.check().is_ok() && !is_exiting() {
-            std::thread::sleep(HELPER_POLL_INTERVAL);
+        // The finalize holds the call lock until it has freed the handle, or failed.
+        while !own_comm.wait_for_call(HELPER_POLL_INTERVAL) {
+            if deadline.check().is_err() || is_exiting() {
+                break;
+            }
         }
         abort(&own_comm);
     };

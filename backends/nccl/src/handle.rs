@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use nccl_sys::{ncclComm, ncclComm_t, ncclResult_t};
 use parking_lot::{Mutex, MutexGuard};
-use rankwise_backend::{DeviceRuntime, Dump, Error, ErrorKind, Op, Result};
+use rankwise_backend::{DeviceRuntime, Dump, Error, ErrorKind, Launch, Op, Result};
 use rankwise_util::timeouts::COMM_DROP_TIMEOUT;
 
 use crate::dump::Dumper;
@@ -36,7 +36,7 @@ pub(crate) struct CommContext {
     pub library: Arc<Library>,
     pub device: Arc<dyn DeviceRuntime>,
     pub dumper: Dumper,
-    /// False only if the ranks are known to reach each other through memory.
+    /// False if the ranks are on one machine, where NCCL usually connects them through memory.
     pub may_use_network: bool,
 }
 
@@ -70,10 +70,12 @@ pub(crate) struct CommHandle {
     /// `ncclCommFinalize` has been called.
     pub is_finalizing: AtomicBool,
     /// A destroy has stopped waiting for the finalize, and has seen to it that the handle is freed.
-    pub ends_by_itself: AtomicBool,
+    pub is_teardown_detached: AtomicBool,
     pub is_freed: AtomicBool,
     /// Whether the latest operation can complete here long before a peer takes its data.
-    pub may_have_data_in_flight: AtomicBool,
+    is_latest_one_sided: AtomicBool,
+    /// Whether a graph has captured such an operation. Its replays do not pass through the backend.
+    has_captured_one_sided: AtomicBool,
 }
 
 impl CommHandle {
@@ -91,9 +93,10 @@ impl CommHandle {
             is_closed: AtomicBool::new(false),
             is_aborted: AtomicBool::new(false),
             is_finalizing: AtomicBool::new(false),
-            ends_by_itself: AtomicBool::new(false),
+            is_teardown_detached: AtomicBool::new(false),
             is_freed: AtomicBool::new(false),
-            may_have_data_in_flight: AtomicBool::new(false),
+            is_latest_one_sided: AtomicBool::new(false),
+            has_captured_one_sided: AtomicBool::new(false),
         })
     }
 
@@ -117,17 +120,28 @@ impl CommHandle {
         !self.is_closed.swap(true, SeqCst)
     }
 
+    /// # Safety
+    /// The launch's stream is a live one of the communicator's device.
     #[inline]
-    pub fn note_launch(&self, op: &Op<'_>) {
+    pub unsafe fn note_launch(&self, launch: &Launch<'_>) {
         // These need every rank's input, so when one completes, all peers are running it too.
-        let meets_all_ranks = match op {
+        let meets_all_ranks = match launch.op {
             Op::AllReduce { output, .. }
             | Op::AllGather { output, .. }
             | Op::ReduceScatter { output, .. }
             | Op::AllToAll { output, .. } => !output.is_empty(),
             _ => false,
         };
-        self.may_have_data_in_flight.store(!meets_all_ranks, Relaxed);
+        self.is_latest_one_sided.store(!meets_all_ranks, Relaxed);
+        // SAFETY: the caller promises a live stream.
+        if !meets_all_ranks && unsafe { self.context.device.is_capturing(launch.stream) } {
+            self.has_captured_one_sided.store(true, Relaxed);
+        }
+    }
+
+    /// Whether a peer may have yet to take the data of an operation that is complete here.
+    pub fn may_have_data_in_flight(&self) -> bool {
+        self.is_latest_one_sided.load(Relaxed) || self.has_captured_one_sided.load(Relaxed)
     }
 
     /// Fails once a destroy or an abort has closed the communicator.
@@ -160,7 +174,7 @@ impl CommHandle {
 
     /// Reports the communicator's asynchronous error, without waiting for another call.
     pub fn health(&self) -> Result<()> {
-        if self.ends_by_itself.load(SeqCst) {
+        if self.is_teardown_detached.load(SeqCst) {
             return Ok(());
         }
         // If another thread is in a call, that call will see any error for itself.
@@ -217,8 +231,8 @@ impl Entered<'_> {
 
     /// The `ncclComm_t`.
     ///
-    /// An abort may stop a call at any time, and frees the handle once this guard is dropped. So after each call with this handle,
-    /// [`settle`](Self::settle) must succeed before the next.
+    /// An abort may stop a call at any time, and frees the handle once this guard is dropped. So after
+    /// each call with this handle, [`settle`](Self::settle) must succeed before the next.
     pub fn handle(&self) -> ncclComm_t {
         self.comm.raw()
     }

@@ -65,7 +65,7 @@ fn run_collectives(
     let mut len = 1;
     while len <= MAX_LEN {
         let whole = scratch.slice(0..len);
-        // A switch can add but not multiply, so the two may get different algorithms.
+        // NVLS and SHARP have `Sum` but not `Prod`, so the two may get different algorithms.
         for op in [ReduceOp::Sum, ReduceOp::Prod] {
             run(Op::AllReduce { input: whole, output: whole, op })?;
         }

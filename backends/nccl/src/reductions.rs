@@ -2,7 +2,6 @@
 
 use nccl_sys::{ncclDataType_t, ncclRedOp_t, ncclScalarResidence_t};
 use rankwise_backend::{BackendInfo, DType, Error, Launch, OpKind, ReduceOp, Result};
-use rankwise_cuda::Cuda;
 
 use crate::handle::Entered;
 use crate::library::{Library, Version};
@@ -13,14 +12,13 @@ const REDUCING_OPS: [OpKind; 3] = [OpKind::AllReduce, OpKind::Reduce, OpKind::Re
 const FP8_GENERATION: i32 = 9;
 
 /// Adds what `library` has besides the basic types and reductions.
-pub fn describe_more(mut info: BackendInfo, library: &Library) -> BackendInfo {
+pub fn add_optional_reductions(mut info: BackendInfo, library: &Library) -> BackendInfo {
     if library.api.ncclRedOpCreatePreMulSum.is_ok() && library.api.ncclRedOpDestroy.is_ok() {
         // The 8-bit floats are left out, since NCCL would round the factor to two or three bits.
         let floats = [DType::F16, DType::BF16, DType::F32, DType::F64];
         info = info.with_capability(REDUCING_OPS, &floats, &[ReduceOp::PreMulSum]);
     }
-    if library.version >= Version::FP8
-        && Cuda::oldest_generation().is_ok_and(|oldest| oldest >= Some(FP8_GENERATION))
+    if library.version >= Version::FP8 && rankwise_cuda::oldest_generation() >= Some(FP8_GENERATION)
     {
         info = info.with_capability(REDUCING_OPS, &[DType::F8E4M3, DType::F8E5M2], ReduceOp::BASIC);
     }

@@ -34,7 +34,7 @@ fn gpu_key(rank: usize) -> String {
 /// What all ranks know after they have met.
 pub struct Rendezvous {
     pub id: ncclUniqueId,
-    /// False only if the ranks are known to reach each other through memory.
+    /// False if the ranks are on one machine, where NCCL usually connects them through memory.
     pub may_use_network: bool,
 }
 

@@ -5,6 +5,7 @@
 
 #[doc(hidden)]
 pub mod kernel;
+mod nvml;
 mod pool;
 mod runtime;
 
@@ -15,6 +16,9 @@ use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 #[cfg(doc)]
 use rankwise_backend::DeviceRuntime;
 use rankwise_backend::{Error, ErrorKind, Result};
+
+#[doc(hidden)]
+pub use crate::nvml::oldest_generation;
 
 /// The [kind](rankwise_backend::DeviceId::kind) of CUDA devices.
 pub const KIND: &str = "cuda";
@@ -100,22 +104,6 @@ impl Cuda {
         use cudarc::driver::result::device;
         let model = |ordinal| device::get(ordinal as i32).and_then(device::get_name);
         (0..Self::count()?).map(|ordinal| model(ordinal).map_err(failed("name a GPU"))).collect()
-    }
-
-    /// The lowest major compute capability among the GPUs that this process can see, if it sees any. This
-    /// creates no context.
-    #[doc(hidden)]
-    pub fn oldest_generation() -> Result<Option<i32>> {
-        use cudarc::driver::result::device;
-        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
-        let mut generations = Vec::new();
-        for ordinal in 0..Self::count()? {
-            let gpu = device::get(ordinal as i32).map_err(failed("find a GPU"))?;
-            // SAFETY: the driver has just returned this device.
-            let generation = unsafe { device::get_attribute(gpu, attribute) };
-            generations.push(generation.map_err(failed("describe a GPU"))?);
-        }
-        Ok(generations.into_iter().min())
     }
 
     /// A new stream for cudarc, made without synchronising the GPU or changing how the application's

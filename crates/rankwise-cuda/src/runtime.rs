@@ -63,6 +63,13 @@ unsafe impl DeviceRuntime for Cuda {
         if result::ctx::get_current() == Ok(Some(context)) {
             return Ok(());
         }
+        // A link may connect, and so allocate, while the application captures a graph on another thread.
+        // In any other mode that would end the capture.
+        if rankwise_util::thread::is_background_thread() {
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the driver only exchanges a local variable with this thread's capture mode.
+            unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        }
         // SAFETY: `self` holds a reference to the context, so the handle is live.
         unsafe { result::ctx::set_current(context) }.map_err(failed("select the GPU"))
     }

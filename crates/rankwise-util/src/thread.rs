@@ -7,6 +7,13 @@ use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
+const NAME_PREFIX: &str = "rankwise-";
+
+/// Whether this thread is from [`spawn`], and so not the application's.
+pub fn is_background_thread() -> bool {
+    std::thread::current().name().is_some_and(|name| name.starts_with(NAME_PREFIX))
+}
+
 /// Starts a detached thread called `rankwise-NAME`. If that fails, `work` is dropped unrun.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     spawn_boxed(name, Box::new(work))
@@ -14,7 +21,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()>
 
 // The standard library's `spawn` is large, so it is compiled once here and not for every closure.
 fn spawn_boxed(name: &str, work: Box<dyn FnOnce() + Send>) -> io::Result<()> {
-    std::thread::Builder::new().name(format!("rankwise-{name}")).spawn(work)?;
+    std::thread::Builder::new().name(format!("{NAME_PREFIX}{name}")).spawn(work)?;
     Ok(())
 }
 

@@ -5,8 +5,9 @@
 //!
 //! 1. Each child connects, and sets its *connected* key. If one cannot, the case is skipped, since a
 //!    backend may work only in a launcher's own processes, or only in one process for each device.
-//! 2. The children run into the fault. Each survivor sets its *result* key, and exits.
-//! 3. The ranks wait for those keys, pass a barrier, and kill any child that is left.
+//! 2. Each checks a few calls, and sets its *ready* key.
+//! 3. The children run into the fault. Each survivor sets its *result* key, and exits.
+//! 4. The ranks wait for those keys, pass a barrier, and kill any child that is left.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,7 +26,9 @@ use crate::workload::Operation::{self, AllGather, AllReduce, SendRecv};
 
 pub fn cases(child_command: Option<&ChildCommand>) -> Vec<Case> {
     let mut cases = vec![Case::new("abort/amid_traffic", 2, |context| {
-        Traffic::connect(context, AllReduce)?.run_into(context, Fault::Abort)?;
+        let mut traffic = Traffic::connect(context)?;
+        traffic.warm_up(context, AllReduce)?;
+        traffic.run_into(context, Fault::Abort)?;
         context.store_barrier()
     })];
     for (prefix, fault, operation) in [
@@ -66,29 +69,17 @@ impl Plan {
         format!("{}/connected/{}", self.name, self.rank)
     }
 
+    fn ready_key(&self) -> String {
+        format!("{}/ready/{}", self.name, self.rank)
+    }
+
     fn result_key(&self) -> String {
         format!("{}/result/{}", self.name, self.rank)
     }
 }
 
-/// How a child's step has ended.
-#[derive(Serialize, Deserialize)]
-enum Outcome {
-    Done,
-    WrongResult(String),
-    /// The child met an error that the step does not expect, or has ended or hung.
-    Stopped(String),
-}
-
-impl From<CaseResult> for Outcome {
-    fn from(result: CaseResult) -> Self {
-        match result {
-            Ok(()) => Self::Done,
-            Err(Failure::Assertion(reason)) => Self::WrongResult(reason),
-            Err(other) => Self::Stopped(other.to_string()),
-        }
-    }
-}
+/// Whether a child's step has succeeded, or else why not.
+type Outcome = Result<(), String>;
 
 /// A rank's part in a kill or a freeze.
 fn supervise(
@@ -110,22 +101,18 @@ fn supervise(
         operation: operation.name().into(),
     };
     let mut child = ChildProcess::start(command, &plan, Arc::clone(&info.store))?;
-    match wait_for_step(context, &mut child, &plan.connected_key(), context.timeout / 2)? {
-        Outcome::Done => {}
-        Outcome::WrongResult(reason) => return Err(Failure::Assertion(reason)),
-        Outcome::Stopped(reason) => {
-            let reason = format!("it needs child processes, which could not connect: {reason}");
-            return Err(Failure::Skip(reason));
-        }
+    if let Err(reason) =
+        wait_for_step(context, &mut child, &plan.connected_key(), context.timeout / 2)?
+    {
+        let reason = format!("it needs child processes, which could not connect: {reason}");
+        return Err(Failure::Skip(reason));
     }
+    wait_for_step(context, &mut child, &plan.ready_key(), Duration::MAX)?
+        .map_err(Failure::Assertion)?;
     let is_victim = info.rank == info.size - 1;
     if !is_victim {
-        match wait_for_step(context, &mut child, &plan.result_key(), Duration::MAX)? {
-            Outcome::Done => {}
-            Outcome::WrongResult(reason) | Outcome::Stopped(reason) => {
-                return Err(Failure::Assertion(reason));
-            }
-        }
+        wait_for_step(context, &mut child, &plan.result_key(), Duration::MAX)?
+            .map_err(Failure::Assertion)?;
     }
     context.store_barrier()?;
     if !is_victim {
@@ -152,10 +139,10 @@ fn wait_for_step(
         }
         if let Some(status) = status {
             let reason = format!("the process ended ({status}) without an error from its call");
-            return Ok(Outcome::Stopped(reason));
+            return Ok(Err(reason));
         }
         if start.elapsed() >= timeout {
-            return Ok(Outcome::Stopped(format!("it took more than {timeout:?}")));
+            return Ok(Err(format!("it took more than {timeout:?}")));
         }
         context.check_not_cancelled()?;
     }
@@ -167,7 +154,8 @@ pub fn run_child(open_backend: impl FnOnce() -> Result<AnyBackend>) -> Result<()
     let store = Arc::new(ParentStore::connect()?);
     let plan: Plan = store.plan()?;
     let report = |key: String, result: CaseResult| {
-        store.set(&key, json!(Outcome::from(result)).to_string().as_bytes())
+        let outcome: Outcome = result.map_err(|failure| failure.to_string());
+        store.set(&key, json!(outcome).to_string().as_bytes())
     };
     // The context keeps the group open until the report is made. Otherwise the peers' errors at its
     // end could be reported first.
@@ -175,11 +163,15 @@ pub fn run_child(open_backend: impl FnOnce() -> Result<AnyBackend>) -> Result<()
         Ok(context) => context,
         Err(failure) => return report(plan.connected_key(), Err(failure)),
     };
-    let traffic = match Traffic::connect(&context, operation_named(&plan.operation)?) {
+    let mut traffic = match Traffic::connect(&context) {
         Ok(traffic) => traffic,
         Err(failure) => return report(plan.connected_key(), Err(failure)),
     };
     report(plan.connected_key(), Ok(()))?;
+    if let Err(failure) = traffic.warm_up(&context, operation_named(&plan.operation)?) {
+        return report(plan.ready_key(), Err(failure));
+    }
+    report(plan.ready_key(), Ok(()))?;
     report(plan.result_key(), traffic.run_into(&context, plan.fault))
 }
 

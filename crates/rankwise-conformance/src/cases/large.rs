@@ -3,11 +3,11 @@
 //! Touching that much new memory takes longer than moving it. So only two ranks take part, and on the
 //! host each has a single vector, where a [`Trial`](crate::workload::Trial) would make several copies.
 
-use rankwise::{BufferMut, ProcessGroup, ReduceOp, Result};
+use rankwise::{BufferMut, DType, OpKind, ProcessGroup, ReduceOp, Result};
 
 use super::case::Case;
 use crate::context::Context;
-use crate::failure::{CaseResult, ensure};
+use crate::failure::{CaseResult, Failure, ensure};
 
 /// The count has 3 added, so that it is unlikely to be a whole number of chunks.
 const COUNT: usize = (256 << 20) / size_of::<u32>() + 3;
@@ -51,6 +51,10 @@ fn input(rank: usize, index: usize) -> u32 {
 
 fn large(context: &Context, call: Call) -> CaseResult {
     let group = context.group()?;
+    let can_sum = group.backend_info().can_reduce(OpKind::AllReduce, DType::U32, ReduceOp::Sum);
+    if matches!(call, Call::AllReduce) && !can_sum {
+        return Err(Failure::Skip("the backend has no sum of u32".into()));
+    }
     // With several machines, the first and the last rank are on different ones.
     let members = [0, group.size() - 1];
     if members.contains(&group.rank()) {

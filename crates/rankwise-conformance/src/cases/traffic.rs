@@ -1,6 +1,6 @@
 //! One rank's part in a case where the last rank fails amid traffic.
 //!
-//! 1. All ranks make and check a few calls, which connects them.
+//! 1. All ranks make and check a few calls.
 //! 2. They pass a barrier, and go on making calls. Halfway through its first, the last rank fails.
 //! 3. Every call that succeeds must have the right result, and each rank must get an error in the end.
 
@@ -96,29 +96,36 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// Forms a group, and takes step 1.
-    pub fn connect(context: &Context, operation: Operation) -> CaseResult<Self> {
+    /// Forms a group.
+    pub fn connect(context: &Context) -> CaseResult<Self> {
         let store = Arc::new(PausableStore::new(Arc::clone(&context.info.store)));
         let group = context.fresh_group_on(context.info.backend.clone(), store.clone())?;
+        // A backend may connect only at its first call.
+        group.barrier()?;
+        Ok(Self { group, store, calls: Vec::new(), shortest_call_time: Duration::MAX })
+    }
+
+    /// Takes step 1.
+    pub fn warm_up(&mut self, context: &Context, operation: Operation) -> CaseResult {
+        let group = &self.group;
         let count = if operation.divides() { COUNT / group.size() } else { COUNT };
         let workload = context.workload(operation, Form::OutOfPlace, DType::F32, count);
-        let mut calls = Vec::new();
         for seed in 0..2 {
             let workload = Workload { seed, ..workload };
-            calls.push(Call { workload, trial: workload.prepare(&group)? });
+            self.calls.push(Call { workload, trial: workload.prepare(group)? });
         }
-        let mut shortest_call_time = Duration::MAX;
-        for call in &mut calls {
-            shortest_call_time = shortest_call_time.min(call.make(&group)?);
+        for call in &mut self.calls {
+            self.shortest_call_time = self.shortest_call_time.min(call.make(group)?);
             call.check_and_reset()?;
         }
-        Ok(Self { group, store, calls, shortest_call_time })
+        Ok(())
     }
 
     /// Takes steps 2 and 3.
     pub fn run_into(mut self, context: &Context, fault: Fault) -> CaseResult {
         let timeout = if fault == Fault::Freeze { FROZEN_PEER_TIMEOUT } else { LOST_PEER_TIMEOUT };
-        let group = self.group.with_timeout(timeout);
+        // On a slow transport, a call must not time out before the fault.
+        let group = self.group.with_timeout(timeout.max(4 * self.shortest_call_time));
         let victim = group.size() - 1;
         let delay = self.shortest_call_time / 2;
         context.store_barrier()?;

@@ -93,7 +93,7 @@ pub(crate) const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// is quicker than other polling. Scaled.
 pub(crate) const SHRINK_POLL_PERIOD: Duration = Duration::from_millis(20);
 
-/// The longest pause between the looks of a link's unused direction for the peer's first transfer.
+/// How often, at least, a link's unused direction polls for the peer's request to connect.
 /// Scaled.
 pub(crate) const MAX_UNUSED_LINK_POLL_PERIOD: Duration = Duration::from_secs(1);
 
@@ -163,8 +163,8 @@ pub(crate) const FREE_TIMEOUT: Duration = Duration::from_millis(3500);
 /// How long a rank that hosts the store keeps it up for ranks that have not finished. Scaled.
 pub(crate) const STORE_HOST_LINGER: Duration = Duration::from_secs(4);
 
-/// How long after that rank has finished the unused directions of links connect. Most jobs have ended
-/// by then, and need not.
+/// The delay before unused directions of links connect, once the store's host has finished. Most jobs
+/// have ended by then, and need not.
 pub(crate) const LAST_LINK_CONNECT_DELAY: Duration = Duration::from_secs(1);
 
 /// How long a rank that leaves its job waits for its monitor to tell the others. Scaled.

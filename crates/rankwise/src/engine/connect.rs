@@ -21,6 +21,11 @@ impl Communicator {
         self.connect(timeout, interrupt, &|init| self.context.backend.create(init))
     }
 
+    /// Tells the other members that this one will not call the backend, so that they do not wait for it.
+    pub fn give_up_connecting(&self, error: &Error) {
+        share_connect_error(&self.state, error.clone());
+    }
+
     /// Connects with `make_comm`, which calls the backend. If that fails on one member, the group fails
     /// on all.
     pub fn connect(

@@ -38,7 +38,7 @@ pub(super) struct FirstUse {
 }
 
 impl FirstUse {
-    pub fn has_come(&self) -> bool {
+    pub fn is_set(&self) -> bool {
         self.deadline.get().is_some()
     }
 
@@ -86,7 +86,7 @@ impl ConnectTask {
         Round::find(&config)?.join(&checks)?;
         state.has_both_ends.store(true, Ordering::Relaxed);
         if !self.options.device.is_host() {
-            self.wait_until_needed()?;
+            self.wait_until_needed().inspect_err(|error| self.comm.give_up_connecting(error))?;
         }
 
         // From here on the peer's device may be waiting for this thread.
@@ -104,7 +104,7 @@ impl ConnectTask {
         let longest_pause = state.job.poll_rate().scale(MAX_UNUSED_LINK_POLL_PERIOD);
         let start = Instant::now();
         let mut last_read = start;
-        while !self.first_use.has_come() {
+        while !self.first_use.is_set() {
             self.check_still_wanted()?;
             if state.job.has_store_host_left() {
                 // The store is about to go, and no direction can connect without it.

@@ -119,7 +119,7 @@ impl LinkDirection {
     }
 
     fn is_used(&self) -> bool {
-        self.first_use.has_come()
+        self.first_use.is_set()
     }
 
     /// Runs a transfer that borrows its buffer.

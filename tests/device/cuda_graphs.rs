@@ -134,11 +134,18 @@ fn a_link_that_its_peer_connects_during_a_capture_does_not_end_it() {
         unsafe { context.disable_event_tracking() };
         let stream = context.new_stream().unwrap();
         let group = ProcessGroup::from_env(Device::cuda_stream(&stream).unwrap()).unwrap();
+        let backend = group.backend_info();
+        // An old NCCL allocates on a thread of its own, which a global capture forbids.
+        let mode = if backend.name == "nccl" && backend.version.as_str() < "2.28" {
+            CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        } else {
+            CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
+        };
         let link = group.link(1 - group.rank()).unwrap();
         let mut values = stream.clone_htod(&[group.rank() as u32; 8]).unwrap();
         group.barrier().unwrap();
         if group.rank() == 0 {
-            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            stream.begin_capture(mode).unwrap();
             stream.memset_zeros(&mut values).unwrap();
             announce("capturing");
             await_news("sent", [1]);

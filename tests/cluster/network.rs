@@ -80,6 +80,6 @@ fn the_rendezvous_works_at_any_kind_of_address_and_shm_suggests_mpi() {
                sleep 0.3
                ! RANK=0 {TRAIN} && ! wait $!"#
         ));
-        output.succeeded().assert_count("has ranks on a and on b; use the mpi backend", 2);
+        output.succeeded().assert_count("has ranks on a and on b; use the tcp backend", 2);
     }
 }

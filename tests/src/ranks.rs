@@ -65,6 +65,7 @@ pub struct Ranks {
     share_gpu: bool,
     is_store_in_rank_zero: bool,
     lost_ranks: Vec<usize>,
+    max_respawns: usize,
     variables: Vec<(String, String)>,
 }
 
@@ -100,6 +101,11 @@ impl Ranks {
         Self { lost_ranks: ranks.to_vec(), ..self }
     }
 
+    /// Starts a rank that dies again as a newcomer, up to `limit` times. Its last process must finish the body.
+    pub fn respawning(self, limit: usize) -> Self {
+        Self { max_respawns: limit, ..self }
+    }
+
     /// In the launcher, runs the jobs and returns their folders. In a rank, runs `body` and returns
     /// no folders.
     pub fn run(self, body: impl FnOnce()) -> Vec<tempfile::TempDir> {
@@ -133,6 +139,7 @@ impl Ranks {
             .env(FOLDER_VARIABLE, folder.path())
             .share_gpu(self.share_gpu)
             .keep_going(!self.lost_ranks.is_empty())
+            .respawn(self.max_respawns)
             .time_limit(DEADLINE);
         for (name, value) in &self.variables {
             job = job.env(name, value);

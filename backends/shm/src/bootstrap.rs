@@ -28,6 +28,15 @@ const SOCKET_KEY: &str = "socket";
 /// The store key for rank 0's host name.
 const HOSTNAME_KEY: &str = "machine";
 
+/// A text that is equal on ranks that can pass a segment to each other: they have one kernel, one network
+/// namespace and one user. It is `None` without `/proc`.
+pub fn memory_scope() -> Option<String> {
+    let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok()?;
+    let user = rustix::process::geteuid().as_raw();
+    Some(format!("{} {} {user}", boot_id.trim(), namespace.display()))
+}
+
 /// Gives every rank a mapping of the same new segment.
 pub fn share_segment(init: &Init<'_>, layout: Layout) -> Result<Segment> {
     if init.rank != 0 {
@@ -129,10 +138,11 @@ fn check_same_host(init: &Init<'_>) -> Result<()> {
     }
     let message = format!(
         "shm works within one machine, but the group has ranks on {} and on {own_host}; use the \
-         mpi backend, or nccl on GPUs",
+         tcp backend, or name none",
         String::from_utf8_lossy(&rank_zero_host)
     );
-    Err(Error::new(ErrorKind::InvalidConfig, message))
+    // Neither rank is more at fault than the other.
+    Err(Error::new(ErrorKind::InvalidConfig, message).with_ranks([0, init.rank]))
 }
 
 fn wait_readable(socket: &impl AsFd, deadline: &Deadline<'_>) -> Result<()> {
@@ -154,7 +164,7 @@ fn socket_error(cause: impl Into<io::Error>) -> Error {
 fn unreachable_error(cause: &dyn Display) -> Error {
     let message = format!(
         "cannot get the shared segment from the group's first rank ({cause}); shm needs all ranks \
-         alive, on one machine, in one network namespace and run by one user"
+         alive, on one machine, in one network namespace and run by one user; if they are not, use the tcp backend"
     );
     Error::new(ErrorKind::Unavailable, message)
 }

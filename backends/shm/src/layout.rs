@@ -12,6 +12,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+/// The most ranks that a segment has room for.
 pub const MAX_RANKS: usize = 256;
 /// The number of slots in each pipe.
 pub const PIPE_DEPTH: usize = 4;

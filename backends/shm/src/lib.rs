@@ -34,9 +34,11 @@ use rankwise_backend::{
 };
 
 use crate::lanes::Lanes;
-use crate::layout::{Layout, MAX_RANKS};
+use crate::layout::Layout;
 use crate::peers::Peers;
 use crate::pipes::Pipes;
+#[doc(hidden)]
+pub use crate::{bootstrap::memory_scope, layout::MAX_RANKS};
 
 rankwise_backend::register_backend!("shm", Shm);
 
@@ -93,7 +95,10 @@ impl CommBackend for Shm {
     fn create(&self, init: &Init<'_>) -> Result<ShmComm> {
         let size = init.size();
         if size > MAX_RANKS || init.rank >= size {
-            let message = format!("shm serves 1 to {MAX_RANKS} ranks, not {} of {size}", init.rank);
+            let message = format!(
+                "shm serves 1 to {MAX_RANKS} ranks, not {} of {size}; use the tcp backend",
+                init.rank
+            );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let segment = bootstrap::share_segment(init, Layout::new(size))?;

@@ -10,6 +10,7 @@ use crate::erased::{ErasedBackend, ErasedComm};
 use crate::plugin::abi::{RankwiseHost, RankwisePlugin};
 use crate::plugin::export::table_of;
 use crate::plugin::host_table;
+use crate::selection::selected_backend;
 use crate::{
     BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Plugin, Result, Split, registry,
 };
@@ -19,11 +20,14 @@ use crate::{
 /// [`open`](CommBackend::open) takes the string that users write. That is the name of a linked
 /// backend or of a plugin, such as `shm`, or a plugin's path. A colon and a library for that backend
 /// may follow, as in `nccl:/opt/x/libnccl.so.2`. Given `None`, it uses `RANKWISE_BACKEND`, or else
-/// `shm`.
+/// `shm`, for which a group whose ranks cannot share memory then takes `tcp`.
 ///
 /// Within a plugin, a name may also be that of a backend in the program that has loaded it.
 #[derive(Clone)]
-pub struct AnyBackend(Arc<dyn ErasedBackend>);
+pub struct AnyBackend {
+    erased: Arc<dyn ErasedBackend>,
+    is_unnamed_default: bool,
+}
 
 /// A communicator of an [`AnyBackend`].
 pub struct AnyComm(Box<dyn ErasedComm>);
@@ -31,7 +35,13 @@ pub struct AnyComm(Box<dyn ErasedComm>);
 impl AnyBackend {
     /// Erases the type of `backend`.
     pub fn new(backend: impl CommBackend) -> Self {
-        Self(Arc::new(backend))
+        Self { erased: Arc::new(backend), is_unnamed_default: false }
+    }
+
+    /// Whether nobody has named this backend, so that a group may use `tcp` in its place.
+    #[doc(hidden)]
+    pub fn is_unnamed_default(&self) -> bool {
+        self.is_unnamed_default
     }
 }
 
@@ -55,23 +65,23 @@ impl CommBackend for AnyBackend {
     type Comm = AnyComm;
 
     fn open(selection: Option<&OsStr>) -> Result<Self> {
-        let backend = match selection {
+        let erased = match selection {
             Some(selection) => registry::open(selection, &HOST_TABLE)?,
             None => registry::open_default(&HOST_TABLE)?,
         };
-        Ok(Self(backend))
+        Ok(Self { erased, is_unnamed_default: selection.is_none() && selected_backend().is_none() })
     }
 
     fn info(&self) -> BackendInfo {
-        self.0.erased_info()
+        self.erased.erased_info()
     }
 
     fn device(&self, ordinal: usize) -> Result<Option<Arc<dyn DeviceRuntime>>> {
-        self.0.erased_device(ordinal)
+        self.erased.erased_device(ordinal)
     }
 
     fn create(&self, init: &Init<'_>) -> Result<AnyComm> {
-        Arc::clone(&self.0).erased_create(init).map(AnyComm)
+        Arc::clone(&self.erased).erased_create(init).map(AnyComm)
     }
 
     fn split(&self, parent: &AnyComm, split: &Split<'_>) -> Result<Option<AnyComm>> {

@@ -24,6 +24,9 @@ pub struct Args {
     /// Let the other ranks run on after one has failed
     #[arg(long)]
     keep_going: bool,
+    /// Start a failed rank again as a newcomer, up to N times in all; implies --keep-going
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    respawn: usize,
     /// Put all ranks on GPU 0; nccl then goes through loopback sockets, and cuda-ipc stays fast
     #[arg(long)]
     share_gpu: bool,
@@ -55,6 +58,7 @@ fn parse_grace(text: &str) -> Result<Duration, String> {
 pub fn main(args: &Args) -> Result<ExitCode> {
     let mut job = Job::new(&args.command[0], &args.command[1..], args.ranks)
         .keep_going(args.keep_going)
+        .respawn(args.respawn)
         .share_gpu(args.share_gpu)
         .tag_output(args.tag_output);
     if let Some(grace) = args.grace {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_store::__private::NEWCOMER_VARIABLE;
 use rankwise_store::{TcpServer, TcpStore};
 
 use crate::events::Events;
@@ -52,7 +53,12 @@ impl Job {
             share_gpu: false,
             forward_signals: false,
             output: OutputOptions { relay: true, tag: false, log_dir: None, stdout: None },
-            end_rules: EndRules { keep_going: false, time_limit: None, grace: DEFAULT_GRACE },
+            end_rules: EndRules {
+                keep_going: false,
+                max_respawns: 0,
+                time_limit: None,
+                grace: DEFAULT_GRACE,
+            },
         }
     }
 
@@ -91,6 +97,13 @@ impl Job {
     /// Lets the other ranks run on after one has failed.
     pub fn keep_going(mut self, keep_going: bool) -> Self {
         self.end_rules.keep_going = keep_going;
+        self
+    }
+
+    /// Starts a rank that has failed again, as a newcomer, up to `limit` times in all. A limit above 0 implies
+    /// [`keep_going`](Self::keep_going). A failure no longer counts once the job has taken that rank back.
+    pub fn respawn(mut self, limit: usize) -> Self {
+        self.end_rules.max_respawns = limit;
         self
     }
 
@@ -153,12 +166,15 @@ impl Job {
         let events = Events::new(self.forward_signals)?;
         let mut relays = OutputRelays::new(&self.output, self.ranks)?;
         let mut processes = RankProcesses::new(self.forward_signals)?;
+        let command_of = |rank| self.command(rank, server.address().port());
         for rank in 0..self.ranks {
-            let mut command = self.command(rank, server.address().port());
+            let mut command = command_of(rank);
             relays.connect(rank, &mut command)?;
-            events.watch(rank, processes.spawn(command)?)?;
+            events.watch(rank, processes.spawn(rank, command)?)?;
         }
-        Ok(RunningJob::new(store, processes, relays, self.end_rules).wait(&events))
+        let keep_going = self.end_rules.keep_going || self.end_rules.max_respawns > 0;
+        let rules = EndRules { keep_going, ..self.end_rules };
+        Ok(RunningJob::new(store, processes, relays, rules, &events, &command_of).wait())
     }
 
     fn command(&self, rank: usize, port: u16) -> Command {
@@ -177,7 +193,8 @@ impl Job {
             // This is how torchrun says that the launcher hosts the store, so PyTorch ranks obey it too.
             .env("TORCHELASTIC_USE_AGENT_STORE", "True")
             // An inherited run id would make the ranks believe that torchrun started them.
-            .env_remove("TORCHELASTIC_RUN_ID");
+            .env_remove("TORCHELASTIC_RUN_ID")
+            .env_remove(NEWCOMER_VARIABLE);
         if self.share_gpu {
             command
                 .env("NCCL_HOSTID", format!("rankwise-{port}-{rank}"))

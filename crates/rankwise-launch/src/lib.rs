@@ -17,6 +17,7 @@ mod outcome;
 mod output;
 mod own_ranks;
 mod processes;
+mod respawn;
 mod running_job;
 mod signals;
 mod terminal;

@@ -98,10 +98,18 @@ impl Outcome {
         self.stopped.extend(ended.map(|failure| failure.rank));
     }
 
+    /// The job has taken `rank` back, so its earlier failures no longer count.
+    pub(crate) fn excuse_rank(&mut self, rank: usize) {
+        self.failures.retain(|failure| failure.rank != rank);
+        self.first_exit_code = self.failures.first().map_or(0, |failure| failure.exit_code);
+    }
+
     fn describe_failures(&self, first: &RankFailure) -> String {
         let mut text = format!("rank {} failed first ({})", first.rank, first.status);
         let mut others: Vec<_> = self.failed_ranks().skip(1).collect();
+        others.retain(|&rank| rank != first.rank);
         others.sort_unstable();
+        others.dedup();
         if !others.is_empty() {
             text += &format!(", then {}", RankList(&others));
         }

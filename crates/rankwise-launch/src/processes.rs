@@ -41,8 +41,8 @@ impl RankProcesses {
         self.group_leader.pid
     }
 
-    /// Starts the next rank.
-    pub fn spawn(&mut self, mut command: Command) -> Result<&Child> {
+    /// Starts the next rank, or one that has been reaped.
+    pub fn spawn(&mut self, rank: usize, mut command: Command) -> Result<&Child> {
         let launcher = process::getpid();
         let die_with_launcher = move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -58,8 +58,10 @@ impl RankProcesses {
         unsafe { command.pre_exec(die_with_launcher) };
         command.process_group(self.group().as_raw_pid());
         let child = command.spawn().map_err(|cause| spawn_error(&command, &cause))?;
-        let rank = self.children.len();
-        self.children.push(child);
+        match self.children.get_mut(rank) {
+            Some(reaped) => *reaped = child,
+            None => self.children.push(child),
+        }
         Ok(&self.children[rank])
     }
 

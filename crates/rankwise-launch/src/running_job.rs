@@ -5,9 +5,11 @@
 //! are left get SIGKILL after the grace period, or at once after a second Ctrl-C.
 
 use std::io::Write;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rankwise_store::__private::{blamed, exit_key};
+use rankwise_backend::Result;
+use rankwise_store::__private::{NEWCOMER_VARIABLE, blamed, exit_key};
 use rankwise_store::{Store, TcpStore};
 use rankwise_util::{Stopwatch, log_thread};
 use rustix::process::{Signal, kill_current_process_group};
@@ -16,6 +18,7 @@ use crate::events::{Event, Events};
 use crate::outcome::{Outcome, RankFailure, StopReason, exit_code_of};
 use crate::output::OutputRelays;
 use crate::processes::RankProcesses;
+use crate::respawn::Respawns;
 use crate::signals::{ReceivedSignal, stop_this_process};
 use crate::terminal::Terminal;
 use crate::timeouts::{
@@ -30,11 +33,16 @@ const MAX_STOPS_WITHOUT_EFFECT: u32 = 10;
 #[derive(Clone, Copy, Debug)]
 pub struct EndRules {
     pub keep_going: bool,
+    pub max_respawns: usize,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
 }
 
-pub struct RunningJob {
+pub struct RunningJob<'a> {
+    events: &'a Events,
+    /// Gives the command that starts a rank.
+    command_of: &'a dyn Fn(usize) -> Command,
+    respawns: Respawns,
     store: TcpStore,
     processes: RankProcesses,
     relays: OutputRelays,
@@ -54,14 +62,19 @@ pub struct RunningJob {
     outcome: Outcome,
 }
 
-impl RunningJob {
+impl<'a> RunningJob<'a> {
     pub fn new(
         store: TcpStore,
         processes: RankProcesses,
         relays: OutputRelays,
         rules: EndRules,
+        events: &'a Events,
+        command_of: &'a dyn Fn(usize) -> Command,
     ) -> Self {
         Self {
+            events,
+            command_of,
+            respawns: Respawns::new(rules.max_respawns),
             store,
             terminal: Terminal::new(processes.group()),
             running_ranks: processes.len(),
@@ -78,27 +91,27 @@ impl RunningJob {
     }
 
     /// Blocks until all ranks have exited, and their output is written.
-    pub fn wait(mut self, events: &Events) -> Outcome {
+    pub fn wait(mut self) -> Outcome {
         while self.running_ranks > 0 {
             if self.is_past_deadline() {
                 self.on_deadline();
             }
             self.show_notice_if_due();
-            self.handle(events.next(CLOCK_INTERVAL));
+            self.handle(self.events.next(CLOCK_INTERVAL));
         }
         // The ranks may have ended at a Ctrl-C that their group's leader is still passing on.
         if self.terminal.is_lent() && self.ending_since.is_none() {
-            self.handle(events.next(CLOCK_INTERVAL));
+            self.handle(self.events.next(CLOCK_INTERVAL));
         }
         self.terminal.restore();
         // The ranks' descendants may hold their output open.
         self.processes.signal(Signal::KILL);
-        self.wait_for_output(events);
+        self.wait_for_output();
         self.outcome
     }
 
     /// A reader may take any time, unless the user has asked for the job to end.
-    fn wait_for_output(&mut self, events: &Events) {
+    fn wait_for_output(&mut self) {
         self.relays.mark_job_ended();
         let start = self.clock.read();
         while !self.relays.are_finished() {
@@ -108,7 +121,7 @@ impl RunningJob {
                 self.outcome.lost_output = Some("nobody was reading it".into());
                 return;
             }
-            self.handle(events.next(waited.clamp(LAST_OUTPUT_POLL_INTERVAL, CLOCK_INTERVAL)));
+            self.handle(self.events.next(waited.clamp(LAST_OUTPUT_POLL_INTERVAL, CLOCK_INTERVAL)));
         }
         self.outcome.lost_output = self.relays.first_loss();
     }
@@ -116,12 +129,10 @@ impl RunningJob {
     fn show_notice_if_due(&mut self) {
         let now = self.clock.read();
         if self.notice_due.take_if(|due| now >= *due).is_some() {
-            let line = format!(
-                "rankwise: the ranks get {:?} to end; press Ctrl-C again to kill them now\n",
-                self.rules.grace
-            );
-            // It may block, and this thread has yet to kill the ranks.
-            log_thread::submit(move || drop(std::io::stderr().write_all(line.as_bytes())));
+            let grace = self.rules.grace;
+            tell_user(&format!(
+                "the ranks get {grace:?} to end; press Ctrl-C again to kill them now"
+            ));
         }
     }
 
@@ -153,6 +164,11 @@ impl RunningJob {
         // the group has formed, their monitors find an exit by themselves.
         let _ = self.store.set(&exit_key(rank), status.as_bytes());
 
+        for admitted in self.respawns.take_admitted(&self.store) {
+            self.outcome.excuse_rank(admitted);
+        }
+        self.respawns.note_exit(rank);
+
         let exit_code = exit.map_or(1, exit_code_of);
         if self.outcome.first_exit_code == 0 {
             self.outcome.first_exit_code = exit_code;
@@ -161,16 +177,44 @@ impl RunningJob {
             self.outcome.stopped.push(rank);
             return;
         }
-        if exit_code == 0 {
-            return;
+        if exit_code != 0 {
+            self.on_failure(RankFailure { rank, status, exit_code });
         }
+        if self.running_ranks > 0 && !self.respawns.has_members(self.running_ranks) {
+            // The processes that are left wait for a job that has ended.
+            self.processes.signal(Signal::TERM);
+            self.begin_grace_period();
+        }
+    }
+
+    fn on_failure(&mut self, failure: RankFailure) {
         if self.outcome.failures.is_empty() {
             self.outcome.blamed = blamed(&self.store);
             if !self.rules.keep_going {
                 self.set_deadline(FAILURE_REPORT_TIMEOUT);
             }
         }
-        self.outcome.failures.push(RankFailure { rank, status, exit_code });
+        if self.respawns.has_any_left() && self.respawns.has_members(self.running_ranks) {
+            let RankFailure { rank, status, .. } = &failure;
+            match self.respawn(*rank) {
+                Ok(()) => {
+                    tell_user(&format!("rank {rank} failed ({status}), and was started again"))
+                }
+                Err(error) => tell_user(&format!("rank {rank} stays lost: {}", error.message())),
+            }
+        }
+        self.outcome.failures.push(failure);
+    }
+
+    fn respawn(&mut self, rank: usize) -> Result<()> {
+        let mut command = (self.command_of)(rank);
+        command.env(NEWCOMER_VARIABLE, "1");
+        self.respawns.start(&self.store, rank, || {
+            self.relays.connect(rank, &mut command)?;
+            self.events.watch(rank, self.processes.spawn(rank, command)?)
+        })?;
+        self.running_ranks += 1;
+        Ok(())
     }
 
     fn on_deadline(&mut self) {
@@ -281,4 +325,10 @@ impl RunningJob {
             self.on_request_to_end(Signal::HUP, false);
         }
     }
+}
+
+/// The write may block, and the launcher's thread has to go on watching the ranks.
+fn tell_user(message: &str) {
+    let line = format!("rankwise: {message}\n");
+    log_thread::submit(move || drop(std::io::stderr().write_all(line.as_bytes())));
 }

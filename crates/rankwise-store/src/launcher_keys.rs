@@ -12,6 +12,11 @@ pub fn exit_key(rank: usize) -> String {
     format!("rankwise-launcher/ended/{rank}")
 }
 
+/// The launcher sets this key when it starts `rank` again, and that process deletes it once it is admitted.
+pub fn respawn_key(rank: usize) -> String {
+    format!("rankwise-launcher/respawned/{rank}")
+}
+
 /// Tells the launcher which ranks caused the latest failure. The launcher cannot work this out from
 /// the exits, since the rank at fault is often not the first to exit.
 pub fn blame(store: &dyn Store, ranks: &[usize]) -> Result<()> {

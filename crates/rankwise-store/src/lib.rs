@@ -26,8 +26,8 @@ pub use tcp::{TcpServer, TcpStore};
 /// For rankwise's other crates; no part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::env::{parse_duration, read_var};
-    pub use crate::launcher_keys::{blame, blamed, exit_key};
+    pub use crate::env::{NEWCOMER_VARIABLE, parse_duration, read_var};
+    pub use crate::launcher_keys::{blame, blamed, exit_key, respawn_key};
     #[cfg(feature = "fuzzing")]
     pub use crate::tcp::fuzz::fuzz_server;
 }

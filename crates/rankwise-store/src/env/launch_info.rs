@@ -19,6 +19,9 @@ use crate::error::config_error;
 const GENERIC_VARIABLES: [&str; 5] =
     ["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"];
 
+/// If it is 1, this process joins a job that is running.
+pub const NEWCOMER_VARIABLE: &str = "RANKWISE_NEWCOMER";
+
 /// The ports from which a Slurm step on several machines picks one. They lie below the kernel's
 /// ephemeral ports and below PyTorch's default of 29500.
 const SLURM_STEP_PORTS: Range<u64> = 20_000..29_000;
@@ -33,11 +36,15 @@ pub(super) struct LaunchInfo {
     pub launcher: &'static str,
     /// A job of one rank needs no shared store, and has `None` here.
     pub store: Option<StoreLocation>,
+    pub is_newcomer: bool,
 }
 
 impl LaunchInfo {
     /// Reads the variables of the innermost launcher.
     pub fn read(var: VarLookup<'_>, read_ancestors: &dyn Fn() -> Vec<Ancestor>) -> Result<Self> {
+        if is_marked_as_newcomer(var)? {
+            return Self::read_as_newcomer(var);
+        }
         let other = OtherLauncher::detect(var);
         if let Some(launcher) = Launcher::detect(var, read_ancestors) {
             let chosen_by = launcher.spec().detect_var;
@@ -60,7 +67,14 @@ impl LaunchInfo {
         if let Some(chosen_by) = GENERIC_VARIABLES.into_iter().find(|name| is_set(var, name)) {
             return Reader { var, read_ancestors, launcher: Launcher::Generic, chosen_by }.read();
         }
-        Ok(Self { rank: 0, size: 1, local_rank: 0, launcher: "no launcher", store: None })
+        Ok(Self {
+            rank: 0,
+            size: 1,
+            local_rank: 0,
+            launcher: "no launcher",
+            store: None,
+            is_newcomer: false,
+        })
     }
 
     /// Reads only the generic variables, as PyTorch does under every launcher.
@@ -69,9 +83,41 @@ impl LaunchInfo {
         Reader { var, read_ancestors: &Vec::new, launcher: Launcher::Generic, chosen_by }.read()
     }
 
+    /// Reads where a running job's store is. The rank is only a wish, and the size is unknown.
+    pub fn read_as_newcomer(var: VarLookup<'_>) -> Result<Self> {
+        let (Some(host), Some(port)) = (var("MASTER_ADDR")?, var("MASTER_PORT")?) else {
+            return Err(config_error(
+                "a newcomer needs the running job's store; set MASTER_ADDR and MASTER_PORT as its \
+                 ranks have them, or give the builder a store",
+            ));
+        };
+        let number = |name| var(name)?.map(|text| parse(name, &text, "a whole number")).transpose();
+        let rank: usize = number("RANK")?.unwrap_or(0);
+        Ok(Self {
+            rank,
+            size: number("WORLD_SIZE")?.unwrap_or(0).max(rank.saturating_add(1)),
+            local_rank: number("LOCAL_RANK")?.unwrap_or(rank),
+            launcher: Launcher::Generic.spec().name,
+            // Even with a RANK of 0 it does not host the store, which is running already.
+            store: Some(StoreLocation::address(&host, parse_port(&port)?, HostedBy::Launcher)?),
+            is_newcomer: true,
+        })
+    }
+
     /// Whether this process has to start the job's store.
     pub fn hosts_store(&self) -> bool {
         self.rank == 0 && self.store.as_ref().is_some_and(StoreLocation::is_hosted_by_rank_zero)
+    }
+}
+
+fn is_marked_as_newcomer(var: VarLookup<'_>) -> Result<bool> {
+    match var(NEWCOMER_VARIABLE)?.as_deref() {
+        None | Some("0") => Ok(false),
+        // A newcomer's own child inherits the mark, and is told to run alone by that size.
+        Some("1") => Ok(var("WORLD_SIZE")?.as_deref() != Some("1")),
+        Some(other) => {
+            Err(config_error(format!("{NEWCOMER_VARIABLE}={other:?} is neither 1 nor 0")))
+        }
     }
 }
 
@@ -104,7 +150,7 @@ impl Reader<'_> {
             Launcher::Slurm => Some(self.slurm_store()?),
         };
         let launcher = if is_torchrun { "torchrun" } else { spec.name };
-        Ok(LaunchInfo { rank, size, local_rank, launcher, store })
+        Ok(LaunchInfo { rank, size, local_rank, launcher, store, is_newcomer: false })
     }
 
     fn size_above_rank(&self, rank_var: &str, size_var: &str) -> Result<usize> {
@@ -140,7 +186,7 @@ impl Reader<'_> {
                 None => rank,
             };
         let store = if size == 1 { None } else { Some(self.generic_store(false)?) };
-        Ok(LaunchInfo { rank, size, local_rank, launcher: name, store })
+        Ok(LaunchInfo { rank, size, local_rank, launcher: name, store, is_newcomer: false })
     }
 
     fn generic_store(&self, is_torchrun: bool) -> Result<StoreLocation> {

@@ -23,6 +23,7 @@ mod variables;
 
 pub use self::process_env::Env;
 pub use self::variables::{parse_duration, read_var};
+pub use launch_info::NEWCOMER_VARIABLE;
 
 #[cfg(test)]
 mod tests;

@@ -57,6 +57,18 @@ impl Env {
         connect::job_store(&self.0, timeout)
     }
 
+    /// Reads the variables as those of a newcomer to a running job.
+    #[doc(hidden)]
+    pub fn read_as_newcomer() -> Result<Self> {
+        LaunchInfo::read_as_newcomer(&read_var).map(Self)
+    }
+
+    /// Whether this process joins a job that is running.
+    #[doc(hidden)]
+    pub fn is_newcomer(&self) -> bool {
+        self.0.is_newcomer
+    }
+
     /// Whether any launcher's variable gives this process a rank.
     #[doc(hidden)]
     pub fn has_rank_variable() -> bool {

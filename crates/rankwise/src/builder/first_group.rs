@@ -4,30 +4,30 @@
 //! 2. Connect to the store, and wait there for all ranks.
 //! 3. Start the monitor, so that a rank that dies in the next step is noticed.
 //! 4. Have the backend make its communicator.
+//!
+//! A newcomer to a running job takes step 1, and then those of [`grow`](super::grow).
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwise_backend::{
-    AnyBackend, BackendInfo, CommBackend, Deadline, Error, ErrorKind, PYTORCH_HINT, Result,
-};
-use rankwise_store::__private::exit_key;
+use rankwise_backend::{AnyBackend, CommBackend, Deadline, Error, ErrorKind, PYTORCH_HINT, Result};
+use rankwise_store::__private::{exit_key, respawn_key};
 use rankwise_store::{Env, MemoryStore, Store};
 
+use super::backend_choice::ChosenBackend;
+use super::generation::{Generation, GenerationConfig};
+use super::grow::Newcomer;
 use crate::config::limits::MAX_RANKS;
 use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER};
-use crate::config::{Hint, Overrides, Settings, resolve_hints};
-use crate::engine::{
-    CommConfig, DeferredLaunches, Interrupt, OwnedComm, SharedContext, VoidResults,
-};
+use crate::config::{Hint, Overrides, Settings};
+use crate::engine::{BackendRequest, Interrupt};
 use crate::group::GroupHandle;
-use crate::job::{JobInfo, JobState, PyTorchStore, StoreIdentity};
+use crate::job::{JobInfo, JobOrigin, PyTorchStore, StoreIdentity};
 use crate::memory::Device;
-use crate::monitor::{MonitorGuard, close_groups_at_exit};
 use crate::op::CallOptions;
 use crate::record::{SetupWait, SetupWaitGuard};
-use crate::rendezvous::{JoinConfig, RankRecord, Round, WaitChecks};
-use crate::state::{Ancestry, CallError, GroupRegistry, Lifecycle};
+use crate::rendezvous::{JoinConfig, Round, WaitChecks};
+use crate::state::{CallError, GroupRegistry};
 use crate::util::error::invalid_config;
 use crate::util::log;
 
@@ -40,6 +40,14 @@ pub(super) struct FirstGroup {
     pub overrides: Overrides,
     pub hints: Vec<(String, String)>,
     pub joins_pytorch: bool,
+    /// Set by `Builder::join`.
+    pub is_newcomer: bool,
+}
+
+/// What the ranks know once they have met.
+struct Meeting {
+    job: JobInfo,
+    chosen: ChosenBackend,
 }
 
 /// Where the rank, the size and the store come from.
@@ -87,9 +95,8 @@ impl RankSource {
 
 impl FirstGroup {
     pub fn form(mut self, backend: AnyBackend, interrupt: Interrupt<'_>) -> Result<GroupHandle> {
-        let backend_info = backend.info();
-        self.check_backend(&backend_info)?;
-        self.add_hints_from_env(&backend_info)?;
+        let request = BackendRequest { backend, hints: self.hints.clone() };
+        self.check_backend(&request)?;
         if self.joins_pytorch
             && let RankSource::Env(env) = &mut self.rank_source
         {
@@ -99,33 +106,79 @@ impl FirstGroup {
         }
         self.rank_source.check_range()?;
         let settings = self.overrides.resolve(self.rank_source.size())?;
-
-        let waiting = self.begin_wait(&settings);
-        let job_info = if self.joins_pytorch {
-            self.hints.push((PYTORCH_HINT.into(), "1".into()));
-            self.join_pytorch_job(&backend_info, &settings)?
+        let options = CallOptions::new(self.device.clone(), Some(settings.timeout));
+        let is_newcomer = self.is_newcomer
+            || matches!(&self.rank_source, RankSource::Env(env) if env.is_newcomer());
+        let generation = if is_newcomer {
+            self.join_running_job(&request, &settings, interrupt)?
         } else {
-            self.join_job(&backend_info, &settings, &waiting.wait, interrupt)?
+            self.start_job(request, settings, interrupt)?
         };
+        Ok(generation.into_group(options))
+    }
 
-        let registry = Arc::new(GroupRegistry::new(Arc::new(JobState::new(job_info, settings))));
-        let monitor_guard = Arc::new(MonitorGuard::start(&registry)?);
-        let context = Arc::new(SharedContext {
-            backend,
-            backend_info,
-            hints: self.hints,
-            device: self.device.clone(),
-            registry,
-            deferred_launches: DeferredLaunches::default(),
-            void_results: VoidResults::default(),
-        });
-        let comm = connect(&context, interrupt)?;
-        drop(waiting);
-        close_groups_at_exit(&context.backend_info);
+    fn start_job(
+        &self,
+        request: BackendRequest,
+        settings: Settings,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Generation> {
+        let waiting = self.begin_wait(&settings);
+        let Meeting { job, chosen } = if self.joins_pytorch {
+            self.join_pytorch_job(&request, &settings)?
+        } else {
+            self.join_job(&request, &settings, &waiting.wait, interrupt)?
+        };
+        let device = self.device.clone();
+        let generation =
+            Generation::start(GenerationConfig { job, settings, device, request, chosen })?;
 
-        let timeout = Some(context.job().settings.timeout);
-        let options = CallOptions::new(self.device, timeout);
-        Ok(GroupHandle::new(comm, options, Some(monitor_guard)))
+        let comm = &generation.comm;
+        let job = comm.context.job();
+        let create =
+            || comm.create(Some(job.settings.timeout), interrupt).map_err(CallError::explain);
+        match &job.info.pytorch {
+            Some(pytorch) => pytorch.connect_once(job.info.rank, create)?,
+            None => create()?,
+        }
+        Ok(generation)
+    }
+
+    fn join_running_job(
+        &self,
+        request: &BackendRequest,
+        settings: &Settings,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Generation> {
+        if self.joins_pytorch {
+            return Err(invalid_config(
+                "a PyTorch job admits no newcomer; start all its ranks again",
+            ));
+        }
+        if let RankSource::Env(env) = &self.rank_source
+            && let Some(parent) = env.claim_rank()
+        {
+            return Err(invalid_config(format!(
+                "this process has inherited its variables from process {parent}, which is a rank itself; \
+                 start it with RANK=0 WORLD_SIZE=1 to run it alone, or with a RANK of its own to join"
+            )));
+        }
+        let newcomer = Newcomer {
+            name: &self.name,
+            wanted_rank: self.rank_source.rank(),
+            store: self.open_store(settings.timeout)?,
+            store_identity: self.rank_source.store_identity(),
+            device: &self.device,
+            request,
+            settings,
+            interrupt,
+        };
+        let generation = newcomer.join()?;
+        if let RankSource::Env(env) = &self.rank_source {
+            // This is only news for the launcher, and the members count on this rank by now.
+            let _ = newcomer.store.delete(&respawn_key(env.rank()));
+        }
+        Ok(generation)
     }
 
     fn begin_wait(&self, settings: &Settings) -> SetupWaitGuard {
@@ -151,7 +204,9 @@ impl FirstGroup {
         waiting
     }
 
-    fn check_backend(&self, backend: &BackendInfo) -> Result<()> {
+    /// Finds all that can be wrong with the backend or its hints before any other rank waits for this one.
+    fn check_backend(&self, request: &BackendRequest) -> Result<()> {
+        let backend = request.backend.info();
         let name = &backend.name;
         let device = self.device.id();
         if backend.device_kind != device.kind() {
@@ -161,13 +216,8 @@ impl FirstGroup {
                 backend.device_kind
             )));
         }
-        Ok(())
-    }
-
-    /// Adds the hints in `RANKWISE_HINTS` to the builder's, and checks that the backend knows them all.
-    fn add_hints_from_env(&mut self, backend: &BackendInfo) -> Result<()> {
-        self.hints = resolve_hints(backend, &self.hints)?;
-        for hint in Hint::from_env()?.iter().filter(|hint| !hint.is_for(backend)) {
+        ChosenBackend::on_one_machine(request)?;
+        for hint in Hint::from_env()?.iter().filter(|hint| !hint.is_for(&backend)) {
             if let Some(warning) = hint.unknown_backend_warning() {
                 log::warn(self.rank_source.rank(), warning);
             }
@@ -185,13 +235,13 @@ impl FirstGroup {
 
     fn join_job(
         &self,
-        backend: &BackendInfo,
+        request: &BackendRequest,
         settings: &Settings,
         wait: &SetupWait,
         interrupt: Interrupt<'_>,
-    ) -> Result<JobInfo> {
+    ) -> Result<Meeting> {
         let join = |name: &str, timeout| {
-            self.meet_other_ranks(name, timeout, backend, settings, wait, interrupt)
+            self.meet_other_ranks(name, timeout, request, settings, wait, interrupt)
         };
         let RankSource::Env(env) = &self.rank_source else {
             return join(&self.name, settings.timeout);
@@ -203,31 +253,34 @@ impl FirstGroup {
         // If every rank has started such a child, the children make a job. The name keeps it apart from a
         // group that the ranks themselves are building.
         let timeout = self.overrides.timeout.unwrap_or(settings.timeout.min(CHILD_JOIN_TIMEOUT));
-        let children = join(&format!("{} of children", self.name), timeout)
+        let mut children = join(&format!("{} of children", self.name), timeout)
             .map_err(|error| explain_inherited_rank(env, parent, timeout, error))?;
         // The first connection has the short timeout for every reply.
-        Ok(JobInfo { store: self.open_store(settings.timeout)?, ..children })
+        children.job.store = self.open_store(settings.timeout)?;
+        Ok(children)
     }
 
     fn meet_other_ranks(
         &self,
         name: &str,
         timeout: Duration,
-        backend: &BackendInfo,
+        request: &BackendRequest,
         settings: &Settings,
         wait: &SetupWait,
         interrupt: Interrupt<'_>,
-    ) -> Result<JobInfo> {
+    ) -> Result<Meeting> {
         let rank = self.rank_source.rank();
         let size = self.rank_source.size();
         let store = self.open_store(timeout)?;
+        let memory_scope = rankwise_shm::memory_scope();
         let config = JoinConfig {
             store: &*store,
-            backend,
+            backend: &request.backend.info(),
             settings,
             name,
             rank,
             members: &Vec::from_iter(0..size),
+            memory_scope: memory_scope.as_deref(),
             wait,
             why_absent: &|other| self.exit_reported_by_launcher(&*store, other),
         };
@@ -238,17 +291,17 @@ impl FirstGroup {
             std::thread::sleep(settings.poll_rate.scale(FAILED_RENDEZVOUS_LINGER));
         }
         let id = joined?;
-        let rank_zero = RankRecord::read(&*store, &round.name, 0)?;
-        Ok(JobInfo {
+        let job = JobInfo {
             store: Arc::clone(&store),
             store_identity: self.rank_source.store_identity(),
-            name: round.name,
-            id,
+            origin: JobOrigin { given_name: name.into(), root: round.name.clone(), size, id },
+            name: round.name.clone(),
             rank,
-            size,
-            store_host: rank_zero.filter(|record| record.hosts_store).map(|record| record.process),
+            ranks: config.members.to_vec(),
+            store_host: round.store_host()?,
             pytorch: None,
-        })
+        };
+        Ok(Meeting { job, chosen: ChosenBackend::new(request, size, || round.can_share_memory())? })
     }
 
     /// `rankwise run` writes to the store how each of its processes has ended.
@@ -260,19 +313,27 @@ impl FirstGroup {
         Ok(Some(Error::new(ErrorKind::PeerLost, message).with_ranks([rank])))
     }
 
-    fn join_pytorch_job(&self, backend: &BackendInfo, settings: &Settings) -> Result<JobInfo> {
+    fn join_pytorch_job(&self, request: &BackendRequest, settings: &Settings) -> Result<Meeting> {
         let size = self.rank_source.size();
-        PyTorchStore::check_can_join(backend, settings, size)?;
-        Ok(JobInfo {
+        let mut chosen = ChosenBackend::on_one_machine(request)?;
+        chosen.hints.push((PYTORCH_HINT.into(), "1".into()));
+        PyTorchStore::check_can_join(&chosen.info, settings, size)?;
+        let job = JobInfo {
             store: Arc::new(MemoryStore::new()),
             store_identity: self.rank_source.store_identity(),
+            origin: JobOrigin {
+                given_name: self.name.clone(),
+                root: self.name.clone(),
+                size,
+                id: 0,
+            },
             name: self.name.clone(),
-            id: 0,
             rank: self.rank_source.rank(),
-            size,
+            ranks: (0..size).collect(),
             store_host: None,
             pytorch: Some(PyTorchStore(self.open_store(settings.timeout)?)),
-        })
+        };
+        Ok(Meeting { job, chosen })
     }
 }
 
@@ -298,27 +359,4 @@ fn explain_inherited_rank(env: &Env, parent: u32, timeout: Duration, error: Erro
         env.rank(),
         env.size()
     ))
-}
-
-/// Makes the communicator of all the job's ranks.
-fn connect(context: &Arc<SharedContext>, interrupt: Interrupt<'_>) -> Result<Arc<OwnedComm>> {
-    let job = context.job();
-    let JobInfo { name, rank, size, pytorch, .. } = &job.info;
-    let config = CommConfig {
-        name: name.clone(),
-        rank: *rank,
-        members: (0..*size).collect(),
-        ancestry: Ancestry::default(),
-        launch_order: Arc::default(),
-        lifecycle: Lifecycle::new(),
-    };
-    let comm = OwnedComm::new(context, config)?;
-    let create = || comm.create(Some(job.settings.timeout), interrupt).map_err(CallError::explain);
-    match pytorch {
-        Some(pytorch) => pytorch.connect_once(*rank, create)?,
-        None => create()?,
-    }
-    let device = context.device.id();
-    tracing::info!("rank {rank} of {size} joined {name:?} on {device}, {}", context.backend_info);
-    Ok(comm)
 }

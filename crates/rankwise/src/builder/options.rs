@@ -34,6 +34,7 @@ use crate::util::error::invalid_config;
 pub struct Builder {
     group: FirstGroup,
     backend: Option<OsString>,
+    is_store_given: bool,
 }
 
 impl ProcessGroup {
@@ -56,8 +57,9 @@ impl ProcessGroup {
             overrides: Overrides::default(),
             hints: Vec::new(),
             joins_pytorch: false,
+            is_newcomer: false,
         };
-        Builder { group, backend: None }
+        Builder { group, backend: None, is_store_given: false }
     }
 }
 
@@ -65,12 +67,14 @@ impl Builder {
     /// Joins as `rank` of `size` ranks that find each other through `store`.
     pub fn rank(mut self, rank: usize, size: usize, store: Arc<dyn Store>) -> Self {
         self.group.rank_source = RankSource::Given { rank, size, store };
+        self.is_store_given = true;
         self
     }
 
     /// Takes the rank, the size and the store from a launcher.
     pub fn env(mut self, env: Env) -> Self {
         self.group.rank_source = RankSource::Env(env);
+        self.is_store_given = false;
         self
     }
 
@@ -83,7 +87,8 @@ impl Builder {
 
     /// Selects a backend, such as `shm` or `nccl:/opt/x/libnccl.so.2`.
     ///
-    /// The default is `RANKWISE_BACKEND`, or else `nccl` on a GPU and `shm` on the host.
+    /// The default is `RANKWISE_BACKEND`, or else `nccl` on a GPU. On the host it is `shm` if all ranks
+    /// can share memory, and otherwise `tcp`.
     pub fn backend(self, selection: impl AsRef<OsStr>) -> Self {
         Self { backend: Some(selection.as_ref().to_owned()), ..self }
     }
@@ -151,8 +156,28 @@ impl Builder {
     }
 
     /// Opens the selected backend, and waits until all ranks have joined.
+    ///
+    /// With an [`env`](Self::env) that has `RANKWISE_NEWCOMER=1`, as after `rankwise run --respawn`, this and
+    /// [`build_with`](Self::build_with) do what [`join`](Self::join) does.
     pub fn build(self) -> Result<ProcessGroup> {
         self.build_unless(&|| Ok(()))
+    }
+
+    /// Joins a job that is running, as a newcomer. It waits, up to the [timeout](Self::timeout), until the
+    /// members call [`grow`](ProcessGroup::grow), and returns the group that they get.
+    ///
+    /// The store is the one given to [`rank`](Self::rank), whose size is ignored, or else the one at
+    /// `MASTER_ADDR` and `MASTER_PORT`. The rank given there, or `RANK`, becomes this process's rank in the
+    /// job, unless a member has it. The name and the backend must be those of the job's builders.
+    pub fn join(mut self) -> Result<ProcessGroup> {
+        match &mut self.group.rank_source {
+            RankSource::Given { rank, size, .. } if self.is_store_given => {
+                *size = rank.saturating_add(1);
+            }
+            source => *source = RankSource::Env(Env::read_as_newcomer()?),
+        }
+        self.group.is_newcomer = true;
+        self.build()
     }
 
     /// Like [`build`](Self::build), but it stops waiting when `interrupt` fails.

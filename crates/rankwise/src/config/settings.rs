@@ -21,7 +21,7 @@ pub(crate) struct Overrides {
 }
 
 /// The values in force. [`Builder`](crate::Builder) documents them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub timeout: Duration,
     pub heartbeat_timeout: Duration,
@@ -29,6 +29,13 @@ pub(crate) struct Settings {
     pub strict: bool,
     pub check_nan: bool,
     pub dump_dir: Option<PathBuf>,
+}
+
+impl Settings {
+    /// The same settings, for a job of `ranks` ranks.
+    pub fn for_size(&self, ranks: usize) -> Self {
+        Self { poll_rate: PollRate::new(ranks, self.heartbeat_timeout), ..self.clone() }
+    }
 }
 
 impl Overrides {

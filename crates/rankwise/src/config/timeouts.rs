@@ -89,7 +89,7 @@ pub(crate) const FAILED_RENDEZVOUS_LINGER: Duration = Duration::from_secs(1);
 /// inherited its variables by accident.
 pub(crate) const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How often a rank in `shrink` looks for the other survivors. The job is stalled meanwhile, so this
+/// How often a rank in `shrink` or `grow` looks for the others. The job is stalled meanwhile, so this
 /// is quicker than other polling. Scaled.
 pub(crate) const SHRINK_POLL_PERIOD: Duration = Duration::from_millis(20);
 
@@ -97,6 +97,14 @@ pub(crate) const SHRINK_POLL_PERIOD: Duration = Duration::from_millis(20);
 /// Scaled.
 pub(crate) const MAX_UNUSED_LINK_POLL_PERIOD: Duration = Duration::from_secs(1);
 
+/// How long `grow` waits for a newcomer that it has invited. One that is later waits for the next `grow`.
+/// Scaled.
+pub(crate) const NEWCOMER_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// How often a newcomer makes sure that it is still on the waiting list.
+pub(crate) const NEWCOMER_POLL_PERIOD: Duration = Duration::from_secs(1);
+
+assert_ascending!(STORE_POLL_PERIOD, NEWCOMER_TIMEOUT);
 assert_ascending!(STORE_POLL_PERIOD, MAX_UNUSED_LINK_POLL_PERIOD);
 assert_ascending!(MIN_MONITOR_PAUSE, LIVENESS_PERIOD, STORE_POLL_PERIOD, MIN_HEARTBEAT_TIMEOUT);
 assert_ascending!(STORE_POLL_PERIOD, USUAL_STORE_SILENCE);

@@ -43,8 +43,8 @@ pub(super) fn dump_from(group: &GroupState, first_sequence: u64) -> GroupDump {
 
     GroupDump {
         version: DUMP_VERSION,
-        job: group.job.info.id,
-        root: group.job.info.name.clone(),
+        job: group.job.info.origin.id,
+        root: group.job.info.origin.root.clone(),
         time_ns: clock::unix_ns(),
         group: group.info.name.clone(),
         rank: group.info.rank,

@@ -33,8 +33,9 @@ impl BackendKeys {
 
 impl RetainedStore for BackendKeys {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        for key in self.full_keys(key)? {
-            self.0.delete_with_group(key.clone());
+        let keys = self.full_keys(key)?;
+        self.0.delete_with_group_even_if_lost(keys.clone())?;
+        for key in keys {
             self.store().set(&key, value)?;
         }
         Ok(())

@@ -9,10 +9,19 @@ use crate::job::JobState;
 use crate::memory::Device;
 use crate::state::GroupRegistry;
 
+/// What a builder was told about the backend. Each generation of a job chooses from it again.
+#[derive(Clone)]
+pub(crate) struct BackendRequest {
+    pub backend: AnyBackend,
+    /// Without those of `RANKWISE_HINTS`.
+    pub hints: Vec<(String, String)>,
+}
+
 pub(crate) struct SharedContext {
     pub backend: AnyBackend,
     pub backend_info: BackendInfo,
     pub hints: Vec<(String, String)>,
+    pub request: BackendRequest,
     /// The device that the first group was built with.
     pub device: Device,
     pub registry: Arc<GroupRegistry>,

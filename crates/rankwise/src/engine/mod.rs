@@ -27,7 +27,7 @@ mod watchdog;
 
 pub(crate) use self::communicator::Communicator;
 pub(crate) use self::connect::Interrupt;
-pub(crate) use self::context::{DeferredLaunches, SharedContext};
+pub(crate) use self::context::{BackendRequest, DeferredLaunches, SharedContext};
 pub(crate) use self::device_queue::{CompletionEvent, LaunchOutcome, OperationEnd};
 pub(crate) use self::launch::LaunchGuard;
 pub(crate) use self::launch_order::LaunchOrder;

@@ -3,7 +3,7 @@
 use rankwise_backend::{CommBackend, DType, Result};
 
 use super::{GroupHandle, ProcessGroup};
-use crate::op::{Collective, Composite, InPlace, OutOfPlace, Transfers};
+use crate::op::{Collective, Composite, OutOfPlace, Transfers};
 
 /// # Byte strings
 ///
@@ -41,22 +41,7 @@ impl GroupHandle {
     fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>> {
         let group = self.comm.rank_info;
         self.run_composite(Composite::BroadcastBytes, group.check_rank("root", root), |call| {
-            let mut len = call.upload(&[bytes.len() as u64])?;
-            call.run(&mut InPlace::new(Collective::Broadcast { root }, &mut len))?;
-            let len = call.download::<u64>(&len)?[0] as usize;
-            let mut data = if group.rank == root {
-                call.upload(bytes)?
-            } else {
-                call.scratch(DType::U8, len)?
-            };
-            call.run(&mut InPlace::new(Collective::Broadcast { root }, &mut data))?;
-            if group.rank != root {
-                return call.download(&data);
-            }
-            // The root frees its copy before it makes the one that it returns.
-            call.guard.synchronize()?;
-            drop(data);
-            Ok(bytes.to_vec())
+            call.broadcast_bytes(bytes, root)
         })
     }
 

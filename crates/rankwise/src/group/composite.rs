@@ -5,15 +5,15 @@ use rankwise_backend::{DType, Element, Result};
 use super::GroupHandle;
 use crate::engine::LaunchGuard;
 use crate::memory::DeviceBuffer;
-use crate::op::{Call, Collective, Composite, OutOfPlace, Request};
+use crate::op::{Call, Collective, Composite, InPlace, OutOfPlace, RankInfo, Request};
 use crate::state::{CallError, CallResult};
 
 /// A composite call under way. It holds the launch lock, so no other thread's operation gets between
 /// its steps.
-pub(super) struct CompositeCall<'a> {
+pub(crate) struct CompositeCall<'a> {
     pub guard: LaunchGuard<'a>,
     call: Call<'a>,
-    size: usize,
+    group: RankInfo,
 }
 
 impl GroupHandle {
@@ -22,7 +22,7 @@ impl GroupHandle {
     /// A rank that stopped half way would leave its peers waiting, so any error in the steps fails the
     /// group.
     #[track_caller]
-    pub(super) fn run_composite<R>(
+    pub fn run_composite<R>(
         &self,
         composite: Composite,
         argument_check: Result<()>,
@@ -31,7 +31,7 @@ impl GroupHandle {
         let call = Call { composite: Some(composite), ..self.options.call() };
         argument_check.map_err(|error| call.add_context(composite.name(), error))?;
         let guard = self.comm.lock().map_err(CallError::explain)?;
-        let running = CompositeCall { guard, call, size: self.comm.rank_info.size };
+        let running = CompositeCall { guard, call, group: self.comm.rank_info };
         let result = match steps(&running) {
             Err(CallError::Final(error)) => {
                 Err(self.comm.fail(&call.add_context(composite.name(), error)))
@@ -64,9 +64,26 @@ impl CompositeCall<'_> {
         Ok(buffer.to_vec()?)
     }
 
+    /// The root's `bytes`.
+    pub fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> CallResult<Vec<u8>> {
+        let is_root = self.group.rank == root;
+        let mut len = self.upload(&[bytes.len() as u64])?;
+        self.run(&mut InPlace::new(Collective::Broadcast { root }, &mut len))?;
+        let len = self.download::<u64>(&len)?[0] as usize;
+        let mut data = if is_root { self.upload(bytes)? } else { self.scratch(DType::U8, len)? };
+        self.run(&mut InPlace::new(Collective::Broadcast { root }, &mut data))?;
+        if !is_root {
+            return self.download(&data);
+        }
+        // The root frees its copy before it makes the one that it returns.
+        self.guard.synchronize()?;
+        drop(data);
+        Ok(bytes.to_vec())
+    }
+
     /// Every rank's `own` words, in rank order.
     pub fn all_gather_words(&self, own: &[u64]) -> CallResult<Vec<u64>> {
-        let mut all = self.scratch(DType::U64, own.len() * self.size)?;
+        let mut all = self.scratch(DType::U64, own.len() * self.group.size)?;
         let all_gather = Collective::AllGather { counts: None };
         self.run(&mut OutOfPlace::new(all_gather, self.upload(own)?, &mut all))?;
         self.download(&all)

@@ -127,7 +127,7 @@ impl GroupHandle {
     }
 
     /// No group or link can be made from a group that has joined a PyTorch job.
-    pub(super) fn check_not_pytorch_job(&self) -> Result<()> {
+    pub fn check_not_pytorch_job(&self) -> Result<()> {
         if self.comm.state.job.info.pytorch.is_none() {
             return Ok(());
         }
@@ -179,6 +179,7 @@ impl GroupHandle {
             name: &name,
             rank,
             members: &members,
+            memory_scope: None,
             wait: &waiting.wait,
             why_absent: &|child_rank| {
                 let departure_record =

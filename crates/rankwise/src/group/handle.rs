@@ -42,7 +42,7 @@ impl GroupHandle {
         Self::new(comm, self.options_for_child(), self.owner.closer.monitor_guard())
     }
 
-    pub(super) fn options_for_child(&self) -> CallOptions {
+    pub fn options_for_child(&self) -> CallOptions {
         CallOptions { label: None, location: None, ..self.options.clone() }
     }
 

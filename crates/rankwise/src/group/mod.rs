@@ -6,6 +6,7 @@
 mod bytes;
 mod closer;
 mod composite;
+mod connection_agreement;
 mod derive;
 mod extension;
 mod handle;
@@ -20,6 +21,7 @@ mod process_group;
 mod shrink;
 mod start;
 
+pub(crate) use self::connection_agreement::agree_on_connection;
 pub use self::extension::Extension;
 pub(crate) use self::handle::GroupHandle;
 pub use self::link::{Link, LinkStart};

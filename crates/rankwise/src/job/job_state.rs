@@ -9,40 +9,13 @@ use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::Store;
 use rankwise_util::log_thread;
 
-use super::PyTorchStore;
+use super::job_info::{JobInfo, StoreIdentity};
 use super::watched_store::{MonitorStop, WatchedStore};
 use crate::config::timeouts::{LEAVE_TIMEOUT, LOG_FLUSH_TIMEOUT, ROOT_CAUSE_TIMEOUT};
 use crate::config::{PollRate, Settings};
 use crate::store::JobKeys;
 use crate::util::clock;
-use crate::util::process::Process;
 use crate::util::wait_flag::WaitFlag;
-
-/// The facts that are fixed when a rank joins.
-#[derive(Debug)]
-pub(crate) struct JobInfo {
-    pub store: Arc<dyn Store>,
-    pub store_identity: StoreIdentity,
-    /// The first group's name, which is unique in the store.
-    pub name: String,
-    /// A random number, which tells this job's dumps from those of an earlier run.
-    pub id: u64,
-    pub rank: usize,
-    pub size: usize,
-    /// Rank 0's process, if the store lives in it and so ends with it.
-    pub store_host: Option<Process>,
-    /// Set if the other ranks are PyTorch's. `store` is then private to this rank, and no monitor runs.
-    pub pytorch: Option<PyTorchStore>,
-}
-
-/// Tells whether two jobs of this process were built from the same store.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum StoreIdentity {
-    /// The store that the launcher's environment variables name.
-    FromEnvironment,
-    /// A store that the application passed in, by its address in memory.
-    Given(usize),
-}
 
 #[derive(Debug)]
 struct RecentFailure {
@@ -115,11 +88,11 @@ impl JobState {
 
     /// Whether both are the same rank of one launch, as when a program calls `from_env` twice.
     pub fn is_same_rank_as(&self, other: &Self) -> bool {
-        self.is_rank(other.info.store_identity, other.info.rank, other.info.size)
+        self.is_rank(other.info.store_identity, other.info.rank, other.info.origin.size)
     }
 
     pub fn is_rank(&self, store: StoreIdentity, rank: usize, size: usize) -> bool {
-        self.info.store_identity == store && self.info.rank == rank && self.info.size == size
+        self.info.store_identity == store && self.info.rank == rank && self.info.origin.size == size
     }
 
     pub fn mark_lost(&self, rank: usize, how: String) {

@@ -30,8 +30,8 @@ pub(super) struct AbortRound {
     coordinator: usize,
     stopwatch: Stopwatch,
     has_answered: bool,
-    /// On the coordinator, the lowest rank that has not answered.
-    next_rank: usize,
+    /// On the coordinator, the position in the job's ranks of the first that has not answered.
+    next_position: usize,
 }
 
 impl AbortRound {
@@ -43,7 +43,7 @@ impl AbortRound {
 
     pub fn new(job: &JobState, number: u64, coordinator: usize) -> Self {
         let stopwatch = job.poll_rate().stopwatch();
-        Self { number, coordinator, stopwatch, has_answered: false, next_rank: 0 }
+        Self { number, coordinator, stopwatch, has_answered: false, next_position: 0 }
     }
 
     /// Steps 2 and 3, for a rank that is settled. Returns the event that it should append, if any.
@@ -61,16 +61,16 @@ impl AbortRound {
             return Ok(None);
         }
         let is_overdue = self.stopwatch.read() >= job.poll_rate().scale(RANK_REPORT_TIMEOUT);
-        while !is_overdue && self.next_rank < job.info.size {
+        while !is_overdue && self.next_position < job.info.size() {
             heartbeat.keep_alive()?;
-            let rank = self.next_rank;
+            let rank = job.info.ranks[self.next_position];
             let is_done = job.is_lost(rank)
                 || store.get(&job.keys().answer(self.number, rank))?.is_some()
                 || LatestHeartbeat::read(job, rank)?.has_left();
             if !is_done {
                 return Ok(None);
             }
-            self.next_rank += 1;
+            self.next_position += 1;
         }
         Ok(Some(JobEvent::AbortsAllowed))
     }

@@ -1,4 +1,6 @@
 //! Leaving a group or the job in good order. The last rank to leave deletes the keys.
+//!
+//! Nobody waits for a lost rank. So if one is still running, it writes nothing, since its keys might stay.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -9,13 +11,16 @@ use super::event_log::{EventLog, JobEvent};
 use super::heartbeat::{Heartbeat, LatestHeartbeat};
 use crate::config::timeouts::{STORE_HOST_LINGER, TEARDOWN_POLL_PERIOD};
 use crate::dump::DepartureRecord;
-use crate::job::JobState;
+use crate::job::{JobInfo, JobState};
 use crate::state::GroupState;
 use crate::store::{self, GroupKeys, WireError};
 
 pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> Result<()> {
     let job = &*group.job;
     let info = &group.info;
+    if job.is_lost(job.info.rank) {
+        return Ok(());
+    }
     // A link connects on its worker thread, which may not get to tell the peer before the process exits.
     if group.lifecycle().is_on_standby() {
         let error = WireError::from(&group.closed_link_error());
@@ -28,7 +33,7 @@ pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> 
     }
     let store = job.monitors_store();
     let has_left = |rank| Ok(DepartureRecord::read(store, &info.name, rank)?.is_some());
-    if store::count_rank(store, &info.keys().left_count(), info.size(), has_left)? {
+    if count_departure(job, &info.name, &info.members, has_left, heartbeat)? {
         delete_group_keys(job, &info.name, info.size(), heartbeat)?;
     }
     Ok(())
@@ -44,20 +49,73 @@ pub(super) fn leave_job(
     if hosts_store {
         announce_end_of_store(log)?;
     }
-    heartbeat.mark_left()?;
-    let left_count = GroupKeys(&job.info.name).left_count();
-    let has_left = |rank| Ok(LatestHeartbeat::read(job, rank)?.has_left());
-    if store::count_rank(job.monitors_store(), &left_count, job.info.size, has_left)? {
-        EventLog::delete_all(job)?;
-        for rank in 0..job.info.size {
-            job.monitors_store().delete(&job.keys().heartbeat(rank))?;
+    if !job.is_lost(job.info.rank) {
+        heartbeat.mark_left()?;
+        let JobInfo { name, ranks, .. } = &job.info;
+        let has_left =
+            |position: usize| Ok(LatestHeartbeat::read(job, ranks[position])?.has_left());
+        if count_departure(job, name, ranks, has_left, heartbeat)? {
+            return delete_job_keys(job, heartbeat);
         }
-        return delete_group_keys(job, &job.info.name, job.info.size, heartbeat);
     }
     if hosts_store {
         wait_for_other_ranks(job, heartbeat)?;
     }
     Ok(())
+}
+
+/// Counts this rank as having left `group`, and returns whether all its other members have left or are lost.
+/// `has_left` takes a rank of the group.
+fn count_departure(
+    job: &JobState,
+    group: &str,
+    members: &[usize],
+    has_left: impl Fn(usize) -> Result<bool>,
+    heartbeat: &mut Heartbeat<'_>,
+) -> Result<bool> {
+    let store = job.monitors_store();
+    let key = GroupKeys(group).left_count();
+    if store::count_rank(store, &key, members.len(), &has_left)? {
+        return Ok(true);
+    }
+    let lost_count = members.iter().filter(|&&member| job.is_lost(member)).count();
+    if lost_count == 0 || store::read_count(store, &key)?.unwrap_or(0) + lost_count < members.len()
+    {
+        return Ok(false);
+    }
+    // A rank that was lost after it had left is in both counts.
+    for (rank, &member) in members.iter().enumerate() {
+        heartbeat.keep_alive()?;
+        if !job.is_lost(member) && !has_left(rank)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn delete_job_keys(job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result<()> {
+    let store = job.monitors_store();
+    // This goes first, since it tells a frozen rank that the event log is no longer whole.
+    store.delete(&GroupKeys(&job.info.name).rendezvous_result())?;
+    EventLog::delete_all(job)?;
+    for &rank in &job.info.ranks {
+        store.delete(&job.keys().heartbeat(rank))?;
+    }
+    delete_group_keys(job, &job.info.name, job.info.size(), heartbeat)
+}
+
+/// The keys that a lost `rank` of `group` has listed in the store, and those of the lists.
+fn listed_keys(job: &JobState, group: &str, rank: usize) -> Result<Vec<String>> {
+    let mut keys = Vec::new();
+    for number in 0.. {
+        let list_key = GroupKeys(group).key_list(rank, number);
+        let Some(list) = store::read::<Vec<String>>(job.monitors_store(), &list_key)? else {
+            break;
+        };
+        keys.extend(list);
+        keys.push(list_key);
+    }
+    Ok(keys)
 }
 
 fn delete_group_keys(
@@ -69,8 +127,9 @@ fn delete_group_keys(
     let mut keys = BTreeSet::from_iter(GroupKeys(group).all(size));
     for rank in 0..size {
         heartbeat.keep_alive()?;
-        if let Some(record) = DepartureRecord::read(job.monitors_store(), group, rank)? {
-            keys.extend(record.extra_keys);
+        match DepartureRecord::read(job.monitors_store(), group, rank)? {
+            Some(record) => keys.extend(record.extra_keys),
+            None => keys.extend(listed_keys(job, group, rank)?),
         }
     }
     for key in keys {
@@ -100,8 +159,8 @@ fn wait_for_other_ranks(job: &JobState, heartbeat: &mut Heartbeat<'_>) -> Result
     while start.elapsed() < job.poll_rate().scale(STORE_HOST_LINGER) {
         heartbeat.keep_alive()?;
         let Some(left_count) = store::read_count(job.monitors_store(), &key)? else { break };
-        // If a rank is lost, the count never reaches the job's size, and nobody deletes it.
-        if lost_count > 0 && left_count + lost_count >= job.info.size {
+        // The last rank to leave may not have known of a loss, and then has deleted nothing.
+        if lost_count > 0 && left_count + lost_count >= job.info.size() {
             break;
         }
         // The pause grows, so that a long wait makes few requests.

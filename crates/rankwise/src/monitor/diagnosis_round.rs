@@ -174,7 +174,7 @@ impl Round {
             self.members.clone()
         } else {
             // A member may itself be waiting, in another group, for any rank of the job.
-            (0..job.info.size).collect()
+            job.info.ranks.clone()
         };
 
         let mut has_all = true;

@@ -93,7 +93,7 @@ impl<'a> EventLog<'a> {
         let mut log = EventLog::new(job);
         while let Some(LogEntry { number, event }) = log.read_next()? {
             if matches!(event, JobEvent::DiagnosisRequest(_) | JobEvent::AbortRequest { .. }) {
-                for rank in 0..job.info.size {
+                for &rank in &job.info.ranks {
                     job.monitors_store().delete(&job.keys().answer(number, rank))?;
                 }
             }

@@ -9,6 +9,7 @@ use rankwise_backend::Result;
 use super::silence::Silence;
 use crate::config::timeouts::{HEARTBEATS_PER_TIMEOUT, MAX_HEARTBEAT_PERIOD};
 use crate::job::JobState;
+use crate::store::GroupKeys;
 use crate::util::hash;
 
 const LEFT_MARK: &[u8] = b"left";
@@ -67,8 +68,21 @@ impl<'a> Heartbeat<'a> {
             return Ok(());
         }
         self.last_sent = Some(Instant::now());
+        if self.is_job_deleted()? {
+            self.has_left = true;
+            let how = "it was frozen or cut off, and the other ranks have gone on without it";
+            self.job.mark_lost(self.job.info.rank, how.into());
+            return Ok(());
+        }
         self.count += 1;
         self.write(self.count.to_string().as_bytes())
+    }
+
+    /// The last rank to leave deletes the job's keys without waiting for lost ranks. One that was only frozen
+    /// then finds no event that says so.
+    fn is_job_deleted(&self) -> Result<bool> {
+        let key = GroupKeys(&self.job.info.name).rendezvous_result();
+        Ok(self.job.monitors_store().get(&key)?.is_none())
     }
 
     /// Tells the other ranks to expect no more heartbeats.

@@ -84,14 +84,14 @@ impl RingSide {
     }
 
     fn check(&mut self, job: &JobState, own_process: &Process) -> Result<Option<LostRank>> {
-        let size = job.info.size;
+        let size = job.info.size();
         while self.distance < size {
             let offset = if self.side == Side::Next { self.distance } else { size - self.distance };
             let neighbour = match &mut self.neighbour {
                 Some(neighbour) => neighbour,
-                None => {
-                    self.neighbour.insert(Neighbour::new(job, (job.info.rank + offset) % size)?)
-                }
+                None => self
+                    .neighbour
+                    .insert(Neighbour::new(job, (job.info.position() + offset) % size)?),
             };
             match neighbour.check(job, own_process, self.side)? {
                 Status::Alive => return Ok(None),
@@ -129,10 +129,11 @@ enum Status {
 }
 
 impl Neighbour {
-    fn new(job: &JobState, rank: usize) -> Result<Self> {
-        let record = RankRecord::read(job.monitors_store(), &job.info.name, rank)?;
+    /// `position` is its rank in the job's first group.
+    fn new(job: &JobState, position: usize) -> Result<Self> {
+        let record = RankRecord::read(job.monitors_store(), &job.info.name, position)?;
         Ok(Self {
-            rank,
+            rank: job.info.ranks[position],
             process: record.map(|record| record.process),
             last_heartbeat: LatestHeartbeat::default(),
             silence: Silence::new(&job.settings),
@@ -148,7 +149,7 @@ impl Neighbour {
         // before it exits. In the other order, a rank that did both in between would seem killed.
         let has_ended = self.process.as_ref().is_some_and(|process| process.has_ended(own_process));
         // In a job of two ranks both sides have the same neighbour, and one warning is enough.
-        if side == Side::Next || job.info.size > 2 {
+        if side == Side::Next || job.info.size() > 2 {
             self.stand_in_if_debugged(job, own_process)?;
         }
         if side == Side::Previous && !has_ended {

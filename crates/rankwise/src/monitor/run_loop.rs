@@ -108,7 +108,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn shortest_pause(&self) -> Duration {
-        MIN_MONITOR_PAUSE.mul_f64((self.job.info.size as f64 / MAX_RANKS_AT_MIN_PAUSE).max(1.0))
+        MIN_MONITOR_PAUSE.mul_f64((self.job.info.size() as f64 / MAX_RANKS_AT_MIN_PAUSE).max(1.0))
     }
 
     /// Returns whether it read or appended an event, after which more is likely to happen soon.

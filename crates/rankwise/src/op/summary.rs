@@ -62,11 +62,18 @@ pub(crate) enum Composite {
     AllGatherBytes,
     SendBytes,
     RecvBytes,
+    Grow,
 }
 
 impl Composite {
-    const ALL: [Self; 5] =
-        [Self::Split, Self::BroadcastBytes, Self::AllGatherBytes, Self::SendBytes, Self::RecvBytes];
+    const ALL: [Self; 6] = [
+        Self::Split,
+        Self::BroadcastBytes,
+        Self::AllGatherBytes,
+        Self::SendBytes,
+        Self::RecvBytes,
+        Self::Grow,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -75,6 +82,7 @@ impl Composite {
             Self::AllGatherBytes => "all_gather_bytes",
             Self::SendBytes => "send_bytes",
             Self::RecvBytes => "recv_bytes",
+            Self::Grow => "grow",
         }
     }
 }

@@ -32,6 +32,8 @@ pub(crate) struct JoinConfig<'a> {
     pub rank: usize,
     /// Each member's rank in the job.
     pub members: &'a [usize],
+    /// Equal on ranks that can share memory, or `None` if that is unknown or does not matter.
+    pub memory_scope: Option<&'a str>,
     /// It is told which members are missing.
     pub wait: &'a SetupWait,
     /// Given a rank of the new group, returns the reason why it will never arrive, if one is known.
@@ -56,8 +58,8 @@ pub(crate) struct WaitChecks<'a> {
 pub(crate) struct Round<'a> {
     config: &'a JoinConfig<'a>,
     process: Process,
-    /// The round counter's value, as it is stored.
-    counter: Vec<u8>,
+    /// The round counter's value, as it is stored. A name that is used only once has no counter.
+    counter: Option<Vec<u8>>,
     number: u64,
     /// The group's name with its round, which is unique in the store.
     pub name: String,
@@ -69,11 +71,30 @@ impl<'a> Round<'a> {
         Self::first_open(config).map_err(|error| config.add_context(error))
     }
 
+    /// The one round of a name that is never used again.
+    pub fn only(config: &'a JoinConfig<'a>) -> Self {
+        let name = config.name.to_owned();
+        Self { config, process: Process::current(), counter: None, number: 0, name }
+    }
+
     /// Waits until all members have arrived, and returns a random number that they all share.
     pub fn join(&self, checks: &WaitChecks<'_>) -> Result<u64> {
         let id = self.run(checks).map_err(|error| self.config.add_context(error))?;
         self.config.wait.clear_missing();
         Ok(id)
+    }
+
+    /// After [`join`](Self::join), whether all members can share memory, as far as is known.
+    pub fn can_share_memory(&self) -> Result<bool> {
+        Ok(self.config.store.get(&self.keys().spans_machines())?.is_none())
+    }
+
+    /// After [`join`](Self::join), the process of job rank 0 if that is a member and hosts the store.
+    pub fn store_host(&self) -> Result<Option<Process>> {
+        let Some(rank) = self.config.members.iter().position(|&job_rank| job_rank == 0) else {
+            return Ok(None);
+        };
+        Ok(self.record_of(rank)?.filter(|record| record.hosts_store).map(|record| record.process))
     }
 
     fn first_open(config: &'a JoinConfig<'a>) -> Result<Self> {
@@ -93,14 +114,15 @@ impl<'a> Round<'a> {
             0 => config.name.to_owned(),
             _ => format!("{}#{number}", config.name),
         };
-        Ok(Self { config, process: Process::current(), counter, number, name })
+        Ok(Self { config, process: Process::current(), counter: Some(counter), number, name })
     }
 
     /// Makes the next rendezvous under this name use a new round. Several members may call it.
     fn close(&self) -> Result<()> {
+        let Some(counter) = &self.counter else { return Ok(()) };
         let key = rendezvous_round_key(self.config.name);
         let next = self.number.wrapping_add(1).to_string();
-        self.config.store.compare_set(&key, &self.counter, next.as_bytes())?;
+        self.config.store.compare_set(&key, counter, next.as_bytes())?;
         Ok(())
     }
 
@@ -174,8 +196,15 @@ impl<'a> Round<'a> {
             let error = Error::new(ErrorKind::InvalidConfig, message);
             return Ok(Some(error.with_ranks([self.job_rank()])));
         }
-        let setup = Setup::new(self.job_rank(), members.len(), backend, settings.heartbeat_timeout);
+        let mut setup =
+            Setup::new(self.job_rank(), members.len(), backend, settings.heartbeat_timeout);
+        setup.memory_scope = self.config.memory_scope.map(String::from);
         let first = store::propose(store, &self.keys().setup(), &setup)?;
+        if let (Some(own_scope), Some(first_scope)) = (&setup.memory_scope, &first.memory_scope)
+            && own_scope != first_scope
+        {
+            store::write(store, &self.keys().spans_machines(), &())?;
+        }
         Ok(setup.conflict_with(&first))
     }
 

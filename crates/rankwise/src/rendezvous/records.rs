@@ -31,10 +31,11 @@ impl RankRecord {
 }
 
 /// How one rank is configured.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Setup {
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Setup {
     job_rank: usize,
-    /// The group's size, and the backend's name and version.
+    size: usize,
+    /// The backend's name and version.
     summary: String,
     /// The operations that the backend implements itself. Ranks must compose the others alike.
     ops: Vec<String>,
@@ -43,6 +44,8 @@ pub(super) struct Setup {
     heartbeat_timeout: Duration,
     /// The library's path is shown in an error, but may differ between machines.
     library: Option<String>,
+    /// It may differ; see [`JoinConfig::memory_scope`](super::JoinConfig::memory_scope).
+    pub(super) memory_scope: Option<String>,
 }
 
 impl Setup {
@@ -56,12 +59,19 @@ impl Setup {
         let library = backend.library.take().map(|path| path.display().to_string());
         Self {
             job_rank,
-            summary: format!("{size} ranks on {backend}"),
+            size,
+            summary: backend.to_string(),
             ops: backend.ops().map(|op| op.to_string()).collect(),
             capabilities: backend.hash(),
             heartbeat_timeout,
             library,
+            memory_scope: None,
         }
+    }
+
+    /// The set-up of a newcomer, once it has a place in a group.
+    pub fn placed_at(self, job_rank: usize, size: usize) -> Self {
+        Self { job_rank, size, ..self }
     }
 
     /// The reason why this rank cannot be in a group with `first`, if there is one.
@@ -74,7 +84,8 @@ impl Setup {
             );
             return Some(Error::new(ErrorKind::InvalidConfig, message).with_ranks(both_ranks));
         }
-        if first.summary == self.summary && first.ops == self.ops {
+        let is_summary_equal = first.size == self.size && first.summary == self.summary;
+        if is_summary_equal && first.ops == self.ops {
             if first.capabilities == self.capabilities {
                 return None;
             }
@@ -86,17 +97,17 @@ impl Setup {
             );
             return Some(Error::new(ErrorKind::Mismatch, message).with_ranks(both_ranks));
         }
-        let only_ops_differ = first.summary == self.summary;
         let message = format!(
             "the ranks are set up differently: {}, but {}",
-            first.describe(only_ops_differ),
-            self.describe(only_ops_differ)
+            first.describe(is_summary_equal),
+            self.describe(is_summary_equal)
         );
         Some(Error::new(ErrorKind::Mismatch, message).with_ranks(both_ranks))
     }
 
     fn describe(&self, with_ops: bool) -> String {
-        let mut text = format!("rank {} has {}", self.job_rank, self.summary);
+        let mut text =
+            format!("rank {} has {} ranks on {}", self.job_rank, self.size, self.summary);
         if let Some(library) = &self.library {
             text += &format!(" from {library}");
         }

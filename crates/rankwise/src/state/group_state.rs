@@ -16,6 +16,7 @@ use crate::config::timeouts::{
 };
 use crate::job::JobState;
 use crate::record::{CallLog, FlightRecorder, SetupWait};
+use crate::store;
 use crate::util::error::left_after;
 use crate::util::fork::OwningProcess;
 use crate::util::sync::{AtomicBool, Condvar, Mutex};
@@ -62,6 +63,8 @@ pub(crate) struct GroupState {
     pub dumped: parking_lot::Mutex<Option<DumpedState>>,
     /// Store keys that are deleted with the group's, beyond those that every group has.
     pub extra_keys: parking_lot::Mutex<BTreeSet<String>>,
+    /// How many lists of such keys this rank has written to the store.
+    key_list_count: std::sync::atomic::AtomicU64,
     /// The ranks of the group for which this rank has called `link`.
     pub linked_peers: parking_lot::Mutex<BTreeSet<usize>>,
 }
@@ -94,6 +97,7 @@ impl GroupState {
             desync_progress: WaitFlag::default(),
             dumped: parking_lot::Mutex::default(),
             extra_keys: parking_lot::Mutex::default(),
+            key_list_count: std::sync::atomic::AtomicU64::new(0),
             linked_peers: parking_lot::Mutex::default(),
         }
     }
@@ -147,6 +151,20 @@ impl GroupState {
     /// Has `key` deleted from the store when the last member has left this group.
     pub fn delete_with_group(&self, key: String) {
         self.extra_keys.lock().insert(key);
+    }
+
+    /// The same, for `keys` that no other member knows of. It lists them in the store, in case this rank dies.
+    pub fn delete_with_group_even_if_lost(&self, mut keys: Vec<String>) -> Result<(), Error> {
+        let mut extra_keys = self.extra_keys.lock();
+        keys.retain(|key| extra_keys.insert(key.clone()));
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let number = self.key_list_count.fetch_add(1, Ordering::Relaxed);
+        let list_key = self.info.keys().key_list(self.info.rank, number);
+        extra_keys.insert(list_key.clone());
+        drop(extra_keys);
+        store::write(self.job.store(), &list_key, &keys)
     }
 
     /// Has this group's dumps show `wait`.

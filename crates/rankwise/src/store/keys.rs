@@ -29,6 +29,11 @@ impl GroupKeys<'_> {
         key(self.0, "setup")
     }
 
+    /// It exists if some ranks cannot share memory.
+    pub fn spans_machines(self) -> String {
+        key(self.0, "spans-machines")
+    }
+
     /// Counts the ranks that have arrived at the rendezvous.
     pub fn arrived_count(self) -> String {
         key(self.0, "arrived")
@@ -69,15 +74,21 @@ impl GroupKeys<'_> {
         key(self.0, format_args!("departure/{rank}"))
     }
 
+    /// One of the lists of further keys that `rank` has written, which are numbered from 0.
+    pub fn key_list(self, rank: usize, number: u64) -> String {
+        key(self.0, format_args!("keys/{rank}/{number}"))
+    }
+
     /// Counts the ranks that have left the group.
     pub fn left_count(self) -> String {
         key(self.0, "left")
     }
 
-    /// All the keys above, apart from the backend's, a link's request and [`left_count`](Self::left_count).
+    /// The keys that every group has, apart from [`left_count`](Self::left_count).
     pub fn all(self, size: usize) -> Vec<String> {
         let mut keys = vec![
             self.setup(),
+            self.spans_machines(),
             self.arrived_count(),
             self.timed_out_count(),
             self.rendezvous_result(),
@@ -129,30 +140,54 @@ impl ShrinkKeys<'_> {
     pub fn survivors(self) -> String {
         key(self.0, "survivors")
     }
+}
 
+/// The keys through which the members of the new group with this name agree that it has connected.
+#[derive(Clone, Copy)]
+pub(crate) struct ConnectionKeys<'a>(pub &'a str);
+
+impl ConnectionKeys<'_> {
     /// It exists once `rank` has connected.
     pub fn connected(self, rank: usize) -> String {
         key(self.0, format_args!("connected/{rank}"))
     }
 
-    /// Counts the survivors that have connected.
-    pub fn connected_count(self) -> String {
+    /// Counts the ranks that have connected.
+    pub fn count(self) -> String {
         key(self.0, "connected")
     }
 
-    /// Whether all survivors connected. It is written once.
+    /// Whether all have connected. It is written once.
     pub fn result(self) -> String {
-        key(self.0, "shrink-result")
+        key(self.0, "connect-result")
     }
 
     /// The keys that `rank` may write.
-    pub fn written_by(self, rank: usize) -> [String; 5] {
-        [
-            self.check_in(rank),
-            self.survivors(),
-            self.connected(rank),
-            self.connected_count(),
-            self.result(),
-        ]
+    pub fn written_by(self, rank: usize) -> [String; 3] {
+        [self.connected(rank), self.count(), self.result()]
+    }
+}
+
+/// The keys through which newcomers find the job whose builders were given this name and kind of device.
+#[derive(Clone, Copy)]
+pub(crate) struct NewcomerKeys<'a> {
+    pub name: &'a str,
+    pub device_kind: &'a str,
+}
+
+impl NewcomerKeys<'_> {
+    /// The announcements of the newcomers that wait. It is never deleted.
+    pub fn list(self) -> String {
+        key(self.name, format_args!("newcomers/{}", self.device_kind))
+    }
+
+    /// What the members tell the newcomer with this id.
+    pub fn reply(self, id: u64) -> String {
+        key(self.name, format_args!("newcomer/{id:x}"))
+    }
+
+    /// Counts the attempts to grow, so that each gets a unique name. It is never deleted.
+    pub fn attempt_count(self) -> String {
+        key(self.name, "grow-attempts")
     }
 }

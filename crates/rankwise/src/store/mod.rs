@@ -8,5 +8,7 @@ mod keys;
 mod values;
 
 pub(crate) use self::counter::{count_rank, read_count};
-pub(crate) use self::keys::{GroupKeys, JobKeys, ShrinkKeys, rendezvous_round_key};
-pub(crate) use self::values::{WireError, propose, read, wait, write};
+pub(crate) use self::keys::{
+    ConnectionKeys, GroupKeys, JobKeys, NewcomerKeys, ShrinkKeys, rendezvous_round_key,
+};
+pub(crate) use self::values::{WireError, decode, encode, propose, read, update, wait, write};

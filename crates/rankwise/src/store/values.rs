@@ -36,12 +36,30 @@ pub(crate) fn propose<T: Serialize + DeserializeOwned>(
     decode(&store.compare_set(key, b"", &encode(value))?)
 }
 
-fn encode(value: &impl Serialize) -> Vec<u8> {
+/// Applies `change` to the value of `key`, or to the default, and again if another process gets in between.
+pub(crate) fn update<T: Serialize + DeserializeOwned + Default, R>(
+    store: &dyn Store,
+    key: &str,
+    change: impl Fn(&mut T) -> R,
+) -> Result<R> {
+    loop {
+        let before = store.get(key)?;
+        let mut value = before.as_deref().map(decode).transpose()?.unwrap_or_default();
+        let result = change(&mut value);
+        let before = before.unwrap_or_default();
+        let after = encode(&value);
+        if after == before || store.compare_set(key, &before, &after)? == after {
+            return Ok(result);
+        }
+    }
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     // Encoding fails only for a map whose keys are not strings, and no stored type has one.
     serde_json::to_vec(value).unwrap_or_default()
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|cause| {
         let message =
             format!("the store holds a key that is damaged, or from another release: {cause}");

@@ -12,10 +12,11 @@ use shuttle::{Config, FailurePersistence, Runner};
 use super::backend::{Calls, ModelBackend, Peers, WATCHDOG_THREAD};
 use crate::config::Overrides;
 use crate::engine::{
-    CommConfig, CommWatchdog, DeferredLaunches, OwnedComm, SharedContext, VoidResults,
+    BackendRequest, CommConfig, CommWatchdog, DeferredLaunches, OwnedComm, SharedContext,
+    VoidResults,
 };
 use crate::group::{GroupHandle, ProcessGroup};
-use crate::job::{JobInfo, JobState, StoreIdentity};
+use crate::job::{JobInfo, JobOrigin, JobState, StoreIdentity};
 use crate::memory::Device;
 use crate::op::CallOptions;
 use crate::state::{Ancestry, GroupRegistry, GroupState, Lifecycle};
@@ -98,10 +99,10 @@ fn context(backend: &ModelBackend) -> Arc<SharedContext> {
     let info = JobInfo {
         store: Arc::new(MemoryStore::new()),
         store_identity: StoreIdentity::FromEnvironment,
+        origin: JobOrigin { given_name: "world".into(), root: "world".into(), size: 1, id: 0 },
         name: "world".into(),
-        id: 0,
         rank: 0,
-        size: 1,
+        ranks: vec![0],
         store_host: None,
         pytorch: None,
     };
@@ -110,6 +111,7 @@ fn context(backend: &ModelBackend) -> Arc<SharedContext> {
         backend: AnyBackend::new(backend.clone()),
         backend_info: backend.info(),
         hints: Vec::new(),
+        request: BackendRequest { backend: AnyBackend::new(backend.clone()), hints: Vec::new() },
         device: Device::host(),
         registry: Arc::new(GroupRegistry::new(Arc::new(job))),
         deferred_launches: DeferredLaunches::default(),

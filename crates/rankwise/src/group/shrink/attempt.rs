@@ -1,9 +1,8 @@
 //! One attempt to shrink a group: the requests to the store that carry out the agreement.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use rankwise_backend::{Deadline, Error, ErrorKind, Result};
+use rankwise_backend::{Error, ErrorKind, Result};
 use rankwise_store::Store;
 use rankwise_util::Stopwatch;
 use serde::de::DeserializeOwned;
@@ -12,11 +11,8 @@ use super::agreement::{CheckIn, Lateness, Members, SurvivorSearch, Survivors};
 use crate::config::timeouts::SHRINK_POLL_PERIOD;
 use crate::dump::DepartureRecord;
 use crate::record::SetupWait;
-use crate::state::{CallError, GroupState};
-use crate::store::{self, ShrinkKeys, WireError};
-
-/// Whether all survivors have connected.
-type Outcome = Result<(), WireError>;
+use crate::state::GroupState;
+use crate::store::{self, ShrinkKeys};
 
 pub(super) struct Attempt<'a> {
     old_group: &'a GroupState,
@@ -39,10 +35,6 @@ impl<'a> Attempt<'a> {
     /// `number` counts this rank's attempts on `old_group`, from 1.
     pub fn new(old_group: &'a GroupState, number: u64, timeout: Option<Duration>) -> Self {
         let name = old_group.info.name_of_child(format_args!("shrink {number}"));
-        // The keys last as long as the old group's, since a rank that was left out may read them late.
-        for key in ShrinkKeys(&name).written_by(old_group.info.rank) {
-            old_group.delete_with_group(key);
-        }
         Self { old_group, name, timeout }
     }
 
@@ -58,9 +50,12 @@ impl<'a> Attempt<'a> {
     pub fn find_survivors(&self, check_in: CheckIn, wait: &SetupWait) -> Result<Survivors> {
         let info = &self.old_group.info;
         let mut stopwatch = Stopwatch::for_timeout(self.timeout.unwrap_or(Duration::MAX));
-        store::write(self.store(), &self.keys().check_in(info.rank), &check_in)?;
-
+        let check_in_key = self.keys().check_in(info.rank);
         let key = self.keys().survivors();
+        // The keys last as long as the old group's, since a rank that was left out may read them late.
+        self.old_group.delete_with_group_even_if_lost(vec![check_in_key.clone(), key.clone()])?;
+        store::write(self.store(), &check_in_key, &check_in)?;
+
         let mut search = SurvivorSearch::new(info.rank, info.size());
         let mut watched_rank = info.rank;
         loop {
@@ -80,56 +75,6 @@ impl<'a> Attempt<'a> {
 
     fn may_still_check_in(&self, rank: usize) -> Result<bool> {
         Ok(self.check_in_of(rank)?.is_none() && !self.is_lost(rank) && !self.has_left(rank)?)
-    }
-
-    /// Takes this rank's result of connecting, and returns the one that all survivors agree on.
-    ///
-    /// The new group may fail just after it has connected. Without this step, some ranks would then
-    /// return it and others would make another attempt.
-    pub fn agree_on_result(
-        &self,
-        new_group: &Arc<GroupState>,
-        survivors: &Survivors,
-        connected: Result<()>,
-    ) -> Result<()> {
-        let outcome = match connected {
-            Ok(()) => self.wait_for_other_survivors(new_group, survivors)?,
-            Err(error) => self.propose(Err(error))?,
-        };
-        outcome.map_err(|error| error.to_error())
-    }
-
-    fn wait_for_other_survivors(
-        &self,
-        new_group: &Arc<GroupState>,
-        survivors: &Survivors,
-    ) -> Result<Outcome> {
-        let deadline = Deadline::new(self.timeout);
-        let store = self.store();
-        let keys = self.keys();
-        store::write(store, &keys.connected(self.old_group.info.rank), &())?;
-        let ranks = &survivors.ranks;
-        let has_connected = |index: usize| Ok(store.get(&keys.connected(ranks[index]))?.is_some());
-        let is_last =
-            store::count_rank(store, &keys.connected_count(), ranks.len(), has_connected)?;
-        loop {
-            let status = new_group
-                .check_not_ended()
-                .map_err(CallError::explain)
-                .and_then(|()| deadline.check());
-            if status.is_err() || is_last {
-                return self.propose(status);
-            }
-            self.check_not_lost()?;
-            if let Some(outcome) = self.wait_briefly(&self.keys().result())? {
-                return Ok(outcome);
-            }
-        }
-    }
-
-    fn propose(&self, result: Result<()>) -> Result<Outcome> {
-        let outcome = result.map_err(|error| WireError::from(&error));
-        store::propose(self.store(), &self.keys().result(), &outcome)
     }
 
     /// Fails if the others have declared this rank lost, so that it can no longer take part.

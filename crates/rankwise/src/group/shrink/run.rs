@@ -8,6 +8,7 @@ use rankwise_backend::{Child, CommBackend, Error, ErrorKind, Result, Split};
 use super::agreement::{CheckIn, Decision, FailedAttempt, Survivors, decide, is_worth_retrying};
 use super::attempt::{Attempt, excluded};
 use crate::engine::{CommConfig, LaunchGuard, OwnedComm};
+use crate::group::connection_agreement::agree_on_connection;
 use crate::group::{GroupHandle, ProcessGroup};
 use crate::op::Call;
 use crate::record::SetupWaitGuard;
@@ -82,7 +83,7 @@ impl GroupHandle {
             let old_launch_guard = old_launch_guard.take().filter(|_| survivors.is_comm_usable);
             let connected = self.connect_survivors(&new_comm, &survivors, old_launch_guard);
             let connected = connected.map_err(CallError::explain);
-            match attempt.agree_on_result(&new_comm.state, &survivors, connected) {
+            match agree_on_connection(&new_comm.state, connected, self.options.timeout) {
                 Ok(()) => return Ok(self.new_child(new_comm)),
                 Err(error) if is_worth_retrying(&error) => {
                     new_comm.state.set_root_cause(&error);

@@ -79,6 +79,19 @@ fn a_rank_that_a_backend_has_lost_is_left_out_before_the_heartbeat_timeout() {
 }
 
 #[test]
+fn the_rank_that_reported_the_loss_need_not_stay_for_that() {
+    shm(3).env("RANKWISE_HEARTBEAT_TIMEOUT", "1h").losing(&[2]).run(|| {
+        let group = world_with_a_cut(0, CutReport::Accuses(PeerLost, 2));
+        stop_rank(2);
+        assert_blames(group.barrier(), PeerLost, &[2], &[]);
+        if rank() == 1 {
+            assert_eq!(group.shrink().unwrap().members(), [1]);
+            signal(2, Signal::KILL);
+        }
+    });
+}
+
+#[test]
 fn a_rank_that_has_aborted_and_is_then_slow_is_not_left_out() {
     shm(3).run(|| {
         let group = world_with_a_cut(0, CutReport::Accuses(Aborted, 2));

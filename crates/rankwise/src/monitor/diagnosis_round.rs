@@ -39,7 +39,6 @@ pub(super) struct DiagnosisRounds<'a> {
     open: HashMap<String, Round>,
     /// When each group last had a round for being slow.
     last_slow_round: HashMap<String, Instant>,
-    /// From the rounds that this rank has coordinated.
     vanished: VanishedRanks,
 }
 
@@ -143,10 +142,18 @@ impl<'a> DiagnosisRounds<'a> {
                 && round.read_reports(self.job, heartbeat)?
             {
                 round.read_departures(self.job, heartbeat)?;
-                return round.result(self.job, &mut self.vanished).map(Some);
+                return Ok(Some(round.result()));
             }
         }
         Ok(self.vanished.unannounced_loss(self.job)?.map(JobEvent::RankLost))
+    }
+
+    /// Keeps watching `ranks` after the round for `group`, which they have not answered.
+    pub fn watch_vanished(&mut self, group: &str, ranks: &[usize]) {
+        let Some(round) = self.open.get(group) else { return };
+        for &rank in ranks {
+            self.vanished.watch(self.job, rank, round.number, round.stopwatch.clone());
+        }
     }
 
     pub fn close(&mut self, group: &str) {
@@ -279,17 +286,19 @@ impl Round {
         Ok(())
     }
 
-    fn result(&self, job: &JobState, vanished: &mut VanishedRanks) -> Result<JobEvent> {
+    fn result(&self) -> JobEvent {
         let mut evidence = self.evidence();
         if let Some(symptom) = &self.request.symptom {
             let root_cause = find_root_cause(&evidence, symptom.to_error());
             let error = WireError::from(&root_cause.error);
-            for rank in root_cause.vanished {
-                vanished.watch(job, rank, self.number, self.stopwatch.clone())?;
-            }
             let how = "it is alive, but cut off from the other ranks".to_owned();
             let cut_off = root_cause.cut_off.map(|rank| LostRank { rank, how });
-            return Ok(JobEvent::RootCause { groups: root_cause.groups, error, cut_off });
+            return JobEvent::RootCause {
+                groups: root_cause.groups,
+                error,
+                cut_off,
+                vanished: root_cause.vanished,
+            };
         }
         evidence.waiting_rank = Some(self.request.coordinator);
         let details = match find_stall(&evidence) {
@@ -298,6 +307,6 @@ impl Round {
         };
         let group = self.request.group.clone();
         let text = format!("group {group:?} has been waiting for {WARN_AFTER:?}{details}");
-        Ok(JobEvent::Warning { group, text })
+        JobEvent::Warning { group, text }
     }
 }

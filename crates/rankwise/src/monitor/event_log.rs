@@ -30,6 +30,8 @@ pub(super) enum JobEvent {
         error: WireError,
         /// It is part of this event, so that no rank can begin to shrink before it knows.
         cut_off: Option<LostRank>,
+        /// The ranks that are probably dead; see `vanished.rs`.
+        vanished: Vec<usize>,
     },
     /// Starts an abort round.
     AbortRequest {

@@ -187,11 +187,12 @@ impl<'a> Monitor<'a> {
                     log::warn(self.job.info.rank, text);
                 }
             }
-            JobEvent::RootCause { groups, error, cut_off } => {
+            JobEvent::RootCause { groups, error, cut_off, vanished } => {
                 if let Some(lost) = cut_off {
                     self.job.mark_lost(lost.rank, lost.how);
                 }
                 for group in groups {
+                    self.diagnosis_rounds.watch_vanished(&group, &vanished);
                     self.diagnosis_rounds.close(&group);
                     self.root_causes.entry(group).or_insert_with(|| error.to_error());
                 }

@@ -1,7 +1,8 @@
 //! Declares a rank lost long before its heartbeat timeout, when a backend has lost it too.
 //!
 //! A diagnosis round names such a rank after a short silence. Leaving it out of the job cannot be undone, so
-//! the round's coordinator first watches it for longer, and any sign of life clears it.
+//! it is first watched for longer, and any sign of life clears it. All ranks watch, since the round's
+//! coordinator may exit as soon as it has its error.
 
 use rankwise_backend::Result;
 use rankwise_util::Stopwatch;
@@ -24,18 +25,13 @@ struct Suspect {
 pub(super) struct VanishedRanks(Vec<Suspect>);
 
 impl VanishedRanks {
-    pub fn watch(
-        &mut self,
-        job: &JobState,
-        rank: usize,
-        request: u64,
-        silence: Stopwatch,
-    ) -> Result<()> {
-        let heartbeat = LatestHeartbeat::read(job, rank)?;
-        if !heartbeat.has_left() {
+    pub fn watch(&mut self, job: &JobState, rank: usize, request: u64, silence: Stopwatch) {
+        // If the store fails now, the heartbeat timeout still finds the rank.
+        if let Ok(heartbeat) = LatestHeartbeat::read(job, rank)
+            && !heartbeat.has_left()
+        {
             self.0.push(Suspect { rank, request, heartbeat, silence });
         }
-        Ok(())
     }
 
     /// The loss that this rank should append to the event log, if any.

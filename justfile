@@ -55,7 +55,7 @@ test-wheels: (wheel nccl_oldest) (wheel nccl_newest)
 test-torch: torch
     RANKWISE_TEST_PYTHON="{{ tools }}/torch/bin/python" cargo test --workspace --lib --test host --test device --test faults -- --ignored pytorchs
 
-# Test under torchrun, both MPIs and Slurm, and across two network namespaces; needs root, Slurm and libclang
+# Test under torchrun, both MPIs and Slurm, and across network namespaces; needs root, Slurm and libclang
 test-cluster: torch mpi-plugins
     cargo build --workspace --bin rankwise --example train
     cargo test --workspace --test cluster -- --ignored --test-threads 1

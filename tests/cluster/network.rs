@@ -72,10 +72,10 @@ fn without_an_address_the_error_says_what_to_set() {
 /// A rank can get this error only after the rendezvous has succeeded.
 #[test]
 #[ignore = "`just test-cluster` runs it"]
-fn the_rendezvous_works_at_any_kind_of_address_and_shm_suggests_mpi() {
+fn the_rendezvous_works_at_any_kind_of_address_and_shm_suggests_tcp() {
     for address in ["10.0.0.1", "fd00::1", "[fd00::1]", "a", "a6"] {
         let output = on_two_machines(&format!(
-            r#"export WORLD_SIZE=2 MASTER_ADDR='{address}' MASTER_PORT=29500
+            r#"export WORLD_SIZE=2 MASTER_ADDR='{address}' MASTER_PORT=29500 RANKWISE_BACKEND=shm
                RANK=1 $SSH b '{TRAIN}' &
                sleep 0.3
                ! RANK=0 {TRAIN} && ! wait $!"#

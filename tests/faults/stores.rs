@@ -43,6 +43,22 @@ fn lose_stores_host_during(
 }
 
 #[test]
+fn a_store_in_a_file_works_with_a_secret_and_warns_once() {
+    tcp(2).env("RANKWISE_SECRET", "swordfish").run(|| {
+        let log = std::fs::File::create(job_file(&format!("log {}", rank()))).unwrap();
+        tracing_subscriber::fmt().with_writer(log).init();
+        let open = || rankwise::FileStore::open(job_file("store")).unwrap();
+        drop(open());
+        let builder = rankwise::ProcessGroup::builder(rankwise::Device::host());
+        let group = builder.rank(rank(), 2, std::sync::Arc::new(open())).build().unwrap();
+        assert_eq!(sum(&group, 1), Ok(2));
+        let text = || std::fs::read_to_string(job_file(&format!("log {}", rank()))).unwrap();
+        wait_until(|| text().contains("does not guard a store in a file"));
+        assert_eq!(text().matches("does not guard").count(), 1);
+    });
+}
+
+#[test]
 fn a_split_ends_when_the_stores_host_freezes() {
     lose_stores_host_during("/color", Signal::STOP, |group| group.split(Some(0), 0).map(drop));
 }

@@ -11,6 +11,7 @@ mod plugins;
 mod run;
 mod run_output;
 mod run_terminal;
+mod secret;
 mod trace;
 
 use std::path::Path;

@@ -60,6 +60,14 @@ fn a_rank_that_answers_is_not_lost_on_one_ranks_word(make_ranks: MakeRanks) {
     });
 }
 
+#[test]
+fn a_host_of_the_store_that_exits_after_a_cut_lets_all_ranks_read_the_cause() {
+    shm(4).with_the_store_in_rank_zero().run(|| {
+        let group = world_with_a_cut(3, CutReport::AllUnreachable);
+        assert_blames(group.barrier(), Unreachable, &[3], &[]);
+    });
+}
+
 /// Neighbours see no process end when a rank is stopped, so it looks like one killed on another machine.
 #[test]
 fn a_rank_that_a_backend_has_lost_is_left_out_before_the_heartbeat_timeout() {

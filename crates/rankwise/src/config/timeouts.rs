@@ -85,6 +85,9 @@ pub(crate) const USUAL_STORE_SILENCE: Duration = Duration::from_millis(500);
 /// can read the reason. Scaled.
 pub(crate) const FAILED_RENDEZVOUS_LINGER: Duration = Duration::from_secs(1);
 
+/// It keeps it up this long after a rank was found to be cut off, for the same reason. Scaled.
+pub(crate) const CUT_OFF_LINGER: Duration = Duration::from_secs(1);
+
 /// How long a rank's child process waits for the other ranks' children. Usually there are none, and it has
 /// inherited its variables by accident.
 pub(crate) const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -109,6 +112,7 @@ assert_ascending!(STORE_POLL_PERIOD, MAX_UNUSED_LINK_POLL_PERIOD);
 assert_ascending!(MIN_MONITOR_PAUSE, LIVENESS_PERIOD, STORE_POLL_PERIOD, MIN_HEARTBEAT_TIMEOUT);
 assert_ascending!(STORE_POLL_PERIOD, USUAL_STORE_SILENCE);
 assert_ascending!(STORE_POLL_PERIOD, FAILED_RENDEZVOUS_LINGER);
+assert_ascending!(STORE_POLL_PERIOD, CUT_OFF_LINGER);
 
 // The desync check
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
@@ -18,7 +18,7 @@ use super::heartbeat::Heartbeat;
 use super::liveness::Liveness;
 use super::silence::Silence;
 use super::stop::stop;
-use crate::config::timeouts::MIN_MONITOR_PAUSE;
+use crate::config::timeouts::{CUT_OFF_LINGER, MIN_MONITOR_PAUSE};
 use crate::dump::keep_for_exit;
 use crate::job::JobState;
 use crate::state::{GroupId, GroupRegistry, GroupState};
@@ -52,6 +52,8 @@ struct Monitor<'a> {
     root_causes: HashMap<String, Error>,
     /// The errors of the `LinksFailed` events, by the name of the links' group.
     link_failures: HashMap<String, Error>,
+    /// When this rank last learnt that a living rank is cut off.
+    last_cut_off: Option<Instant>,
 }
 
 impl<'a> Monitor<'a> {
@@ -68,6 +70,7 @@ impl<'a> Monitor<'a> {
             desync_checks: HashMap::new(),
             root_causes: HashMap::new(),
             link_failures: HashMap::new(),
+            last_cut_off: None,
         }
     }
 
@@ -82,7 +85,7 @@ impl<'a> Monitor<'a> {
             let is_leaving = self.job.is_leaving();
             match self.tick(is_leaving) {
                 Ok(_) if self.job.has_monitor_stopped() => return Ok(()),
-                Ok(_) if is_leaving && self.registry.groups().is_empty() => {
+                Ok(_) if is_leaving && self.can_leave() => {
                     // The store's host may have gone already, which does a leaving rank no harm.
                     let _ = departure::leave_job(self.job, &mut self.log, &mut self.heartbeat);
                     return Ok(());
@@ -105,6 +108,15 @@ impl<'a> Monitor<'a> {
             let was_woken = self.job.monitor_wakeup.wait_and_clear(pause);
             pause = if was_woken { shortest_pause } else { longest_pause.min(pause * 3 / 2) };
         }
+    }
+
+    /// The store's host does not wait for lost ranks. But one that is only cut off has yet to read why, and
+    /// would otherwise blame the host.
+    fn can_leave(&self) -> bool {
+        let hosts_store = self.job.info.rank == 0 && self.job.info.store_host.is_some();
+        let linger = self.job.poll_rate().scale(CUT_OFF_LINGER);
+        let is_cut_recent = self.last_cut_off.is_some_and(|time| time.elapsed() < linger);
+        self.registry.groups().is_empty() && !(hosts_store && is_cut_recent)
     }
 
     fn shortest_pause(&self) -> Duration {
@@ -189,6 +201,7 @@ impl<'a> Monitor<'a> {
             }
             JobEvent::RootCause { groups, error, cut_off, vanished } => {
                 if let Some(lost) = cut_off {
+                    self.last_cut_off = Some(Instant::now());
                     self.job.mark_lost(lost.rank, lost.how);
                 }
                 for group in groups {

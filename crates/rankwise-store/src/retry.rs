@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rankwise_util::Stopwatch;
 
-use crate::tcp::is_refusal;
+use crate::secret::is_refusal;
 use crate::timeouts::{
     CONNECT_TIMEOUT, MAX_RETRY_INTERVAL, MIN_RETRY_INTERVAL, RETRY_WARNING_DELAY,
 };

@@ -1,6 +1,7 @@
-//! The warning for a job that has a secret, and a store that cannot check it.
+//! What a rank is told when a store lacks the job's secret, or has another.
 
-use std::io::Write;
+use std::fmt;
+use std::io::{self, Write};
 use std::sync::Once;
 
 use rankwise_util::log_thread;
@@ -25,4 +26,25 @@ pub(crate) fn warn_of_open_store(store: &str) {
             tracing::warn!("{message}");
         });
     });
+}
+
+#[derive(Debug)]
+struct Refusal(String);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// The error of a client that disagrees with its server about the secret.
+pub(crate) fn refusal(reason: String) -> io::Error {
+    io::Error::other(Refusal(reason))
+}
+
+/// Whether `error` is from [`refusal`].
+pub(crate) fn is_refusal(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<Refusal>())
 }

@@ -16,7 +16,7 @@ use rankwise_util::secret::{Challenge, Proof, SECRET_VARIABLE, Secret, new_chall
 
 use super::connection::nonblocking;
 use super::wire::{MAGIC, NOT_READY, READY, Request, Writer};
-use crate::secret::warn_of_open_store;
+use crate::secret::{refusal, warn_of_open_store};
 
 const CHALLENGE: u8 = 0xC5;
 const ADMITTED: u8 = 0xAD;
@@ -52,7 +52,7 @@ impl Credentials {
 
     /// The client's side of all steps, on a blocking socket.
     ///
-    /// An error for which [`is_refusal`] holds would only come again.
+    /// An error for which `is_refusal` holds would only come again.
     pub fn greet(&self, socket: &mut (impl Read + Write)) -> io::Result<()> {
         socket.write_all(&greeting())?;
         match (read_array(socket)?, &self.secret) {
@@ -98,26 +98,6 @@ fn read_array<const N: usize>(socket: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     socket.read_exact(&mut bytes)?;
     Ok(bytes)
-}
-
-#[derive(Debug)]
-struct Refusal(String);
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Refusal {}
-
-fn refusal(reason: String) -> io::Error {
-    io::Error::other(Refusal(reason))
-}
-
-/// Whether the client and the server disagree about the secret.
-pub fn is_refusal(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|inner| inner.is::<Refusal>())
 }
 
 /// The server's side of a connection that has yet to prove the secret. It takes a fixed amount of memory.

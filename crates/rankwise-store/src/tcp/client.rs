@@ -8,11 +8,12 @@ use parking_lot::Mutex;
 use rankwise_backend::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::admission::{Credentials, is_refusal};
+use super::admission::Credentials;
 use super::server;
 use super::wire::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Request, WAIT_CANCELLED, Writer};
 use crate::error::{config_error, store_error};
 use crate::retry::retry;
+use crate::secret::is_refusal;
 use crate::store::Store;
 use crate::timeouts::{CONNECT_TIMEOUT, MIN_REPLY_TIMEOUT, MIN_RETRY_INTERVAL};
 

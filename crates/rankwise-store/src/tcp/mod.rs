@@ -23,7 +23,7 @@ mod server;
 mod service;
 mod wire;
 
-pub(crate) use admission::{Credentials, is_refusal};
+pub(crate) use admission::Credentials;
 pub use client::TcpStore;
 pub use server::TcpServer;
 

@@ -1,9 +1,14 @@
-//! Training that goes on when it loses a rank. It fits a linear model, data-parallel.
+//! Training that goes on when it loses a rank, and takes that rank back. It fits a linear model,
+//! data-parallel.
 //!
 //! ```text
 //! cargo build --example elastic
-//! rankwise run --ranks 4 --keep-going -- target/debug/examples/elastic --kill 0@100 --kill 2@200
+//! rankwise run --ranks 4 --respawn 2 -- target/debug/examples/elastic --kill 0@100 --kill 2@200
 //! ```
+//!
+//! With `--keep-going` in place of `--respawn`, it finishes on the ranks that are left.
+
+use std::time::Duration;
 
 use clap::Parser;
 use rankwise::{Device, ErrorKind, ProcessGroup, ReduceOp, Result};
@@ -14,19 +19,24 @@ const STEPS: u64 = 300;
 /// The same at any number of ranks, so that losing a rank does not change what is learned.
 const GLOBAL_BATCH: usize = 64;
 const LEARNING_RATE: f64 = 0.02;
+/// It stands in for the time that a real model computes.
+const STEP_TIME: Duration = Duration::from_millis(5);
 
 /// Fits a linear model, and survives the loss of ranks.
-#[derive(Parser)]
+#[derive(Default, Parser)]
 struct Args {
     /// Have that rank kill itself at that step
     #[arg(long, value_name = "RANK@STEP", value_parser = parse_kill)]
     kill: Vec<Kill>,
+    /// After the last step, wait until the group has this many ranks
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    finish_with: usize,
 }
 
 /// A planned death, which stands in for a real failure.
 #[derive(Clone, PartialEq)]
 struct Kill {
-    /// The rank in the original job, which a shrink does not change.
+    /// The rank in the job, which neither a shrink nor a grow changes.
     rank: usize,
     step: u64,
 }
@@ -47,33 +57,46 @@ struct Model {
 
 fn main() -> Result<()> {
     let mut model = Model::default();
-    let group = train(&mut model, &Args::parse().kill)?;
+    let group = train(&mut model, Args::parse())?;
+    let is_equal = is_equal_on_all_ranks(&group, &model)?;
     if group.rank() == 0 {
-        println!("finished on ranks {:?}\nloss={:.6}", group.members(), model.loss());
+        let weights = if is_equal { "equal" } else { "different" };
+        println!("finished on ranks {:?}, with {weights} weights", group.members());
+        println!("loss={:.6}", model.loss());
     }
     group.destroy()
 }
 
-/// Trains to the end, and shrinks the group after each lost rank. Returns the group that finished.
-fn train(model: &mut Model, kills: &[Kill]) -> Result<ProcessGroup> {
+/// Trains to the end, while the group shrinks and grows. Returns the group that finished.
+fn train(model: &mut Model, mut args: Args) -> Result<ProcessGroup> {
+    // In a process that was started again, this waits until the other ranks call `grow`.
     let mut group = ProcessGroup::from_env(Device::host())?;
+    if std::env::var_os("RANKWISE_NEWCOMER").is_some() {
+        args.kill.clear();
+    }
     loop {
-        match resume(&group, model, kills) {
-            Ok(()) => return Ok(group),
+        match resume(&group, model, &args) {
+            Ok(None) => return Ok(group),
+            Ok(Some(larger)) => group = larger,
             Err(error) if error.kind() == ErrorKind::PeerLost => {
                 group = group.shrink()?;
                 if group.rank() == 0 {
-                    eprintln!("{error}\ngoing on with ranks {:?}", group.members());
+                    eprintln!("{error}");
                 }
             }
             Err(error) => return Err(error),
         }
+        if group.rank() == 0 {
+            eprintln!("step {}: going on with ranks {:?}", model.step, group.members());
+        }
     }
 }
 
-/// Brings all ranks to the same model, and trains on until the last step or the next failure.
-fn resume(group: &ProcessGroup, model: &mut Model, kills: &[Kill]) -> Result<()> {
-    // The step that failed may have completed on some ranks, so all take the newest model.
+/// Brings all ranks to the same model, and trains on until the last step or the next failure. It also stops
+/// when the group has grown, and then returns the larger one.
+fn resume(group: &ProcessGroup, model: &mut Model, args: &Args) -> Result<Option<ProcessGroup>> {
+    // A newcomer has no model yet, and a step that failed may have completed on some ranks. So all take
+    // the newest.
     let mut steps = vec![0; group.size()];
     group.all_gather(&[model.step], &mut steps)?;
     let newest = (0..group.size()).max_by_key(|&rank| steps[rank]).unwrap_or(0);
@@ -81,18 +104,35 @@ fn resume(group: &ProcessGroup, model: &mut Model, kills: &[Kill]) -> Result<()>
     group.broadcast(&mut weights, newest)?;
     *model = Model { step: steps[newest], weights };
 
-    while model.step < STEPS {
-        if kills.contains(&Kill { rank: group.members()[group.rank()], step: model.step }) {
+    while model.step < STEPS || group.size() < args.finish_with {
+        if let Some(larger) = group.grow()? {
+            return Ok(Some(larger));
+        }
+        std::thread::sleep(STEP_TIME);
+        if args.kill.contains(&Kill { rank: group.members()[group.rank()], step: model.step }) {
             let _ = kill_process(getpid(), Signal::KILL);
         }
-        let mut gradient = model.gradient((group.rank()..GLOBAL_BATCH).step_by(group.size()));
-        group.all_reduce(&mut gradient, ReduceOp::Sum)?;
-        for (weight, slope) in model.weights.iter_mut().zip(gradient) {
-            *weight -= LEARNING_RATE * slope;
+        if model.step < STEPS {
+            step(group, model)?;
         }
-        model.step += 1;
     }
+    Ok(None)
+}
+
+fn step(group: &ProcessGroup, model: &mut Model) -> Result<()> {
+    let mut gradient = model.gradient((group.rank()..GLOBAL_BATCH).step_by(group.size()));
+    group.all_reduce(&mut gradient, ReduceOp::Sum)?;
+    for (weight, slope) in model.weights.iter_mut().zip(gradient) {
+        *weight -= LEARNING_RATE * slope;
+    }
+    model.step += 1;
     Ok(())
+}
+
+fn is_equal_on_all_ranks(group: &ProcessGroup, model: &Model) -> Result<bool> {
+    let mut all = vec![0.0; FEATURES * group.size()];
+    group.all_gather(&model.weights, &mut all)?;
+    Ok(all.chunks(FEATURES).all(|weights| weights == model.weights))
 }
 
 impl Model {
@@ -134,16 +174,40 @@ impl Model {
     }
 }
 
-#[test]
-fn it_loses_two_ranks_and_learns_the_same_model_as_a_single_rank() {
-    rankwise_tests::Ranks::processes(&[4]).losing(&[0, 2]).run(|| {
-        let kills = [Kill { rank: 0, step: 100 }, Kill { rank: 2, step: 200 }];
+#[cfg(test)]
+mod tests {
+    use rankwise_tests::Ranks;
+
+    use super::*;
+
+    /// Trains through two kills, and returns the job ranks that finished.
+    fn train_and_compare_with_a_single_rank(finish_with: usize) -> Vec<usize> {
+        let kill = vec![Kill { rank: 0, step: 100 }, Kill { rank: 2, step: 200 }];
         let mut model = Model::default();
-        let group = train(&mut model, &kills).unwrap();
+        let group = train(&mut model, Args { kill, finish_with }).unwrap();
+        assert!(is_equal_on_all_ranks(&group, &model).unwrap());
+
         let mut alone = Model::default();
-        resume(&ProcessGroup::builder(Device::host()).build().unwrap(), &mut alone, &[]).unwrap();
-        assert_eq!(group.members(), [1, 3]);
+        let solo = ProcessGroup::builder(Device::host()).build().unwrap();
+        resume(&solo, &mut alone, &Args::default()).unwrap();
         assert!((model.loss() - alone.loss()).abs() < 1e-9);
         assert!(model.loss() < Model::default().loss() / 1e4);
-    });
+        let mut finished = group.members().to_vec();
+        finished.sort_unstable();
+        finished
+    }
+
+    #[test]
+    fn it_loses_two_ranks_and_learns_the_same_model_as_a_single_rank() {
+        Ranks::processes(&[4]).losing(&[0, 2]).run(|| {
+            assert_eq!(train_and_compare_with_a_single_rank(1), [1, 3]);
+        });
+    }
+
+    #[test]
+    fn it_takes_both_back_and_hands_them_the_weights() {
+        Ranks::processes(&[4]).respawning(2).run(|| {
+            assert_eq!(train_and_compare_with_a_single_rank(4), [0, 1, 2, 3]);
+        });
+    }
 }

@@ -2,13 +2,18 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rankwise::{Env, Result, Store};
+use rankwise::{Env, ErrorKind, Result, Store};
+use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::grows::grow_to;
 use crate::harness::*;
 
 /// Counts the bytes in use, which the C library's own caches would blur.
@@ -37,11 +42,22 @@ unsafe impl GlobalAlloc for CountingAllocator {
 struct KeyTrackingStore {
     inner: Arc<dyn Store>,
     written: Mutex<HashSet<String>>,
+    /// If set, each key also goes into this file, which outlives a rank that is killed.
+    shared_list: Option<File>,
 }
 
 impl KeyTrackingStore {
     fn track(&self, key: &str) {
-        self.written.lock().unwrap().insert(key.into());
+        let is_new = self.written.lock().unwrap().insert(key.into());
+        if is_new && let Some(mut list) = self.shared_list.as_ref() {
+            list.write_all(format!("{key}\n").as_bytes()).unwrap();
+        }
+    }
+
+    /// Counts the keys that other processes have listed as this rank's too.
+    fn adopt_keys_in(&self, list: &Path) {
+        let list = std::fs::read_to_string(list).unwrap();
+        self.written.lock().unwrap().extend(list.lines().map(String::from));
     }
 
     /// How many of this rank's keys are still in the store.
@@ -121,7 +137,8 @@ struct Phase {
 fn assert_usage_stays_flat(ranks: rankwise_tests::Ranks) {
     ranks.run(|| {
         let inner = Env::read().unwrap().store(rankwise_tests::DEADLINE).unwrap();
-        let store = Arc::new(KeyTrackingStore { inner, written: Mutex::default() });
+        let store =
+            Arc::new(KeyTrackingStore { inner, written: Mutex::default(), shared_list: None });
         let build = |name| builder().rank(rank(), 2, store.clone()).name(name).build().unwrap();
         let long_lived = build("lasting");
         let work = |rounds, operations| {
@@ -179,6 +196,75 @@ fn many_groups_and_operations_leave_nothing_behind() {
 #[test]
 fn nothing_is_left_behind_when_the_desync_check_uses_the_store() {
     assert_usage_stays_flat(faulty(2, ""));
+}
+
+/// Rank 2 is killed in each round, and comes back.
+fn assert_rounds_of_recovery_leave_nothing_behind(ranks: rankwise_tests::Ranks, rounds: i32) {
+    const WARM_UP_ROUNDS: i32 = 5;
+    let last_round = WARM_UP_ROUNDS + rounds;
+    ranks.respawning(last_round as usize).run(|| {
+        let env = Env::read().unwrap();
+        let list = job_file("keys");
+        let store = Arc::new(KeyTrackingStore {
+            inner: env.store(rankwise_tests::DEADLINE).unwrap(),
+            written: Mutex::default(),
+            shared_list: Some(File::options().create(true).append(true).open(&list).unwrap()),
+        });
+        let builder = builder().rank(rank(), 3, store.clone());
+        let mut group = if env.is_newcomer() { builder.join() } else { builder.build() }.unwrap();
+        let usage_after_a_pause = || {
+            sleep_ms(1000);
+            store.adopt_keys_in(&list);
+            Usage::measure(&store)
+        };
+        let mut before = None;
+        let mut own_round = 0;
+        loop {
+            let round = sum(&group, if rank() == 0 { own_round } else { 0 }).unwrap();
+            if round == WARM_UP_ROUNDS && rank() == 0 {
+                before = Some(usage_after_a_pause());
+            }
+            if round == last_round {
+                break;
+            }
+            // Rank 2 must not die while another is still in that sum.
+            match rank() {
+                2 => {
+                    wait_for_flag(&format!("round {round}"), [0, 1]);
+                    rankwise_tests::raise(Signal::KILL);
+                }
+                _ => set_flag(&format!("round {round}")),
+            }
+            assert_blames(sum(&group, 0), ErrorKind::PeerLost, &[2], &[]);
+            group = group.shrink().unwrap();
+            group = grow_to(group, 3);
+            own_round += 1;
+        }
+        if let Some(before) = before {
+            // Tables keep their capacity.
+            const HEAP_SLACK_KIB: usize = 64;
+            let mut after = usage_after_a_pause();
+            for _ in 0..30 {
+                if after.is_flat_since(&before, HEAP_SLACK_KIB) {
+                    break;
+                }
+                after = usage_after_a_pause();
+            }
+            eprintln!("{before:?}, then {after:?}");
+            assert!(after.is_flat_since(&before, HEAP_SLACK_KIB), "{:?}", store.written);
+        }
+        group.barrier().unwrap();
+    });
+}
+
+#[test]
+fn rounds_of_kill_shrink_and_grow_leave_nothing_behind_on_tcp() {
+    assert_rounds_of_recovery_leave_nothing_behind(shm(3).env("RANKWISE_BACKEND", "tcp"), 200);
+}
+
+#[test]
+fn rounds_of_kill_shrink_and_grow_leave_nothing_behind_on_shm() {
+    assert_rounds_of_recovery_leave_nothing_behind(shm(3), 20);
 }
 
 #[test]

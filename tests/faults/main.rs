@@ -6,6 +6,7 @@
 mod dumps;
 mod false_alarms;
 mod forks;
+mod grows;
 mod harness;
 mod leaks;
 mod links;

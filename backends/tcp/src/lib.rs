@@ -35,7 +35,10 @@ use rankwise_util::secret::Secret;
 
 pub use crate::comm::TcpComm;
 
-rankwise_backend::register_backend!("tcp", Tcp);
+// A vendor's own backend may be called `tcp` too, and must keep working.
+rankwise_backend::__private::inventory::submit! {
+    rankwise_backend::__private::Registration::new::<Tcp>("tcp").giving_way()
+}
 
 /// The TCP backend.
 #[derive(Clone, Copy, Debug, Default)]

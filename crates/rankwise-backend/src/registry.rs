@@ -33,11 +33,19 @@ macro_rules! register_backend {
 pub struct Registration {
     name: &'static str,
     open: fn(Option<&OsStr>) -> Result<Arc<dyn ErasedBackend>>,
+    gives_way: bool,
 }
 
 impl Registration {
     pub const fn new<B: CommBackend>(name: &'static str) -> Self {
-        Self { name, open: open_erased::<B> }
+        Self { name, open: open_erased::<B>, gives_way: false }
+    }
+
+    /// Lets any other backend of the same name go first. It is for one that rankwise has begun to link
+    /// when others may have taken its name.
+    #[must_use]
+    pub const fn giving_way(self) -> Self {
+        Self { gives_way: true, ..self }
     }
 }
 
@@ -51,6 +59,7 @@ fn open_erased<B: CommBackend>(library: Option<&OsStr>) -> Result<Arc<dyn Erased
 pub fn linked_backends() -> Vec<&'static str> {
     let mut names: Vec<_> = inventory::iter::<Registration>().map(|entry| entry.name).collect();
     names.sort_unstable();
+    names.dedup();
     names
 }
 
@@ -72,8 +81,13 @@ pub(crate) fn open(text: &OsStr, host: &'static RankwiseHost) -> Result<Arc<dyn 
         return Ok(Arc::new(load(selection.backend.as_ref())?));
     }
     let name = selection.backend.to_string_lossy();
-    let linked: Vec<_> =
+    let mut linked: Vec<_> =
         inventory::iter::<Registration>().filter(|entry| is_same_name(entry.name, &name)).collect();
+    if linked.iter().any(|entry| entry.gives_way)
+        && (linked.len() > 1 || find_plugin_file(&name, false).is_some())
+    {
+        linked.retain(|entry| !entry.gives_way);
+    }
     // A plugin has a registry of its own, without the backends that its program links.
     if linked.is_empty()
         && let Some(backend) = Plugin::open_in_host(text)?
@@ -136,7 +150,7 @@ fn advice_for_unknown(name: &str) -> String {
         return format!("write ./{name} for a file in the working directory");
     }
     if is_same_name(name, "gloo") {
-        return "in Gloo's place use shm on one machine and mpi on several".into();
+        return "in Gloo's place name none, which gives shm on one machine and tcp on several".into();
     }
     let is_ours = ["ncclx", "cuda-ipc", "mpi"].iter().any(|ours| is_same_name(ours, name));
     let build = if is_ours { "run `just install-plugins` in a clone of rankwise, or " } else { "" };

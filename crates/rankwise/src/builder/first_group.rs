@@ -18,7 +18,7 @@ use super::backend_choice::ChosenBackend;
 use super::generation::{Generation, GenerationConfig};
 use super::grow::Newcomer;
 use crate::config::limits::MAX_RANKS;
-use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER};
+use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER, NEWCOMER_TIMEOUT};
 use crate::config::{Hint, Overrides, Settings};
 use crate::engine::{BackendRequest, Interrupt};
 use crate::group::GroupHandle;
@@ -174,10 +174,8 @@ impl FirstGroup {
             interrupt,
         };
         let generation = newcomer.join()?;
-        if let RankSource::Env(env) = &self.rank_source {
-            // This is only news for the launcher, and the members count on this rank by now.
-            let _ = newcomer.store.delete(&respawn_key(env.rank()));
-        }
+        // The members count on this rank by now, so an error here must not fail it.
+        let _ = report_admission_to_launcher();
         Ok(generation)
     }
 
@@ -335,6 +333,16 @@ impl FirstGroup {
         };
         Ok(Meeting { job, chosen })
     }
+}
+
+/// A launcher that has started this process again ends it with the job, unless it was admitted. It looks in
+/// its own store, which need not be the job's.
+fn report_admission_to_launcher() -> Result<()> {
+    let env = Env::read()?;
+    if env.is_newcomer() {
+        env.store(NEWCOMER_TIMEOUT)?.delete(&respawn_key(env.rank()))?;
+    }
+    Ok(())
 }
 
 fn add_loopback_advice(env: &Env, error: Error) -> Error {

@@ -6,23 +6,12 @@ use std::time::Duration;
 
 use rankwise::ErrorKind::{Excluded, InvalidConfig, Mismatch, PeerLost, Timeout};
 use rankwise::{Builder, Device, Env, MemoryStore, ProcessGroup, Store};
-use rankwise_tests::{DEADLINE, Ranks, assert_error, raise};
+use rankwise_tests::{DEADLINE, InterceptedStore, Ranks, assert_error, grow_to, raise};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::*;
 
 on_every_backend!(a_killed_rank_comes_back_under_its_old_job_rank);
-
-/// Calls `grow` until the group has `size` ranks.
-pub fn grow_to(mut group: ProcessGroup, size: usize) -> ProcessGroup {
-    while group.size() < size {
-        match group.grow().unwrap() {
-            Some(larger) => group = larger,
-            None => sleep_ms(5),
-        }
-    }
-    group
-}
 
 fn a_killed_rank_comes_back_under_its_old_job_rank(ranks: MakeRanks) {
     ranks(3).respawning(1).run(|| {
@@ -35,7 +24,7 @@ fn a_killed_rank_comes_back_under_its_old_job_rank(ranks: MakeRanks) {
             }
             assert_blames(repeat_until_error(|| sum(&world, 1).map(drop)), PeerLost, &[0], &[]);
             let survivors = world.shrink().unwrap();
-            let larger = grow_to(survivors.clone(), 3);
+            let larger = grow_to(survivors.clone(), 3).unwrap();
             assert_eq!(larger.rank(), survivors.rank());
             assert_eq!(sum(&survivors, 1), Ok(2));
             larger
@@ -62,7 +51,7 @@ fn host(rank: usize, size: usize, store: &Arc<MemoryStore>) -> Builder {
 fn a_job_of_one_rank_grows_past_its_first_size_and_errors_name_the_new_ranks() {
     let store = Arc::new(MemoryStore::new());
     let use_group = |group: ProcessGroup| {
-        let group = grow_to(group, 4);
+        let group = grow_to(group, 4).unwrap();
         let mut job_ranks = group.members().to_vec();
         job_ranks.sort_unstable();
         let own_job_rank = group.members()[group.rank()];
@@ -171,7 +160,7 @@ fn start_two_newcomers(world: &ProcessGroup) -> Vec<Newcomer> {
 
 /// A newcomer's part: it joins, and stays until the group has `size` ranks.
 fn join_and_sum(size: usize) {
-    let group = grow_to(builder().build().unwrap(), size);
+    let group = grow_to(builder().build().unwrap(), size).unwrap();
     assert_eq!(sum(&group, 1), Ok(size as i32));
     group.destroy().unwrap();
 }
@@ -213,7 +202,7 @@ fn a_silent_newcomer_is_left_out_and_is_admitted_once_it_runs_again() {
         if rank() == 0 {
             newcomers[0].signal(Signal::CONT);
         }
-        let group = grow_to(group, 4);
+        let group = grow_to(group, 4).unwrap();
         assert_eq!(group.members(), [0, 1, 3, 2]);
         assert_eq!(sum(&group, 1), Ok(4));
         group.destroy().unwrap();
@@ -221,46 +210,18 @@ fn a_silent_newcomer_is_left_out_and_is_admitted_once_it_runs_again() {
     });
 }
 
-/// A store whose process is killed at its first write to a key that contains `text`.
-#[derive(Debug)]
-struct DyingStore {
-    inner: Arc<dyn Store>,
-    text: String,
-}
-
-impl DyingStore {
-    fn die_at(&self, key: &str) -> &dyn Store {
-        if key.contains(&self.text) {
+/// A builder whose process is killed at its first write to a key that contains `text`.
+fn builder_that_dies_at(text: &str) -> Builder {
+    let text = text.to_owned();
+    let store = Env::read().unwrap().store(DEADLINE).unwrap();
+    let store = InterceptedStore::new(store, move |request| {
+        if request.method != "wait" && request.key.contains(&text) {
             raise(Signal::KILL);
         }
-        &*self.inner
-    }
-}
-
-impl Store for DyingStore {
-    fn set(&self, key: &str, value: &[u8]) -> rankwise::Result<()> {
-        self.die_at(key).set(key, value)
-    }
-    fn wait(&self, key: &str, timeout: Duration) -> rankwise::Result<Option<Vec<u8>>> {
-        self.inner.wait(key, timeout)
-    }
-    fn get(&self, key: &str) -> rankwise::Result<Option<Vec<u8>>> {
-        self.inner.get(key)
-    }
-    fn add(&self, key: &str, amount: i64) -> rankwise::Result<i64> {
-        self.die_at(key).add(key, amount)
-    }
-    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> rankwise::Result<Vec<u8>> {
-        self.die_at(key).compare_set(key, expected, desired)
-    }
-    fn delete(&self, key: &str) -> rankwise::Result<bool> {
-        self.inner.delete(key)
-    }
-}
-
-fn builder_that_dies_at(text: &str) -> Builder {
-    let inner = Env::read().unwrap().store(DEADLINE).unwrap();
-    builder().rank(rank(), 2, Arc::new(DyingStore { inner, text: text.into() }))
+        request.send();
+        Ok(())
+    });
+    builder().rank(rank(), 2, store)
 }
 
 #[test]
@@ -294,13 +255,13 @@ fn if_the_leader_dies_with_the_list_the_survivors_still_admit_the_newcomer() {
         }
         if rank() == 0 {
             let world = builder_that_dies_at("newcomer/").build().unwrap();
-            grow_to(world, 3);
+            grow_to(world, 3).unwrap();
         }
         let store = Env::read().unwrap().store(DEADLINE).unwrap();
         let world = builder().rank(1, 2, store).build().unwrap();
         let mut newcomer = Newcomer::start(2);
         assert_blames(repeat_until_error(|| world.grow().map(drop)), PeerLost, &[0], &[]);
-        let group = grow_to(world.shrink().unwrap(), 2);
+        let group = grow_to(world.shrink().unwrap(), 2).unwrap();
         assert_eq!((group.members(), sum(&group, 1)), (&[1, 2][..], Ok(2)));
         group.destroy().unwrap();
         newcomer.assert_succeeds();
@@ -327,7 +288,7 @@ fn a_frozen_rank_that_wakes_after_its_jobs_keys_are_gone_is_excluded_and_can_joi
                 assert_eq!(store.get("rankwise/world/event/0"), Ok(None));
                 signal(2, Signal::CONT);
             }
-            grow_to(builder().rank(rank(), 2, store).build().unwrap(), 3)
+            grow_to(builder().rank(rank(), 2, store).build().unwrap(), 3).unwrap()
         };
         assert_eq!((group.members(), sum(&group, 1)), (&[0, 1, 2][..], Ok(3)));
     });

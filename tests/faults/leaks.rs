@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankwise::{Env, ErrorKind, Result, Store};
+use rankwise_tests::grow_to;
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::grows::grow_to;
 use crate::harness::*;
 
 /// Counts the bytes in use, which the C library's own caches would blur.
@@ -237,7 +237,7 @@ fn assert_rounds_of_recovery_leave_nothing_behind(ranks: rankwise_tests::Ranks, 
             }
             assert_blames(sum(&group, 0), ErrorKind::PeerLost, &[2], &[]);
             group = group.shrink().unwrap();
-            group = grow_to(group, 3);
+            group = grow_to(group, 3).unwrap();
             own_round += 1;
         }
         if let Some(before) = before {

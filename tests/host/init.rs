@@ -104,3 +104,10 @@ fn the_local_address_is_the_one_that_reaches_the_store() {
         assert_eq!(address_of(builder.rank(0, 1, store).build().unwrap()), expected);
     }
 }
+
+#[test]
+fn with_no_backend_named_ranks_that_share_memory_get_shm_even_with_a_hint_for_tcp() {
+    let build = |hint| ProcessGroup::builder(Device::host()).hint(hint, "lo").build();
+    assert_eq!(build("interface").unwrap().backend_info().name, "shm");
+    rankwise_tests::assert_error(build("speed"), rankwise::ErrorKind::InvalidConfig, "no hint");
+}

@@ -1,6 +1,5 @@
-//! Seeded jobs with random operations, groups, faults and disturbances.
-//! `SOAK_JOBS` sets how many, and
-//! `SOAK_SEED` the first seed. No process may outlive its job, and segments go with their processes.
+//! Seeded jobs with random operations, groups, newcomers, faults and disturbances. `SOAK_JOBS` sets how
+//! many, and `SOAK_SEED` the first seed. No process may outlive its job, and segments go with their processes.
 
 mod disturbances;
 mod faults;
@@ -54,7 +53,9 @@ fn soak() {
 fn launch_job(seed: u64) {
     let plan = Plan::new(seed);
     let mut ranks = Ranks::processes(&[plan.size]).env("SOAK_SEED", &seed.to_string());
-    if plan.fault.is_fatal() {
+    if plan.respawns {
+        ranks = ranks.respawning(1);
+    } else if plan.fault.is_fatal() {
         ranks = ranks.losing(&[plan.culprit]);
     }
     ranks.run(|| unreachable!("only a rank runs the body"));

@@ -84,6 +84,10 @@ pub struct Plan {
     pub disturbed_step: usize,
     /// A member of that step's group.
     pub disturbed_rank: usize,
+    /// Whether the last rank is a newcomer, so that all steps run in a group that has grown.
+    pub starts_by_growing: bool,
+    /// Whether the culprit is killed and started again, and the survivors take it back.
+    pub respawns: bool,
 }
 
 /// A fixed generator, so that a seed gives the same job on every machine.
@@ -189,6 +193,9 @@ impl Plan {
             disturbance,
             disturbed_step,
             disturbed_rank: rng.pick(&groups[steps[disturbed_step].group]),
+            // A newcomer opens its backend by name, so it cannot have the layer that makes a cut.
+            starts_by_growing: rng.below(3) == 0 && fault != Fault::Cut,
+            respawns: fault == Fault::Kill && rng.below(3) > 0,
             groups,
             steps,
         }
@@ -214,8 +221,9 @@ impl Plan {
     /// The plan without its steps, for a failed assertion.
     pub fn summary(&self) -> String {
         let Self { backend, fault, culprit, place, disturbance, disturbed_rank, groups, .. } = self;
+        let grown = if self.starts_by_growing { ", grown" } else { "" };
         format!(
-            "{fault:?} by rank {culprit} at {place:?}, {disturbance:?} of rank {disturbed_rank}, in {groups:?} on {backend:?}"
+            "{fault:?} by rank {culprit} at {place:?}, {disturbance:?} of rank {disturbed_rank}, in {groups:?} on {backend:?}{grown}"
         )
     }
 }

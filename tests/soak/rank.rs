@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankwise::{
     AnyBackend, CommBackend, Device, DeviceBuffer, Env, ErrorKind, ProcessGroup, Result,
 };
-use rankwise_tests::{DEADLINE, announce, assert_error, job_folder, plugin, signal};
+use rankwise_tests::{DEADLINE, announce, assert_error, grow_to, job_folder, plugin, signal};
 use rustix::process::Signal;
 
 use crate::disturbances;
@@ -19,28 +19,36 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 pub fn run_rank(plan: &Plan) {
     let env = Env::read().unwrap();
     let rank = env.rank();
-    let backend = match plan.backend {
+    let selection = match plan.backend {
         Backend::Shm => "shm".into(),
         Backend::Tcp => "tcp".into(),
         Backend::SimulatedAccelerator => plugin("sim-accelerator"),
     };
-    let mut backend = AnyBackend::open(Some(backend.as_ref())).unwrap();
+    let mut backend = AnyBackend::open(Some(selection.as_ref())).unwrap();
     let injector = Arc::new(Injector::new(plan, rank));
     if plan.fault == Fault::Cut {
         backend = injector.network.around(backend);
     }
     let store = injector.intercept(env.store(DEADLINE * 2).unwrap());
     let device = Device::for_backend(&backend, rank).unwrap();
-    let mut builder = ProcessGroup::builder(device).rank(rank, plan.size, store);
+    let mut builder = ProcessGroup::builder(device).rank(rank, first_size(plan), store);
     if plan.fault == Fault::Freeze
         || matches!(plan.disturbance, Disturbance::Stop | Disturbance::BlockedOutput)
     {
         builder = builder.heartbeat_timeout(SHORT_TIMEOUT);
     }
+    if env.is_newcomer() {
+        return go_on(&builder.backend(selection).join().unwrap());
+    }
     if rank == plan.disturbed_rank {
         disturbances::before_joining(plan.disturbance);
     }
-    let result = builder.build_with(backend).and_then(|world| {
+    let first = if rank < first_size(plan) {
+        builder.build_with(backend)
+    } else {
+        builder.backend(selection).join()
+    };
+    let result = first.and_then(|group| grow_to(group, plan.size)).and_then(|world| {
         // The groups live out here, so that they are still open during the shrink.
         let mut groups = vec![Some(world.clone())];
         let result = run_steps(plan, &injector, &world, &mut groups);
@@ -64,6 +72,10 @@ pub fn run_rank(plan: &Plan) {
     assert_expected_result(plan, rank, result);
 }
 
+fn first_size(plan: &Plan) -> usize {
+    plan.size - usize::from(plan.starts_by_growing)
+}
+
 fn shrink_and_go_on(plan: &Plan, world: &ProcessGroup) {
     if world.rank() == plan.culprit {
         assert_error(world.shrink(), ErrorKind::Excluded, "gone on without");
@@ -72,8 +84,12 @@ fn shrink_and_go_on(plan: &Plan, world: &ProcessGroup) {
     let rest = world.shrink().unwrap();
     let others = Vec::from_iter((0..plan.size).filter(|&rank| rank != plan.culprit));
     assert_eq!(rest.members(), others, "after {:?} with {}", world.check(), plan.summary());
-    send_around_a_ring(&rest).unwrap();
-    rest.destroy().unwrap();
+    go_on(&if plan.respawns { grow_to(rest, plan.size).unwrap() } else { rest });
+}
+
+fn go_on(group: &ProcessGroup) {
+    send_around_a_ring(group).unwrap();
+    group.destroy().unwrap();
 }
 
 /// Checks that a rank's result has the kind and the blame that the planned fault calls for.

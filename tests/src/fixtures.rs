@@ -21,6 +21,17 @@ pub fn buffer<T: Element>(group: &ProcessGroup, values: &[T]) -> DeviceBuffer {
     DeviceBuffer::from_slice(group.device(), values).unwrap()
 }
 
+/// Calls `grow` until the group has `size` ranks.
+pub fn grow_to(mut group: ProcessGroup, size: usize) -> rankwise::Result<ProcessGroup> {
+    while group.size() < size {
+        match group.grow()? {
+            Some(larger) => group = larger,
+            None => std::thread::sleep(std::time::Duration::from_millis(5)),
+        }
+    }
+    Ok(group)
+}
+
 /// Checks that `result` is an error of `kind` whose message holds `text`, and returns the error.
 #[track_caller]
 pub fn assert_error<T, E: Into<rankwise::Error>>(

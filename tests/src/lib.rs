@@ -16,7 +16,7 @@ mod timeouts;
 mod transparent_layer;
 
 pub use crate::cut_layer::{CutReport, Cuttable};
-pub use crate::fixtures::{OneRank, assert_error, buffer};
+pub use crate::fixtures::{OneRank, assert_error, buffer, grow_to};
 pub use crate::flags::{announce, await_news, wait_until};
 pub use crate::forks::{ForkedChild, fork};
 pub use crate::intercepted_store::{InterceptedStore, StoreRequest};

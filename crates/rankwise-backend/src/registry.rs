@@ -150,7 +150,8 @@ fn advice_for_unknown(name: &str) -> String {
         return format!("write ./{name} for a file in the working directory");
     }
     if is_same_name(name, "gloo") {
-        return "in Gloo's place name none, which gives shm on one machine and tcp on several".into();
+        return "in Gloo's place name none, which gives shm on one machine and tcp on several"
+            .into();
     }
     let is_ours = ["ncclx", "cuda-ipc", "mpi"].iter().any(|ours| is_same_name(ours, name));
     let build = if is_ours { "run `just install-plugins` in a clone of rankwise, or " } else { "" };

@@ -159,3 +159,13 @@ fn a_tolerance_admits_a_lossy_backend_but_no_wrong_result() {
         assert!(output.stdout.contains(symptom.unwrap_or("\"tolerance\":0.01")), "{said}");
     }
 }
+
+#[test]
+fn a_vendors_plugin_called_tcp_goes_before_the_linked_one() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(plugin("acme"), folder.path().join("librankwise_tcp.so")).unwrap();
+    let mut command = Command::new(crate::PROGRAM);
+    command.args(["doctor", "--backend", "tcp"]).env("RANKWISE_PLUGIN_PATH", folder.path());
+    let stdout = String::from_utf8(command.output().unwrap().stdout).unwrap();
+    assert!(stdout.contains(r#"holds the backend "acme", not "tcp""#), "{stdout}");
+}

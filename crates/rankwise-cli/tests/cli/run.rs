@@ -207,3 +207,34 @@ fn signals_reach_a_program_whose_wrapper_has_a_process_group_of_its_own() {
     let script = r#"exec setsid sh -c 'trap "" TERM; sleep 1000 & echo $$ $!; wait'"#;
     assert_eq!(signal_the_launcher_with(&["--grace", "0"], script, Signal::TERM).0, Some(1));
 }
+
+#[test]
+fn respawn_starts_a_failed_rank_again_as_a_newcomer_up_to_its_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "cd {}; if [ $RANK = 1 ]; then echo x$RANKWISE_NEWCOMER | tee -a starts; exit 3; fi; \
+         until [ $(cat starts | wc -l) = 3 ]; do sleep 0.05; done 2>/dev/null",
+        folder.path().display()
+    );
+    let output = shell("--ranks 2 --respawn 2", &script);
+    assert_eq!((output.code, sorted(&output.stdout)), (Some(1), vec!["x", "x1", "x1"]));
+    let notice = "rank 1 failed (exit status: 3), and was started again";
+    assert_eq!(output.stderr.matches(notice).count(), 2, "{}", output.stderr);
+}
+
+#[test]
+fn a_newcomer_that_is_never_admitted_ends_with_the_job_and_its_failure_stands() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "cd {}; case $RANK$RANKWISE_NEWCOMER in 1) exit 3;; 11) touch back; exec sleep 1000;; esac; \
+         until [ -e back ]; do sleep 0.05; done",
+        folder.path().display()
+    );
+    let output = shell("--ranks 2 --respawn 5 --pass-exit-code", &script);
+    assert_eq!(output.code, Some(3));
+    assert!(
+        output.stderr.contains("failed first (exit status: 3); stopped rank 1"),
+        "{}",
+        output.stderr
+    );
+}

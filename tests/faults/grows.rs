@@ -293,3 +293,16 @@ fn a_frozen_rank_that_wakes_after_its_jobs_keys_are_gone_is_excluded_and_can_joi
         assert_eq!((group.members(), sum(&group, 1)), (&[0, 1, 2][..], Ok(3)));
     });
 }
+
+#[test]
+fn a_newcomer_to_a_subgroup_gets_no_job_rank_that_is_in_use() {
+    let store = Arc::new(MemoryStore::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| host(0, 1, &store).join().unwrap().barrier().unwrap());
+        scope.spawn(|| host(0, 2, &store).build().unwrap().barrier().unwrap());
+        let world = host(1, 2, &store).build().unwrap();
+        let group = grow_to(world.subgroup(&[1]).unwrap(), 2).unwrap();
+        assert_eq!(group.members(), [1, 2]);
+        group.barrier().and_then(|()| world.barrier()).unwrap();
+    });
+}

@@ -17,6 +17,14 @@ pub fn respawn_key(rank: usize) -> String {
     format!("rankwise-launcher/respawned/{rank}")
 }
 
+/// Clears the news of the failure that a respawned `rank` has made good.
+pub fn mark_admitted(store: &dyn Store, rank: usize) -> Result<()> {
+    for key in [respawn_key(rank), exit_key(rank), BLAME_KEY.to_owned()] {
+        store.delete(&key)?;
+    }
+    Ok(())
+}
+
 /// Tells the launcher which ranks caused the latest failure. The launcher cannot work this out from
 /// the exits, since the rank at fault is often not the first to exit.
 pub fn blame(store: &dyn Store, ranks: &[usize]) -> Result<()> {

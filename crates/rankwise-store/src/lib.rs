@@ -28,7 +28,7 @@ pub use tcp::{TcpServer, TcpStore};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::env::{NEWCOMER_VARIABLE, parse_duration, read_var};
-    pub use crate::launcher_keys::{blame, blamed, exit_key, respawn_key};
+    pub use crate::launcher_keys::{blame, blamed, exit_key, mark_admitted, respawn_key};
     #[cfg(feature = "fuzzing")]
     pub use crate::tcp::fuzz::fuzz_server;
 }

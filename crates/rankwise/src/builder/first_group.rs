@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_backend::{AnyBackend, CommBackend, Deadline, Error, ErrorKind, PYTORCH_HINT, Result};
-use rankwise_store::__private::{exit_key, respawn_key};
+use rankwise_store::__private::{exit_key, mark_admitted};
 use rankwise_store::{Env, MemoryStore, Store};
 
-use super::backend_choice::ChosenBackend;
+use super::backend_choice::{ChosenBackend, placement};
 use super::generation::{Generation, GenerationConfig};
 use super::grow::Newcomer;
 use crate::config::limits::MAX_RANKS;
@@ -270,7 +270,6 @@ impl FirstGroup {
         let rank = self.rank_source.rank();
         let size = self.rank_source.size();
         let store = self.open_store(timeout)?;
-        let memory_scope = rankwise_shm::memory_scope();
         let config = JoinConfig {
             store: &*store,
             backend: &request.backend.info(),
@@ -278,7 +277,7 @@ impl FirstGroup {
             name,
             rank,
             members: &Vec::from_iter(0..size),
-            memory_scope: memory_scope.as_deref(),
+            placement: placement(request),
             wait,
             why_absent: &|other| self.exit_reported_by_launcher(&*store, other),
         };
@@ -299,7 +298,7 @@ impl FirstGroup {
             store_host: round.store_host()?,
             pytorch: None,
         };
-        Ok(Meeting { job, chosen: ChosenBackend::new(request, size, || round.can_share_memory())? })
+        Ok(Meeting { job, chosen: ChosenBackend::new(request, size, || round.needs_tcp())? })
     }
 
     /// `rankwise run` writes to the store how each of its processes has ended.
@@ -335,12 +334,12 @@ impl FirstGroup {
     }
 }
 
-/// A launcher that has started this process again ends it with the job, unless it was admitted. It looks in
-/// its own store, which need not be the job's.
+/// Tells `rankwise run` that this respawned rank was admitted; otherwise the launcher stops it when the members
+/// exit. The launcher's store need not be the job's.
 fn report_admission_to_launcher() -> Result<()> {
     let env = Env::read()?;
     if env.is_newcomer() {
-        env.store(NEWCOMER_TIMEOUT)?.delete(&respawn_key(env.rank()))?;
+        mark_admitted(&*env.store(NEWCOMER_TIMEOUT)?, env.rank())?;
     }
     Ok(())
 }

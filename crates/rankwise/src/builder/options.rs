@@ -34,6 +34,7 @@ use crate::util::error::invalid_config;
 pub struct Builder {
     group: FirstGroup,
     backend: Option<OsString>,
+    /// Whether `rank` was called. The default is a given store too, but a private one, which `join` cannot use.
     is_store_given: bool,
 }
 
@@ -168,7 +169,7 @@ impl Builder {
     ///
     /// The store is the one given to [`rank`](Self::rank), whose size is ignored, or else the one at
     /// `MASTER_ADDR` and `MASTER_PORT`. The rank given there, or `RANK`, becomes this process's rank in the
-    /// job, unless a member has it. The name and the backend must be those of the job's builders.
+    /// job, unless a running rank has it. The name and the backend must be those of the job's builders.
     pub fn join(mut self) -> Result<ProcessGroup> {
         match &mut self.group.rank_source {
             RankSource::Given { rank, size, .. } if self.is_store_given => {

@@ -179,7 +179,7 @@ impl GroupHandle {
             name: &name,
             rank,
             members: &members,
-            memory_scope: None,
+            placement: None,
             wait: &waiting.wait,
             why_absent: &|child_rank| {
                 let departure_record =

@@ -75,7 +75,7 @@ impl ConnectTask {
             name: &state.info.name,
             rank: state.info.rank,
             members: &state.info.members,
-            memory_scope: None,
+            placement: None,
             wait: &self.waiting.wait,
             // This rank has arrived itself, so only an answer about the peer is ever used.
             why_absent: &|_| self.why_peer_is_absent(),

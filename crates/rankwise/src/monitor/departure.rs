@@ -1,6 +1,7 @@
 //! Leaving a group or the job in good order. The last rank to leave deletes the keys.
 //!
-//! Nobody waits for a lost rank. So if one is still running, it writes nothing, since its keys might stay.
+//! Nobody waits for a lost rank. So one that is still running does not record that it leaves, since
+//! nobody might delete that record.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -12,7 +13,7 @@ use super::heartbeat::{Heartbeat, LatestHeartbeat};
 use crate::config::timeouts::{STORE_HOST_LINGER, TEARDOWN_POLL_PERIOD};
 use crate::dump::DepartureRecord;
 use crate::job::{JobInfo, JobState};
-use crate::state::GroupState;
+use crate::state::{GroupRegistry, GroupState};
 use crate::store::{self, GroupKeys, WireError};
 
 pub(super) fn leave_group(group: &GroupState, heartbeat: &mut Heartbeat<'_>) -> Result<()> {
@@ -58,7 +59,7 @@ pub(super) fn leave_job(
             return delete_job_keys(job, heartbeat);
         }
     }
-    if hosts_store {
+    if hosts_store && !is_in_another_generation(job) {
         wait_for_other_ranks(job, heartbeat)?;
     }
     Ok(())
@@ -149,6 +150,15 @@ fn announce_end_of_store(log: &mut EventLog<'_>) -> Result<()> {
             return Ok(());
         }
     }
+}
+
+/// If so, this process does not exit yet, and keeps the store up when it leaves that one.
+fn is_in_another_generation(job: &JobState) -> bool {
+    GroupRegistry::all().iter().any(|other| {
+        other.job.info.origin.id == job.info.origin.id
+            && other.job.info.rank == job.info.rank
+            && !other.job.is_leaving()
+    })
 }
 
 /// Keeps the store up, for a bounded time, until all other ranks have left or are lost.

@@ -41,6 +41,11 @@ impl LatestHeartbeat {
     }
 }
 
+/// Whether `rank` has left the job in good order. Any thread but the monitor may call this.
+pub(crate) fn has_left_job(job: &JobState, rank: usize) -> Result<bool> {
+    Ok(LatestHeartbeat(job.store().get(&job.keys().heartbeat(rank))?).has_left())
+}
+
 /// This rank's heartbeat.
 pub(super) struct Heartbeat<'a> {
     job: &'a JobState,

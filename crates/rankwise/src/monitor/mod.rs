@@ -26,3 +26,4 @@ mod vanished;
 
 pub(crate) use self::exit::close_groups_at_exit;
 pub(crate) use self::guard::MonitorGuard;
+pub(crate) use self::heartbeat::has_left_job;

@@ -12,7 +12,7 @@
 use rankwise_backend::{BackendInfo, Error, ErrorKind, Result};
 use rankwise_store::Store;
 
-use super::records::{RankRecord, Setup};
+use super::records::{Placement, RankRecord, Setup};
 use crate::config::{Settings, time_to_read_all};
 use crate::record::SetupWait;
 use crate::store::{self, GroupKeys, WireError, rendezvous_round_key};
@@ -32,8 +32,8 @@ pub(crate) struct JoinConfig<'a> {
     pub rank: usize,
     /// Each member's rank in the job.
     pub members: &'a [usize],
-    /// Equal on ranks that can share memory, or `None` if that is unknown or does not matter.
-    pub memory_scope: Option<&'a str>,
+    /// `None` if the backend is settled.
+    pub placement: Option<Placement>,
     /// It is told which members are missing.
     pub wait: &'a SetupWait,
     /// Given a rank of the new group, returns the reason why it will never arrive, if one is known.
@@ -84,9 +84,9 @@ impl<'a> Round<'a> {
         Ok(id)
     }
 
-    /// After [`join`](Self::join), whether all members can share memory, as far as is known.
-    pub fn can_share_memory(&self) -> Result<bool> {
-        Ok(self.config.store.get(&self.keys().spans_machines())?.is_none())
+    /// After [`join`](Self::join), whether some members cannot share memory, and none has named `shm`.
+    pub fn needs_tcp(&self) -> Result<bool> {
+        Ok(store::read(self.config.store, &self.keys().needs_tcp())? == Some(true))
     }
 
     /// After [`join`](Self::join), the process of job rank 0 if that is a member and hosts the store.
@@ -196,16 +196,33 @@ impl<'a> Round<'a> {
             let error = Error::new(ErrorKind::InvalidConfig, message);
             return Ok(Some(error.with_ranks([self.job_rank()])));
         }
-        let mut setup =
-            Setup::new(self.job_rank(), members.len(), backend, settings.heartbeat_timeout);
-        setup.memory_scope = self.config.memory_scope.map(String::from);
+        let placement = self.config.placement.clone();
+        let setup = Setup::new(
+            self.job_rank(),
+            members.len(),
+            backend,
+            settings.heartbeat_timeout,
+            placement,
+        );
         let first = store::propose(store, &self.keys().setup(), &setup)?;
-        if let (Some(own_scope), Some(first_scope)) = (&setup.memory_scope, &first.memory_scope)
-            && own_scope != first_scope
-        {
-            store::write(store, &self.keys().spans_machines(), &())?;
+        if let (Some(own), Some(first)) = (&setup.placement, &first.placement) {
+            self.vote_on_tcp(own, first)?;
         }
         Ok(setup.conflict_with(&first))
+    }
+
+    /// All ranks must take the same backend, so one that has named `shm` overrules the others.
+    fn vote_on_tcp(&self, own: &Placement, first: &Placement) -> Result<()> {
+        let key = self.keys().needs_tcp();
+        if own.is_backend_named {
+            return store::write(self.config.store, &key, &false);
+        }
+        if let (Some(own_scope), Some(first_scope)) = (&own.memory_scope, &first.memory_scope)
+            && own_scope != first_scope
+        {
+            store::propose(self.config.store, &key, &true)?;
+        }
+        Ok(())
     }
 
     /// Returns whether this rank is the last to arrive.

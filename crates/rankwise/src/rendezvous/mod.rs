@@ -8,4 +8,4 @@ mod join;
 mod records;
 
 pub(crate) use self::join::{JoinConfig, Round, WaitChecks};
-pub(crate) use self::records::{RankRecord, Setup};
+pub(crate) use self::records::{Placement, RankRecord, Setup};

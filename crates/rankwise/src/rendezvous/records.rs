@@ -44,8 +44,16 @@ pub(crate) struct Setup {
     heartbeat_timeout: Duration,
     /// The library's path is shown in an error, but may differ between machines.
     library: Option<String>,
-    /// It may differ; see [`JoinConfig::memory_scope`](super::JoinConfig::memory_scope).
-    pub(super) memory_scope: Option<String>,
+    /// It may differ between ranks.
+    pub(super) placement: Option<Placement>,
+}
+
+/// What decides between `shm` and `tcp`, for a rank whose backend is `shm` so far.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub is_backend_named: bool,
+    /// Equal on ranks that can share memory, or `None` if it is unknown.
+    pub memory_scope: Option<String>,
 }
 
 impl Setup {
@@ -54,6 +62,7 @@ impl Setup {
         size: usize,
         backend: &BackendInfo,
         heartbeat_timeout: Duration,
+        placement: Option<Placement>,
     ) -> Self {
         let mut backend = backend.clone();
         let library = backend.library.take().map(|path| path.display().to_string());
@@ -65,7 +74,7 @@ impl Setup {
             capabilities: backend.hash(),
             heartbeat_timeout,
             library,
-            memory_scope: None,
+            placement,
         }
     }
 
@@ -108,6 +117,9 @@ impl Setup {
     fn describe(&self, with_ops: bool) -> String {
         let mut text =
             format!("rank {} has {} ranks on {}", self.job_rank, self.size, self.summary);
+        if self.placement.as_ref().is_some_and(|placement| !placement.is_backend_named) {
+            text += " or tcp, since it has named no backend";
+        }
         if let Some(library) = &self.library {
             text += &format!(" from {library}");
         }

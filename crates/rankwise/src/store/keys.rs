@@ -29,9 +29,9 @@ impl GroupKeys<'_> {
         key(self.0, "setup")
     }
 
-    /// It exists if some ranks cannot share memory.
-    pub fn spans_machines(self) -> String {
-        key(self.0, "spans-machines")
+    /// Whether ranks that have named no backend take `tcp`. If it is missing, they do not.
+    pub fn needs_tcp(self) -> String {
+        key(self.0, "needs-tcp")
     }
 
     /// Counts the ranks that have arrived at the rendezvous.
@@ -88,7 +88,7 @@ impl GroupKeys<'_> {
     pub fn all(self, size: usize) -> Vec<String> {
         let mut keys = vec![
             self.setup(),
-            self.spans_machines(),
+            self.needs_tcp(),
             self.arrived_count(),
             self.timed_out_count(),
             self.rendezvous_result(),

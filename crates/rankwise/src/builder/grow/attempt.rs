@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwise_backend::{CommBackend, Deadline, Error, ErrorKind, Result};
+use rankwise_backend::{CommBackend, Deadline, Error, Result};
 use rankwise_store::Store;
 use serde::{Deserialize, Serialize};
 
-use crate::builder::backend_choice::ChosenBackend;
+use crate::builder::backend_choice::{ChosenBackend, placement};
 use crate::builder::generation::{Generation, GenerationConfig};
 use crate::config::Settings;
 use crate::config::timeouts::NEWCOMER_TIMEOUT;
@@ -37,6 +37,12 @@ impl Plan {
         let index = self.newcomers.iter().position(|&other| other == id)?;
         (self.ranks.len() + index).checked_sub(self.newcomers.len())
     }
+
+    /// The job ranks of the newcomers that `error` names.
+    pub fn newcomers_at_fault(&self, error: &Error) -> Vec<usize> {
+        let newcomers = self.ranks.iter().rev().take(self.newcomers.len());
+        newcomers.copied().filter(|job_rank| error.ranks().contains(job_rank)).collect()
+    }
 }
 
 /// What a member or a newcomer brings to an attempt.
@@ -55,13 +61,17 @@ pub(super) struct Participant<'a> {
 }
 
 impl Participant<'_> {
-    /// Takes part as `rank` of the new group. It succeeds on all who take part, or on none.
+    /// Takes part as `rank` of the new group. While the store works, it succeeds on all or on none.
     pub fn attempt(&self, plan: &Plan, rank: usize) -> Result<Generation> {
         let generation = Generation::start(self.meet(plan, rank)?)?;
         let comm = &generation.comm;
         let connected = comm.create(self.timeout, self.interrupt).map_err(CallError::explain);
         if let Err(error) = agree_on_connection(&comm.state, connected, self.timeout) {
             comm.state.set_root_cause(&error);
+            // The generation ends here. Its keys would stay if it waited for a dead newcomer to leave.
+            for job_rank in plan.newcomers_at_fault(&error) {
+                comm.state.job.mark_lost(job_rank, "it could not join".into());
+            }
             return Err(error);
         }
         Ok(generation)
@@ -69,7 +79,6 @@ impl Participant<'_> {
 
     fn meet(&self, plan: &Plan, rank: usize) -> Result<GenerationConfig> {
         let settings = self.settings.for_size(plan.ranks.len());
-        let memory_scope = rankwise_shm::memory_scope();
         let config = JoinConfig {
             store: self.watched_store,
             backend: &self.request.backend.info(),
@@ -77,7 +86,7 @@ impl Participant<'_> {
             name: &plan.name,
             rank,
             members: &plan.ranks,
-            memory_scope: memory_scope.as_deref(),
+            placement: placement(self.request),
             wait: self.wait,
             why_absent: &|_| Ok(None),
         };
@@ -96,13 +105,8 @@ impl Participant<'_> {
             store_host: round.store_host()?,
             pytorch: None,
         };
-        let chosen = ChosenBackend::new(self.request, job.size(), || round.can_share_memory())?;
+        let chosen = ChosenBackend::new(self.request, job.size(), || round.needs_tcp())?;
         let device = self.device.clone();
         Ok(GenerationConfig { job, settings, device, request: self.request.clone(), chosen })
     }
-}
-
-/// Whether `error` may mean that a rank is gone or was late, so that another attempt may succeed.
-pub(super) fn is_worth_retrying(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Aborted | ErrorKind::Timeout)
 }

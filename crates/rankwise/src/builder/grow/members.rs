@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 
 use rankwise_backend::{CommBackend, Error, Result};
 
-use super::attempt::{Participant, Plan, is_worth_retrying};
+use super::attempt::{Participant, Plan};
 use super::waiting_list::{Announcement, WaitingList};
+use crate::builder::backend_choice::placement;
 use crate::builder::generation::Generation;
 use crate::engine::SharedContext;
 use crate::group::{GroupHandle, ProcessGroup};
+use crate::job::JobState;
+use crate::monitor::has_left_job;
 use crate::op::Composite;
 use crate::record::SetupWaitGuard;
 use crate::rendezvous::Setup;
@@ -140,10 +143,10 @@ impl<'a> Leader<'a> {
         };
         let mut invited = Vec::new();
         let mut ranks = self.group.info.members.clone();
-        let mut free_ranks = FreeRanks::new(&ranks, &self.group.job.info.ranks);
+        let mut free_ranks = FreeRanks::new(self.group);
         let own_process = Process::current();
         for candidate in candidates.into_iter().filter(|one| !one.process.has_ended(&own_process)) {
-            let job_rank = free_ranks.take(candidate.wanted_rank);
+            let job_rank = free_ranks.take(candidate.wanted_rank)?;
             if self.check_setup(&candidate, job_rank)? {
                 ranks.push(job_rank);
                 invited.push(candidate);
@@ -171,7 +174,13 @@ impl<'a> Leader<'a> {
         let info = &self.group.info;
         let backend = self.context.request.backend.info();
         let heartbeat_timeout = self.group.job.settings.heartbeat_timeout;
-        let own = Setup::new(info.job_rank(), info.size(), &backend, heartbeat_timeout);
+        let own = Setup::new(
+            info.job_rank(),
+            info.size(),
+            &backend,
+            heartbeat_timeout,
+            placement(&self.context.request),
+        );
         let other = candidate.setup.clone().placed_at(job_rank, info.size());
         let Some(conflict) = other.conflict_with(&own) else { return Ok(true) };
         let conflict = conflict.with_ranks([job_rank]);
@@ -198,7 +207,7 @@ impl<'a> Leader<'a> {
             plan.rank_of(candidate.id).is_some_and(|rank| error.ranks().contains(&plan.ranks[rank]))
         };
         let mut candidates = self.candidates.take().unwrap_or_default();
-        if is_worth_retrying(error) && candidates.iter().any(is_at_fault) {
+        if candidates.iter().any(is_at_fault) {
             candidates.retain(|candidate| !is_at_fault(candidate));
         } else {
             candidates.clear();
@@ -215,23 +224,33 @@ impl<'a> Leader<'a> {
     }
 }
 
-/// Gives out job ranks. A newcomer gets the one that it wants, unless a member has that.
-struct FreeRanks {
+/// Gives out job ranks. A newcomer gets the one that it wants, unless a rank that is still in the job has it.
+struct FreeRanks<'a> {
+    job: &'a JobState,
+    /// Those of the group's members, and those given out so far.
     taken: BTreeSet<usize>,
     /// No rank of the job has this number or a higher one.
     next: usize,
 }
 
-impl FreeRanks {
-    fn new(members: &[usize], job_ranks: &[usize]) -> Self {
-        let next = job_ranks.iter().max().map_or(0, |highest| highest + 1);
-        Self { taken: members.iter().copied().collect(), next }
+impl<'a> FreeRanks<'a> {
+    fn new(group: &'a GroupState) -> Self {
+        let next = group.job.info.ranks.iter().max().map_or(0, |highest| highest + 1);
+        Self { job: &group.job, taken: group.info.members.iter().copied().collect(), next }
     }
 
-    fn take(&mut self, wanted: usize) -> usize {
-        let rank = if self.taken.contains(&wanted) { self.next } else { wanted };
+    fn take(&mut self, wanted: usize) -> Result<usize> {
+        let rank = if self.is_free(wanted)? { wanted } else { self.next };
         self.taken.insert(rank);
         self.next = self.next.max(rank + 1);
-        rank
+        Ok(rank)
+    }
+
+    fn is_free(&self, rank: usize) -> Result<bool> {
+        if self.taken.contains(&rank) {
+            return Ok(false);
+        }
+        let job = self.job;
+        Ok(!job.info.ranks.contains(&rank) || job.is_lost(rank) || has_left_job(job, rank)?)
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use rankwise_backend::{CommBackend, Deadline, Error, ErrorKind, Result};
 use rankwise_store::Store;
 
-use super::attempt::{Participant, Plan, is_worth_retrying};
+use super::attempt::{Participant, Plan};
 use super::waiting_list::{Announcement, WaitingList};
+use crate::builder::backend_choice::placement;
 use crate::builder::generation::Generation;
 use crate::config::Settings;
 use crate::config::timeouts::NEWCOMER_POLL_PERIOD;
@@ -39,7 +40,13 @@ impl Newcomer<'_> {
             id: hash::nonce(),
             process: Process::current(),
             wanted_rank: self.wanted_rank,
-            setup: Setup::new(self.wanted_rank, 1, &backend, self.settings.heartbeat_timeout),
+            setup: Setup::new(
+                self.wanted_rank,
+                1,
+                &backend,
+                self.settings.heartbeat_timeout,
+                placement(self.request),
+            ),
         };
         let device = self.device.id();
         let list = WaitingList::new(&*self.store, self.name, &device);
@@ -80,7 +87,7 @@ impl Newcomer<'_> {
                 ));
             };
             match participant.attempt(&plan, rank) {
-                Err(error) if is_worth_retrying(&error) => {
+                Err(error) if is_worth_retrying(&error, &plan, rank) => {
                     tracing::info!("waiting for another attempt after this: {error}");
                 }
                 result => return result,
@@ -115,4 +122,13 @@ impl Newcomer<'_> {
         );
         Error::new(ErrorKind::Timeout, message)
     }
+}
+
+/// Whether another attempt may succeed for `rank`: a rank was gone or late, or other newcomers were at fault.
+fn is_worth_retrying(error: &Error, plan: &Plan, rank: usize) -> bool {
+    if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Aborted | ErrorKind::Timeout) {
+        return true;
+    }
+    let at_fault = plan.newcomers_at_fault(error);
+    !at_fault.is_empty() && !at_fault.contains(&plan.ranks[rank])
 }

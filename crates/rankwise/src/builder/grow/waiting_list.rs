@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::attempt::Plan;
 use crate::rendezvous::Setup;
 use crate::store::{self, NewcomerKeys, WireError};
+use crate::util::hash;
 use crate::util::process::Process;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,6 +27,13 @@ pub(super) struct Announcement {
 /// The plan that a newcomer is part of, or the reason why it cannot be admitted.
 pub(super) type Reply = Result<Plan, WireError>;
 
+#[derive(Default, Serialize, Deserialize)]
+struct StoredList {
+    announcements: Vec<Announcement>,
+    /// It changes whenever the list is taken. Otherwise two leaders could not tell whose write has emptied it.
+    nonce: u64,
+}
+
 pub(super) struct WaitingList<'a> {
     store: &'a dyn Store,
     pub keys: NewcomerKeys<'a>,
@@ -38,29 +46,32 @@ impl<'a> WaitingList<'a> {
     }
 
     pub fn is_empty(&self) -> Result<bool> {
-        let list: Option<Vec<Announcement>> = store::read(self.store, &self.keys.list())?;
-        Ok(list.is_none_or(|list| list.is_empty()))
+        let list: Option<StoredList> = store::read(self.store, &self.keys.list())?;
+        Ok(list.is_none_or(|list| list.announcements.is_empty()))
     }
 
     /// Adds `announcement`, unless it is there already.
     pub fn add(&self, announcement: &Announcement) -> Result<()> {
         self.update(|list| {
-            if list.iter().all(|other| other.id != announcement.id) {
-                list.push(announcement.clone());
+            if list.announcements.iter().all(|other| other.id != announcement.id) {
+                list.announcements.push(announcement.clone());
             }
         })
     }
 
     pub fn remove(&self, id: u64) -> Result<()> {
-        self.update(|list| list.retain(|announcement| announcement.id != id))
+        self.update(|list| list.announcements.retain(|announcement| announcement.id != id))
     }
 
     /// Empties the list, and returns what it held, oldest first.
     pub fn take_all(&self) -> Result<Vec<Announcement>> {
-        self.update(std::mem::take)
+        self.update(|list| {
+            list.nonce = hash::nonce();
+            std::mem::take(&mut list.announcements)
+        })
     }
 
-    fn update<R>(&self, change: impl Fn(&mut Vec<Announcement>) -> R) -> Result<R> {
+    fn update<R>(&self, change: impl Fn(&mut StoredList) -> R) -> Result<R> {
         store::update(self.store, &self.keys.list(), change)
     }
 

@@ -7,6 +7,7 @@ mod cuts;
 mod dumps;
 mod false_alarms;
 mod forks;
+mod grows;
 mod harness;
 mod leaks;
 mod links;

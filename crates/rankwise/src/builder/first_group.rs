@@ -11,14 +11,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_backend::{AnyBackend, CommBackend, Deadline, Error, ErrorKind, PYTORCH_HINT, Result};
-use rankwise_store::__private::{exit_key, respawn_key};
+use rankwise_store::__private::{exit_key, mark_admitted};
 use rankwise_store::{Env, MemoryStore, Store};
 
-use super::backend_choice::ChosenBackend;
+use super::backend_choice::{ChosenBackend, placement};
 use super::generation::{Generation, GenerationConfig};
 use super::grow::Newcomer;
 use crate::config::limits::MAX_RANKS;
-use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER};
+use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER, NEWCOMER_TIMEOUT};
 use crate::config::{Hint, Overrides, Settings};
 use crate::engine::{BackendRequest, Interrupt};
 use crate::group::GroupHandle;
@@ -174,10 +174,8 @@ impl FirstGroup {
             interrupt,
         };
         let generation = newcomer.join()?;
-        if let RankSource::Env(env) = &self.rank_source {
-            // This is only news for the launcher, and the members count on this rank by now.
-            let _ = newcomer.store.delete(&respawn_key(env.rank()));
-        }
+        // The members count on this rank by now, so an error here must not fail it.
+        let _ = report_admission_to_launcher();
         Ok(generation)
     }
 
@@ -272,7 +270,6 @@ impl FirstGroup {
         let rank = self.rank_source.rank();
         let size = self.rank_source.size();
         let store = self.open_store(timeout)?;
-        let memory_scope = rankwise_shm::memory_scope();
         let config = JoinConfig {
             store: &*store,
             backend: &request.backend.info(),
@@ -280,7 +277,7 @@ impl FirstGroup {
             name,
             rank,
             members: &Vec::from_iter(0..size),
-            memory_scope: memory_scope.as_deref(),
+            placement: placement(request),
             wait,
             why_absent: &|other| self.exit_reported_by_launcher(&*store, other),
         };
@@ -301,7 +298,7 @@ impl FirstGroup {
             store_host: round.store_host()?,
             pytorch: None,
         };
-        Ok(Meeting { job, chosen: ChosenBackend::new(request, size, || round.can_share_memory())? })
+        Ok(Meeting { job, chosen: ChosenBackend::new(request, size, || round.needs_tcp())? })
     }
 
     /// `rankwise run` writes to the store how each of its processes has ended.
@@ -335,6 +332,16 @@ impl FirstGroup {
         };
         Ok(Meeting { job, chosen })
     }
+}
+
+/// Tells `rankwise run` that this respawned rank was admitted; otherwise the launcher stops it when the members
+/// exit. The launcher's store need not be the job's.
+fn report_admission_to_launcher() -> Result<()> {
+    let env = Env::read()?;
+    if env.is_newcomer() {
+        mark_admitted(&*env.store(NEWCOMER_TIMEOUT)?, env.rank())?;
+    }
+    Ok(())
 }
 
 fn add_loopback_advice(env: &Env, error: Error) -> Error {

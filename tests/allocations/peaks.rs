@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Barrier;
 use std::time::Duration;
 
-use rankwise::{CommBackend, Device, ErrorKind, ProcessGroup, Result};
+use rankwise::{CommBackend, Device, Env, ErrorKind, ProcessGroup, ReduceOp, Result};
 use rankwise_backend::{BackendInfo, Init, Launch, OpKind};
 use rankwise_tests::{Ranks, assert_error, threads};
 
@@ -19,6 +19,24 @@ fn the_root_of_broadcast_bytes_holds_one_copy_beside_its_own() {
         assert_eq!(group.broadcast_bytes(&bytes, 0).unwrap().len(), LEN);
         let copies = peak_bytes_of_any_thread() / LEN;
         assert_eq!(copies, 2);
+    });
+}
+
+#[test]
+fn a_composed_reduction_of_256_mib_adds_at_most_16_mib() {
+    const BYTES: usize = 256 << 20;
+    Ranks::processes(&[2, 3]).run(|| {
+        let builder = ProcessGroup::builder(Device::host()).env(Env::read().unwrap());
+        let group = builder.backend("tcp").build().unwrap();
+        let size = group.size() as f32;
+        assert!(size > 1.0);
+        let mut data = vec![1.0_f32; BYTES / 4];
+        group.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+        assert!(data.iter().all(|&sum| sum == size));
+        group.with_premul_factor(0.5).reduce(&mut data, ReduceOp::PreMulSum, 0).unwrap();
+        assert!(group.rank() != 0 || data.iter().all(|&sum| sum == size * size / 2.0));
+        let added = peak_bytes_of_any_thread() - BYTES;
+        assert!(added <= 16 << 20, "{added}");
     });
 }
 

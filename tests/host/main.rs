@@ -1,6 +1,7 @@
 //! Groups on the host.
 
 mod bad_input;
+mod composed;
 mod conformance;
 mod extensions;
 mod failures;

@@ -1,11 +1,13 @@
 //! Hands an operation to the backend if it has it, and otherwise picks how to build it.
 
+use rankwise_util::hash::mix;
+
 use super::exchange::Exchange;
 use super::scratch::Scratch;
 use crate::operands::Operands;
 use crate::{
-    BackendInfo, CommBackend, DType, DeviceRuntime, Error, Launch, Op, OpKind, RawBuffer, ReduceOp,
-    Result, Transfer,
+    BackendInfo, CommBackend, DType, DeviceRuntime, Error, Launch, Op, OpKind, Parts, RawBuffer,
+    ReduceOp, Result, Transfer,
 };
 
 /// What all steps of one operation have in common.
@@ -96,15 +98,41 @@ impl<B: CommBackend> Composer<'_, B> {
     /// As for [`step`](Self::step).
     #[inline(never)]
     unsafe fn compose(&self, op: &Op<'_>) -> Result<()> {
+        // A step may carry several parts or a piece of one, so its length alone would not show that ranks
+        // disagree about the counts.
+        let mut launch = *self.launch;
+        if let Op::AllGather { parts: Parts::Uneven(counts), .. }
+        | Op::ReduceScatter { parts: Parts::Uneven(counts), .. } = op
+        {
+            launch.fingerprint =
+                counts.iter().fold(launch.fingerprint, |hash, &n| mix(hash, n as u64));
+        }
+        let composer = Composer { launch: &launch, ..*self };
         // SAFETY: each of these has this method's contract, and gets the same operation.
         unsafe {
             match op {
-                Op::Transfers(transfers) => self.compose_transfers(transfers),
-                Op::Barrier => self.compose_barrier(),
-                _ if op.kind().reduces() => self.compose_reduction(op.kind(), Operands::of(op)),
-                _ => self.compose_movement(op),
+                Op::Transfers(transfers) => composer.compose_transfers(transfers),
+                Op::Barrier => composer.compose_barrier(),
+                _ if op.kind().reduces() => composer.compose_reduction(op.kind(), Operands::of(op)),
+                _ => composer.compose_movement(op),
             }
         }
+    }
+
+    /// The rank that is `distance` after this one, in a ring.
+    pub(super) fn after(&self, distance: usize) -> usize {
+        (self.rank + distance) % self.size
+    }
+
+    /// The rank that is `distance` before this one, in a ring. Given a rank, it returns how far before this
+    /// one that rank is.
+    pub(super) fn before(&self, distance: usize) -> usize {
+        (self.rank + self.size - distance) % self.size
+    }
+
+    /// Every rank but this one.
+    pub(super) fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(|&peer| peer != self.rank)
     }
 
     pub(super) fn exchange(&self) -> Exchange {

@@ -29,7 +29,7 @@ impl Exchange {
         Self { transfers: TransferList::new(), size, collective }
     }
 
-    /// The one batch that does `op`, or `None` if `op` does more than move data.
+    /// The one batch that does `op`, or `None` if one batch is not the way to do it.
     pub fn for_data_movement(
         op: &Op<'_>,
         rank: usize,
@@ -38,12 +38,6 @@ impl Exchange {
     ) -> Option<Self> {
         let mut exchange = Self::new(size, collective);
         match *op {
-            Op::Broadcast { buffer, root } if root == rank => {
-                for peer in (0..size).filter(|&peer| peer != root) {
-                    exchange.add(Send, peer, buffer);
-                }
-            }
-            Op::Broadcast { buffer, root } => exchange.add(Recv, root, buffer),
             Op::AllGather { input, output, parts } => {
                 for peer in 0..size {
                     exchange.add(Send, peer, input);

@@ -1,14 +1,18 @@
 //! Builds the operations that a backend lacks from those that it has.
 //!
 //! A process group launches through a [`Composer`]. So does [`Complete`], which is what a layer wraps, so
-//! that the layer sees each of the application's operations whole.
+//! that the layer sees each of the application's operations whole. `plan` chooses among the algorithms.
 
+mod broadcast;
 mod complete;
 mod composer;
 mod exchange;
+mod host_reduction;
 mod movement;
+mod plan;
 mod reduction;
 mod refusal;
+mod rounds;
 mod scratch;
 
 pub(crate) use self::complete::Complete;

@@ -1,10 +1,12 @@
 //! The operations that compute nothing. They work on every backend, and with every element type.
 
-use super::Composer;
 use super::exchange::{Exchange, TransferList};
+use super::{Composer, plan};
 use crate::Direction::{Recv, Send};
 use crate::operands::Operands;
-use crate::{CommBackend, DType, Error, Op, OpKind, Parts, ReduceOp, Result, Transfer};
+use crate::{
+    CommBackend, DType, Error, Op, OpKind, PYTORCH_HINT, Parts, ReduceOp, Result, Transfer,
+};
 
 impl<B: CommBackend> Composer<'_, B> {
     /// Copies what this rank sends to itself, and launches the other transfers. Those of a type that the
@@ -37,7 +39,7 @@ impl<B: CommBackend> Composer<'_, B> {
         unsafe { self.step(&Op::Transfers(&others)) }
     }
 
-    /// Runs the backend's own collective on bytes if it has that, and otherwise a batch of transfers.
+    /// Runs the backend's own collective on bytes if it has that, and otherwise transfers.
     ///
     /// # Safety
     /// As for [`step`](Self::step).
@@ -57,11 +59,41 @@ impl<B: CommBackend> Composer<'_, B> {
             // SAFETY: the buffers and their parts cover the same memory as those of `op`.
             return unsafe { self.step_on(op.kind(), as_bytes) };
         }
-        let exchange =
-            Exchange::for_data_movement(op, self.rank, self.size, self.launch.fingerprint)
-                .ok_or_else(|| Error::unsupported(op.kind()))?;
-        // SAFETY: the batch only reads the inputs of `op`, and writes disjoint parts of its output.
-        unsafe { self.step(&exchange.op()) }
+        // SAFETY: each algorithm gets the operands of `op`, and the last only reads its inputs and writes
+        // disjoint parts of its output.
+        unsafe {
+            match *op {
+                Op::Broadcast { buffer, root } => self.compose_broadcast(buffer, root),
+                Op::AllGather { input, output, parts }
+                    if plan::gathers_in_rounds(self.size, output.byte_len())
+                        && self.may_repack() =>
+                {
+                    self.deliver(&self.gather_in_rounds(input, parts)?, output, parts)
+                }
+                // With uneven parts, a rank would not know the lengths of those that it forwards.
+                Op::AllToAll { input, input_parts: parts @ Parts::Even(_), output, .. }
+                    if plan::exchanges_in_rounds(self.size, input.byte_len() / self.size)
+                        && self.may_repack() =>
+                {
+                    self.deliver(&self.exchange_in_rounds(input, parts)?, output, parts)
+                }
+                _ => {
+                    let exchange = Exchange::for_data_movement(
+                        op,
+                        self.rank,
+                        self.size,
+                        self.launch.fingerprint,
+                    );
+                    self.step(&exchange.ok_or_else(|| Error::unsupported(op.kind()))?.op())
+                }
+            }
+        }
+    }
+
+    /// Whether parts may be copied together and forwarded. On a device each copy would be a launch, and a
+    /// PyTorch rank expects one plain transfer for each part.
+    fn may_repack(&self) -> bool {
+        self.device.is_none() && !self.info.hints.iter().any(|hint| hint == PYTORCH_HINT)
     }
 
     /// # Safety
@@ -72,21 +104,20 @@ impl<B: CommBackend> Composer<'_, B> {
         let scratch = self.scratch(DType::F32, 2)?;
         let input = scratch.buffer.slice(0..1);
         let output = scratch.buffer.slice(1..2);
+        if self.device.is_none() {
+            // The peers must not get what the memory held before.
+            // SAFETY: this is scratch memory on the host.
+            unsafe { input.as_bytes_mut() }.fill(0);
+        }
         if self.info.implements(OpKind::AllReduce, DType::F32, ReduceOp::Sum) {
             // SAFETY: the buffers are disjoint and equally long, and are freed in the stream's order.
             return unsafe { self.step(&Op::AllReduce { input, output, op: ReduceOp::Sum }) };
         }
         // This is a dissemination barrier. After the round at distance d, a rank has heard from the
         // 2d - 1 ranks before it.
-        let Self { rank, size, .. } = *self;
-        let mut distance = 1;
-        while distance < size {
-            let mut exchange = self.exchange();
-            exchange.add(Send, (rank + distance) % size, input);
-            exchange.add(Recv, (rank + size - distance) % size, output);
+        for distance in plan::distances(self.size) {
             // SAFETY: the two buffers are disjoint, and are freed in the stream's order.
-            unsafe { self.step(&exchange.op()) }?;
-            distance *= 2;
+            unsafe { self.shift(distance, input, output) }?;
         }
         Ok(())
     }

@@ -1,10 +1,9 @@
 //! The operations that compute. On the host the processor does that; on a device, another reducing
 //! operation of the backend has to. `refusal.rs` says beforehand whether there is one.
 
-use super::Composer;
-use crate::Direction::{Recv, Send};
+use super::{Composer, plan};
 use crate::operands::Operands;
-use crate::reduce::{Reducer, scale};
+use crate::reduce::scale;
 use crate::{CommBackend, DType, Error, Op, OpKind, Parts, ReduceOp, Result};
 
 impl<B: CommBackend> Composer<'_, B> {
@@ -63,11 +62,20 @@ impl<B: CommBackend> Composer<'_, B> {
             }
             OpKind::Reduce if has(OpKind::AllReduce) => {
                 let is_root = root == self.rank;
-                let discarded =
-                    self.scratch(input.dtype(), if is_root { 0 } else { input.len() })?;
-                let output = if is_root { output } else { discarded.buffer };
-                // SAFETY: on every rank the output is now as long as the input.
-                unsafe { self.step(&Op::AllReduce { input, output, op }) }
+                let piece_len = plan::device_piece_len(input.dtype());
+                let discarded_len = if is_root { 0 } else { piece_len.min(input.len()) };
+                let discarded = self.scratch(input.dtype(), discarded_len)?;
+                for range in plan::pieces(input.len(), piece_len) {
+                    let input = input.slice(range.clone());
+                    let output = if is_root {
+                        output.slice(range)
+                    } else {
+                        discarded.buffer.slice(0..input.len())
+                    };
+                    // SAFETY: on every rank the output is now as long as the input.
+                    unsafe { self.step(&Op::AllReduce { input, output, op }) }?;
+                }
+                Ok(())
             }
             _ => Err(Error::unsupported(format_args!("{kind}({op}) of {}", input.dtype()))),
         }
@@ -76,72 +84,54 @@ impl<B: CommBackend> Composer<'_, B> {
     /// # Safety
     /// As for [`compose_reduction`](Self::compose_reduction), on the host.
     unsafe fn scale_and_sum_on_host(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
-        let Operands { input, output, .. } = operands;
+        let Operands { input, input_parts, output, root, .. } = operands;
+        let (dtype, op) = (input.dtype(), ReduceOp::Sum);
         let factor = self.launch.factor()?;
-        // Only an all-reduce has an output on every rank that can hold the whole scaled input.
-        let is_all_reduce = kind == OpKind::AllReduce;
-        let scratch = self.scratch(input.dtype(), if is_all_reduce { 0 } else { input.len() })?;
-        let scaled = if is_all_reduce { output } else { scratch.buffer };
-        // SAFETY: `scaled` is host memory as long as the input. It is either new, or an all-reduce's
-        // output, which is the input or disjoint from it, and which makes the step one in place.
-        unsafe {
-            scale(input, scaled, factor)?;
-            self.step_on(kind, Operands { input: scaled, reduction: ReduceOp::Sum, ..operands })
-        }
-    }
-
-    /// # Safety
-    /// As for [`compose_reduction`](Self::compose_reduction), on the host.
-    unsafe fn reduce_on_host(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
-        let Operands { input, output, reduction: op, root, .. } = operands;
-        if matches!(kind, OpKind::ReduceScatter | OpKind::ReduceScatterUneven) {
-            // SAFETY: these are the operands of the caller's reduce-scatter.
-            return unsafe { self.reduce_scatter_on_host(operands) };
-        }
-        let parts = Parts::Uneven(&balanced_counts(input.len(), self.size));
         if kind == OpKind::AllReduce {
-            let own = parts.of(output, self.rank);
-            // SAFETY: the counts add up to the length of both buffers. `own` is this rank's part of the
-            // output, which is the one overlap that either step allows.
+            // SAFETY: the output is as long as the input, and is the same buffer or disjoint.
             return unsafe {
-                self.step(&Op::ReduceScatter { input, output: own, parts, op })?;
-                self.step(&Op::AllGather { input: own, output, parts })
+                scale(input, output, factor)?;
+                self.step(&Op::AllReduce { input: output, output, op })
             };
         }
-        let own = self.scratch(input.dtype(), parts.count(self.rank))?;
-        // SAFETY: the counts add up to the input's length, and `own` is new memory of this rank's count.
-        // Host operations are done when they return, before it is freed.
-        unsafe {
-            self.step(&Op::ReduceScatter { input, output: own.buffer, parts, op })?;
-            self.step(&Op::Gather { input: own.buffer, output, parts, root })
+        // The other operations have no output that can hold the whole scaled input.
+        let piece_len = plan::piece_len(self.size, dtype);
+        let scratch = self.scratch(dtype, input.len().min(piece_len * self.size))?;
+        if kind == OpKind::Reduce {
+            for range in plan::pieces(input.len(), piece_len * self.size) {
+                let scaled = scratch.buffer.slice(0..range.len());
+                // SAFETY: `scaled` is scratch memory as long as the piece, and so is the root's output.
+                unsafe {
+                    scale(input.slice(range.clone()), scaled, factor)?;
+                    self.step(&Op::Reduce {
+                        input: scaled,
+                        output: output.slice(range),
+                        op,
+                        root,
+                    })?;
+                }
+            }
+            return Ok(());
         }
-    }
-
-    /// Receives every rank's operand for this rank's part, and reduces them in rank order.
-    ///
-    /// # Safety
-    /// As for [`step`](Self::step) with a reduce-scatter on `operands`, on the host.
-    unsafe fn reduce_scatter_on_host(&self, operands: Operands<'_>) -> Result<()> {
-        let Operands { input, input_parts, output, reduction, .. } = operands;
-        let len = output.len();
-        let received = self.scratch(input.dtype(), len.saturating_mul(self.size))?;
-        let mut exchange = self.exchange();
-        exchange.add_parts(Send, input, input_parts);
-        exchange.add_parts(Recv, received.buffer, Parts::Even(len));
-        // SAFETY: the batch reads the input, and writes disjoint parts of new memory.
-        unsafe { self.step(&exchange.op()) }?;
-
-        let sources = Parts::Even(len).split(received.buffer, self.size);
-        let sources: Vec<_> = sources.map(|source| source.ptr().cast_const()).collect();
-        let reducer = Reducer::new(input.dtype(), reduction)?;
-        // SAFETY: the reducer needs `len` elements of host memory behind each pointer. The sources are
-        // parts of that length, and the output has it by definition.
-        unsafe { reducer.run(&sources, &[output.ptr()], len) };
+        for range in plan::pieces(input_parts.longest(), piece_len) {
+            let pieces =
+                || input_parts.split(input, self.size).map(|part| part.slice(range.clone()));
+            let counts: Vec<_> = pieces().map(|piece| piece.len()).collect();
+            let parts = match input_parts {
+                Parts::Even(_) => Parts::Even(range.len()),
+                Parts::Uneven(_) => Parts::Uneven(&counts),
+            };
+            let scaled = scratch.buffer.slice(0..counts.iter().sum());
+            // SAFETY: `parts` divides `scaled` into the lengths of the pieces. In place, the step writes only
+            // the piece of the input that has just been scaled.
+            unsafe {
+                for (from, to) in pieces().zip(parts.split(scaled, self.size)) {
+                    scale(from, to, factor)?;
+                }
+                let output = output.slice(range.clone());
+                self.step(&Op::ReduceScatter { input: scaled, output, parts, op })?;
+            }
+        }
         Ok(())
     }
-}
-
-/// Divides `len` elements among `size` ranks as evenly as possible.
-fn balanced_counts(len: usize, size: usize) -> Vec<usize> {
-    (0..size).map(|rank| len / size + usize::from(rank < len % size)).collect()
 }

@@ -1,8 +1,16 @@
 //! Temporary memory for the steps of a composed operation.
 
+use std::cell::Cell;
+
 use crate::{DType, DeviceRuntime, Error, RawBuffer, Result, Stream};
 
-/// It is zeroed on the host. On a device it has any contents, and is freed in the order of its stream.
+thread_local! {
+    /// The host memory of this thread's earlier operations. Fresh pages would cost about as much as the
+    /// transfer that fills them. `plan` bounds its size.
+    static SPARE: Cell<Vec<u64>> = const { Cell::new(Vec::new()) };
+}
+
+/// It has any contents. On a device it is freed in the order of its stream.
 pub(super) struct Scratch<'a> {
     pub buffer: RawBuffer,
     owner: Owner<'a>,
@@ -11,7 +19,7 @@ pub(super) struct Scratch<'a> {
 enum Owner<'a> {
     /// The words give the alignment of any element.
     Host {
-        _words: Vec<u64>,
+        words: Vec<u64>,
     },
     Device {
         runtime: &'a dyn DeviceRuntime,
@@ -43,19 +51,36 @@ impl<'a> Scratch<'a> {
             return Ok(Self { buffer: RawBuffer::new(ptr, len, dtype), owner });
         }
         let word_count = bytes.div_ceil(size_of::<u64>());
-        let mut words: Vec<u64> =
-            bytemuck::allocation::try_zeroed_vec(word_count).map_err(|()| out_of_memory())?;
+        let mut words = SPARE.try_with(Cell::take).unwrap_or_default();
+        if words.len() < word_count {
+            drop(words);
+            words =
+                bytemuck::allocation::try_zeroed_vec(word_count).map_err(|()| out_of_memory())?;
+        }
         let buffer = RawBuffer::new(words.as_mut_ptr().cast(), len, dtype);
-        Ok(Self { buffer, owner: Owner::Host { _words: words } })
+        Ok(Self { buffer, owner: Owner::Host { words } })
     }
 }
 
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
-        if let Owner::Device { runtime, stream } = self.owner {
-            // If this fails, the memory is leaked.
-            // SAFETY: `new` allocated it from this runtime, and all steps that use it are in this stream.
-            let _ = unsafe { runtime.free(self.buffer.ptr(), stream) };
+        match &mut self.owner {
+            Owner::Host { words } => {
+                // This fails only while the thread ends, and then the memory is freed.
+                let _ = SPARE.try_with(|spare| {
+                    let other = spare.take();
+                    spare.set(if other.len() > words.len() {
+                        other
+                    } else {
+                        std::mem::take(words)
+                    });
+                });
+            }
+            Owner::Device { runtime, stream } => {
+                // If this fails, the memory is leaked.
+                // SAFETY: `new` allocated it from this runtime, and all steps that use it are in this stream.
+                let _ = unsafe { runtime.free(self.buffer.ptr(), *stream) };
+            }
         }
     }
 }

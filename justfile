@@ -89,7 +89,7 @@ install-plugins folder=`dirname "$(command -v rankwise || echo "${CARGO_HOME:-$H
         echo "left out mpi: there is no mpicc; set MPICC to build it" >&2
     fi
 
-# Fuzz the store's server (`store`) or the reader of dumps (`dump`)
+# Fuzz the store's server (`store`), the reader of dumps (`dump`) or the tcp backend's handshake (`tcp`)
 fuzz target seconds="60":
     command -v cargo-fuzz > /dev/null || cargo install --locked cargo-fuzz
     mkdir -p target/corpus/{{ target }}

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rankwise::ErrorKind::{InvalidArgument, InvalidConfig};
-use rankwise::{BackendInfo, CommBackend, DType, Device, Env, ReduceOp, Result, Shm};
+use rankwise::{BackendInfo, CommBackend, DType, Device, Env, ReduceOp, Result, Shm, Tcp};
 use rankwise_backend::{Init, Launch, Op};
 use rankwise_conformance::Suite;
 use rankwise_conformance::workload::{Operation, Workload};
@@ -90,6 +90,11 @@ fn shm_conforms_between_processes() {
 #[test]
 fn collectives_composed_from_transfers_conform() {
     assert_conforms(TransfersOnly::default(), &[1, 2, 5]);
+}
+
+#[test]
+fn tcp_conforms_between_threads() {
+    assert_conforms(Tcp::default(), &[2, 3, 8]);
 }
 
 fn workloads(ranks: usize) -> impl Strategy<Value = Workload> {

@@ -35,7 +35,10 @@ unsafe impl Layer for Lazy {
         if init.is_link {
             LINKS.lock().unwrap().push(init.name.into());
         }
-        let dump = Dump::from([("address".into(), format!("{:?}", init.local_address))]);
+        let dump = Dump::from([
+            ("address".into(), format!("{:?}", init.local_address)),
+            ("heartbeat_timeout".into(), format!("{:?}", init.heartbeat_timeout)),
+        ]);
         Ok(LazyState { rank: init.rank, store: init.store.retain()?, dump: Mutex::new(dump) })
     }
 
@@ -102,5 +105,14 @@ fn the_local_address_is_the_one_that_reaches_the_store() {
         let store = Arc::new(TcpStore::connect(server.address(), DEADLINE).unwrap());
         let expected = format!("{:?}", Some(IpAddr::V4(Ipv4Addr::LOCALHOST)));
         assert_eq!(address_of(builder.rank(0, 1, store).build().unwrap()), expected);
+    }
+}
+
+#[test]
+fn a_backend_is_told_the_heartbeat_timeout() {
+    for selection in selections() {
+        let builder = ProcessGroup::builder(Device::host()).backend(selection);
+        let group = builder.heartbeat_timeout(Duration::from_millis(7500)).build().unwrap();
+        assert_eq!(group.dump().backend_state.unwrap()["heartbeat_timeout"], "Some(7.5s)");
     }
 }

@@ -15,5 +15,6 @@ mod polling;
 mod rendezvous;
 mod shm;
 mod starting;
+mod tcp;
 mod types;
 mod work;

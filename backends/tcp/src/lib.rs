@@ -18,6 +18,8 @@ mod address;
 mod comm;
 mod connector;
 mod directory;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fuzz;
 mod handshake;
 mod peers;
 mod probe;
@@ -34,6 +36,9 @@ use rankwise_backend::{
 use rankwise_util::secret::Secret;
 
 pub use crate::comm::TcpComm;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use crate::fuzz::fuzz;
 
 rankwise_backend::register_backend!("tcp", Tcp);
 

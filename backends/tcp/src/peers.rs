@@ -144,6 +144,11 @@ impl Peers {
         state.audience.push(control);
         state.flush();
     }
+
+    #[cfg(test)]
+    pub fn audience(&self) -> Vec<Arc<TcpStream>> {
+        self.farewell.lock().audience.clone()
+    }
 }
 
 impl FarewellState {

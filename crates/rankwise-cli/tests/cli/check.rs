@@ -31,3 +31,10 @@ fn a_case_that_is_left_out_shows_as_skipped() {
     assert!(output.stdout.contains("skipped mismatch/transfer: it was left out on request"));
     assert!(output.stdout.ends_with("1 passed, 0 failed, 2 skipped\n"), "{}", output.stdout);
 }
+
+/// `tests/host` runs the suite's other cases on `tcp`, but cannot run these.
+#[test]
+fn tcp_passes_the_cases_that_kill_a_process() {
+    let output = rankwise("check kill/ --backend tcp --ranks 3", &[]);
+    assert!(output.stdout.ends_with("3 passed, 0 failed, 0 skipped\n"), "{}", output.stdout);
+}

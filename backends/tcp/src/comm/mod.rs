@@ -155,3 +155,6 @@ impl Drop for TcpComm {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -35,7 +35,10 @@ unsafe impl Layer for Lazy {
         if init.is_link {
             LINKS.lock().unwrap().push(init.name.into());
         }
-        let dump = Dump::from([("address".into(), format!("{:?}", init.local_address))]);
+        let dump = Dump::from([
+            ("address".into(), format!("{:?}", init.local_address)),
+            ("heartbeat_timeout".into(), format!("{:?}", init.heartbeat_timeout)),
+        ]);
         Ok(LazyState { rank: init.rank, store: init.store.retain()?, dump: Mutex::new(dump) })
     }
 
@@ -110,4 +113,13 @@ fn with_no_backend_named_ranks_that_share_memory_get_shm_even_with_a_hint_for_tc
     let build = |hint| ProcessGroup::builder(Device::host()).hint(hint, "lo").build();
     assert_eq!(build("interface").unwrap().backend_info().name, "shm");
     rankwise_tests::assert_error(build("speed"), rankwise::ErrorKind::InvalidConfig, "no hint");
+}
+
+#[test]
+fn a_backend_is_told_the_heartbeat_timeout() {
+    for selection in selections() {
+        let builder = ProcessGroup::builder(Device::host()).backend(selection);
+        let group = builder.heartbeat_timeout(Duration::from_millis(7500)).build().unwrap();
+        assert_eq!(group.dump().backend_state.unwrap()["heartbeat_timeout"], "Some(7.5s)");
+    }
 }

@@ -1,6 +1,7 @@
 //! Groups on the host.
 
 mod bad_input;
+mod composed;
 mod conformance;
 mod extensions;
 mod failures;
@@ -14,5 +15,6 @@ mod polling;
 mod rendezvous;
 mod shm;
 mod starting;
+mod tcp;
 mod types;
 mod work;

@@ -134,6 +134,11 @@ bench *flags:
     cargo build --release --bin rankwise --bin plot
     python3 benches/host.py target/release/rankwise "{{ tools }}" {{ flags }}
 
+# Compare tcp with Open MPI and Gloo over loopback; see `just bench-tcp --help`
+bench-tcp *flags: torch
+    cargo build --release --bin rankwise
+    python3 benches/tcp.py target/release/rankwise "{{ tools }}" {{ flags }}
+
 # Compare the mpi plugin with the bare MPI call across two network namespaces; needs root
 bench-link: mpi-plugins
     cargo build --release --bin link-overhead

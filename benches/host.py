@@ -36,6 +36,21 @@ def run(command: Sequence[object]) -> str:
     return subprocess.check_output(list(map(str, command)), text=True, timeout=900)
 
 
+def install_mpi(tools: Path, name: str) -> None:
+    prefix = tools / name
+    if not (prefix / "include/mpi.h").exists():
+        run(["micromamba", "create", "-yq", "-p", prefix, "-c", "conda-forge", PACKAGES[name]])
+    paths = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
+    run(["cc", "-O2", PEERS / "mpi_bench.c", *paths, "-lmpi", "-o", prefix / "mpi_bench"])
+
+
+def bench_arguments(backend: str, op: str, size: int) -> list[str]:
+    """The arguments with which `rankwise` times what mpi_bench.c does."""
+    placement = "in-place" if op in ("all_reduce", "broadcast") else "out-of-place"
+    flags = f"-b {size} -e {size} --placement {placement} --backend {backend}"
+    return ["bench", op, "--json", *flags.split()]
+
+
 @dataclass
 class Bench:
     rankwise: Path
@@ -45,19 +60,13 @@ class Bench:
     def install(self) -> None:
         self.tools.mkdir(parents=True, exist_ok=True)
         run(["cc", "-O2", "-pthread", PEERS / "core_latency.c", "-o", self.tools / "core_latency"])
-        for name, package in PACKAGES.items():
-            prefix = self.tools / name
-            if not (prefix / "include/mpi.h").exists():
-                run(["micromamba", "create", "-yq", "-p", prefix, "-c", "conda-forge", package])
-            paths = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
-            run(["cc", "-O2", PEERS / "mpi_bench.c", *paths, "-lmpi", "-o", prefix / "mpi_bench"])
+        for name in PACKAGES:
+            install_mpi(self.tools, name)
 
     def time(self, contender: str, op: str, size: int, ranks: int) -> float:
         if contender == "rankwise":
-            placement = "in-place" if op in ("all_reduce", "broadcast") else "out-of-place"
-            flags = f"-b {size} -e {size} --ranks {ranks} --placement {placement} --backend shm"
-            row = json.loads(run([self.rankwise, "bench", op, "--json", *flags.split()]))
-            return float(row["median_us"])
+            command = [self.rankwise, *bench_arguments("shm", op, size), "--ranks", ranks]
+            return float(json.loads(run(command))["median_us"])
         if contender == "mpich":
             flags = "-launcher fork -hosts 127.0.0.1 -iface lo -bind-to core"
         else:

@@ -20,7 +20,7 @@ const SPARE_PLACES: usize = 64;
 struct Visitor {
     stream: TcpStream,
     handshake: Answering,
-    expires: Instant,
+    arrived: Instant,
 }
 
 /// A connection whose caller has proved itself.
@@ -56,7 +56,7 @@ impl Door {
 
     /// When there is something to do even without an event.
     pub fn next_turn(&self) -> Option<Instant> {
-        let expiry = self.visitors.front().map(|visitor| visitor.expires);
+        let expiry = self.visitors.front().map(|visitor| visitor.arrived + HELLO_TIMEOUT);
         expiry.into_iter().chain(self.next_accept).min()
     }
 
@@ -73,8 +73,13 @@ impl Door {
                 }
                 Err(error) if socket::is_shortage(&error) => {
                     self.next_accept = Some(Instant::now() + RETRY_PAUSE);
-                    // Strangers must not hold the last descriptors.
-                    return self.visitors.pop_front().map(drop).ok_or(error);
+                    // Strangers must not hold the last descriptors. But the kernel reports a shortage even
+                    // with an empty queue, so a visitor that has only just come keeps its place.
+                    let oldest = self.visitors.front().ok_or(error)?;
+                    if oldest.arrived.elapsed() >= RETRY_PAUSE {
+                        self.visitors.pop_front();
+                    }
+                    break;
                 }
                 // Linux reports here the errors of connections that failed while they were queued.
                 Err(_) => {}
@@ -90,8 +95,7 @@ impl Door {
         if self.visitors.len() == self.capacity {
             self.visitors.pop_front();
         }
-        let expires = Instant::now() + HELLO_TIMEOUT;
-        self.visitors.push_back(Visitor { stream, handshake, expires });
+        self.visitors.push_back(Visitor { stream, handshake, arrived: Instant::now() });
         Ok(())
     }
 
@@ -102,7 +106,9 @@ impl Door {
         for mut visitor in std::mem::take(&mut self.visitors) {
             match visitor.handshake.advance(&visitor.stream, &self.credentials) {
                 Ok(Some(caller)) => admitted.push(Admitted { stream: visitor.stream, caller }),
-                Ok(None) if now < visitor.expires => self.visitors.push_back(visitor),
+                Ok(None) if now < visitor.arrived + HELLO_TIMEOUT => {
+                    self.visitors.push_back(visitor)
+                }
                 // A wrong secret is the caller's error. If it were this rank's, anyone who can read the
                 // store could fail the group.
                 Ok(None) | Err(_) => {}

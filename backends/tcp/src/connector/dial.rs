@@ -10,7 +10,7 @@ use rankwise_backend::{Error, ErrorKind};
 use rankwise_util::Stopwatch;
 use rankwise_util::secret::{SECRET_VARIABLE, Secret};
 
-use super::Source;
+use super::source::Source;
 use crate::directory::Contact;
 use crate::handshake::{Calling, Credentials, Failure};
 use crate::peers::End;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry};
 
-use super::Source;
+use super::source::Source;
 use crate::handshake::{Answering, Credentials};
 use crate::socket;
 use crate::timeouts::{HELLO_TIMEOUT, Patience, RETRY_PAUSE};

@@ -14,7 +14,7 @@ use rankwise_util::secret::Secret;
 
 use super::dial::Dial;
 use super::door::{Admitted, Door};
-use super::{Request, Source};
+use super::source::Source;
 use crate::handshake::Inbox;
 use crate::peers::{DataConnection, End, Peers};
 use crate::socket;
@@ -23,6 +23,13 @@ use crate::wire::{Caller, Farewell, Purpose};
 
 /// Each of two ranks dials at most one control connection.
 const MAX_CONTROLS: usize = 2;
+
+/// What another thread asks of this one.
+pub enum Request {
+    /// Connect to this peer, whose contact is known.
+    Connect(usize),
+    Stop,
+}
 
 struct Control {
     stream: Arc<TcpStream>,

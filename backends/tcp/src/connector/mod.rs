@@ -13,6 +13,7 @@
 mod dial;
 mod door;
 mod event_loop;
+mod source;
 
 use std::io;
 use std::sync::Arc;
@@ -20,49 +21,15 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 
 use mio::net::TcpListener;
-use mio::{Poll, Token, Waker};
+use mio::{Poll, Waker};
 use rankwise_backend::Error;
 
 use self::door::Door;
-use self::event_loop::EventLoop;
+use self::event_loop::{EventLoop, Request};
+use self::source::Source;
 use crate::handshake::Credentials;
 use crate::peers::Peers;
 use crate::timeouts::Patience;
-
-/// What a socket in the thread's poll belongs to.
-#[derive(Clone, Copy)]
-enum Source {
-    /// A launch or a drop has a request.
-    Waker,
-    /// The listener, or a connection that has yet to prove itself.
-    Door,
-    /// Any socket of this peer.
-    Peer(usize),
-}
-
-impl Source {
-    fn token(self) -> Token {
-        match self {
-            Self::Waker => Token(0),
-            Self::Door => Token(1),
-            Self::Peer(rank) => Token(2 + rank),
-        }
-    }
-
-    fn of(token: Token) -> Self {
-        match token.0 {
-            0 => Self::Waker,
-            1 => Self::Door,
-            number => Self::Peer(number - 2),
-        }
-    }
-}
-
-enum Request {
-    /// Connect to this peer, whose contact is known.
-    Connect(usize),
-    Stop,
-}
 
 /// The handle of the thread.
 #[derive(Debug)]

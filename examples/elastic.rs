@@ -11,7 +11,7 @@
 use std::time::Duration;
 
 use clap::Parser;
-use rankwise::{Device, ErrorKind, ProcessGroup, ReduceOp, Result};
+use rankwise::{Device, Error, ErrorKind, ProcessGroup, ReduceOp, Result};
 use rustix::process::{Signal, getpid, kill_process};
 
 const FEATURES: usize = 16;
@@ -78,7 +78,7 @@ fn train(model: &mut Model, mut args: Args) -> Result<ProcessGroup> {
         match resume(&group, model, &args) {
             Ok(None) => return Ok(group),
             Ok(Some(larger)) => group = larger,
-            Err(error) if error.kind() == ErrorKind::PeerLost => {
+            Err(error) if is_rank_gone(&error) => {
                 group = group.shrink()?;
                 if group.rank() == 0 {
                     eprintln!("{error}");
@@ -90,6 +90,12 @@ fn train(model: &mut Model, mut args: Args) -> Result<ProcessGroup> {
             eprintln!("step {}: going on with ranks {:?}", model.step, group.members());
         }
     }
+}
+
+/// Whether a rank has died, frozen or been cut off. With several suspects of a cut, a shrink would keep all.
+fn is_rank_gone(error: &Error) -> bool {
+    error.kind() == ErrorKind::PeerLost
+        || (error.kind() == ErrorKind::Unreachable && error.ranks().len() == 1)
 }
 
 /// Brings all ranks to the same model, and trains on until the last step or the next failure. It also stops

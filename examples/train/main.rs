@@ -32,7 +32,7 @@ struct Args {
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
     /// shm trains on the CPU, nccl on a GPU for each rank, cuda-ipc on one GPU
-    /// [default: RANKWISE_BACKEND, or shm]
+    /// [default: RANKWISE_BACKEND, or shm on one machine and tcp on several]
     #[arg(long)]
     backend: Option<std::ffi::OsString>,
     /// Put all ranks on GPU 0

@@ -213,7 +213,7 @@ impl Plan {
     pub fn is_culprit_left_out(&self) -> bool {
         match self.fault {
             Fault::Kill | Fault::Freeze => true,
-            Fault::Cut => self.faulty_group().len() > 2,
+            Fault::Cut => self.size > 2 && self.faulty_group().len() == self.size,
             _ => false,
         }
     }

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use rankwise_util::secret::Secret;
 
 use crate::handshake::{Answering, Calling, Credentials};
-use crate::wire::{Caller, Card, Farewell, Purpose};
+use crate::wire::{Caller, CloseReason, PublishedAddress, Purpose};
 
 /// A stand-in for a socket, on which the bytes arrive a few at a time.
 struct Trickle<'a> {
@@ -37,10 +37,12 @@ impl Write for Trickle<'_> {
 /// Panics if `input` passes a handshake, or is read as something that it does not say.
 pub fn fuzz(input: &[u8]) {
     let Some((&first, bytes)) = input.split_first() else { return };
-    if let Some(card) = Card::decode(bytes) {
-        assert_eq!(card.encode(), bytes);
+    if let Some(published) = PublishedAddress::decode(bytes) {
+        assert_eq!(published.encode(), bytes);
     }
-    if let Some(Farewell::Aborted { rank } | Farewell::Lost { rank }) = Farewell::decode(bytes, 3) {
+    if let Some(CloseReason::Aborted { rank } | CloseReason::Lost { rank }) =
+        CloseReason::decode(bytes, 3)
+    {
         assert!(rank < 3);
     }
 

@@ -4,10 +4,11 @@
 //! 2. The caller sends a [`Hello`] with its own challenge, and its [`Proofs`].
 //! 3. The listener answers with its own proofs, or hangs up on a stranger.
 //!
-//! A proof covers the listener's token, the side, the caller and both challenges. So it is of no use on
+//! A proof covers the listener's token, rank and address, the side, the caller and both challenges. So it is of no use on
 //! any other connection.
 
 use std::io::{self, Read, Write};
+use std::net::SocketAddr;
 
 use rankwise_util::secret::{Challenge, Proof, Secret, new_challenge};
 
@@ -33,7 +34,7 @@ impl Inbox {
 /// What a member knows, and a stranger does not.
 #[derive(Clone, Debug)]
 pub struct Credentials {
-    /// The token on the listener's card.
+    /// The token in the listener's published address.
     pub token: Challenge,
     /// The job's secret, or the empty one.
     pub secret: Secret,
@@ -51,6 +52,14 @@ const CALLER: &[u8] = b"rankwise tcp caller";
 const LISTENER: &[u8] = b"rankwise tcp listener";
 
 impl Credentials {
+    /// Those for the listener of `rank`, when it is reached at `address`. Someone who can write to the store
+    /// could otherwise put an address of their own in its place, and pass the handshake on.
+    pub fn for_listener(&self, rank: usize, address: SocketAddr) -> Self {
+        let place = format!("{rank} {} {}", address.ip().to_canonical(), address.port());
+        let token = Secret::new(&self.token).prove(&[place.as_bytes()]);
+        Self { token, secret: self.secret.clone() }
+    }
+
     fn statement(&self, side: &[u8], transcript: &Transcript) -> Vec<u8> {
         let Transcript { caller, listeners_challenge, callers_challenge } = transcript;
         [side, &self.token, &caller.encode(), listeners_challenge, callers_challenge].concat()
@@ -79,9 +88,9 @@ impl Credentials {
 /// Why a handshake has failed.
 #[derive(Debug)]
 pub enum Failure {
-    /// The other end does not speak the protocol, or has not read the card.
+    /// The other end does not speak the protocol, or has not read the published address.
     Stranger,
-    /// The other end has read the card, but has another secret.
+    /// The other end has read the published address, but has another secret.
     WrongSecret,
     Io(io::Error),
 }

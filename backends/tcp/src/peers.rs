@@ -10,32 +10,32 @@ use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
 
 use crate::directory::Contact;
-use crate::socket::{self, Bell};
-use crate::wire::Farewell;
+use crate::socket::{self, Wakeup};
+use crate::wire::CloseReason;
 
 /// The most that is kept of what a departed peer had sent. It is well above a socket's buffers.
-const MAX_RESCUED_BYTES: usize = 256 << 20;
+const MAX_BUFFERED_BYTES: usize = 256 << 20;
 
 #[derive(Debug)]
 pub struct Peers {
     pub rank: usize,
     /// Indexed by rank. This rank's own entry is unused.
     pub all: Box<[Peer]>,
-    /// It rings when anything here changes.
-    pub bell: Bell,
+    /// It wakes a launch when anything here changes.
+    pub wakeup: Wakeup,
     /// Why this rank will transfer nothing more.
     pub own_failure: OnceLock<Error>,
     /// Why the connector could not accept the last connection.
     pub accept_error: Mutex<Option<Error>>,
-    farewell: Mutex<FarewellState>,
+    close_reason: Mutex<CloseState>,
 }
 
 /// Nothing that blocks is done under this lock, so `abort` may take it.
 #[derive(Debug, Default)]
-struct FarewellState {
-    said: Option<Farewell>,
+struct CloseState {
+    said: Option<CloseReason>,
     /// The control connections that have yet to be told.
-    audience: Vec<Arc<TcpStream>>,
+    untold_controls: Vec<Arc<TcpStream>>,
 }
 
 /// Each field is set once, in this order, though a peer that ends may skip any.
@@ -51,7 +51,7 @@ pub struct Peer {
 #[derive(Clone, Debug)]
 pub enum End {
     /// The peer has said why.
-    Farewell(Farewell),
+    CloseReason(CloseReason),
     /// Its socket has closed without a word, or there is none. The text says which.
     Gone(String),
     /// Its machine does not answer. The text is the operating system's.
@@ -72,7 +72,7 @@ impl End {
 
     /// Whether data that the peer sent earlier may still be on its way.
     pub fn may_still_deliver(&self) -> bool {
-        matches!(self, Self::Farewell(Farewell::Left) | Self::Gone(_))
+        matches!(self, Self::CloseReason(CloseReason::Left) | Self::Gone(_))
     }
 
     /// The error of a transfer with `peer`.
@@ -81,11 +81,11 @@ impl End {
         let lost =
             |message: &str, rank| Error::new(ErrorKind::PeerLost, message).with_ranks([rank]);
         match self {
-            Self::Farewell(Farewell::Left) => {
+            Self::CloseReason(CloseReason::Left) => {
                 lost("a rank left the group without making the matching call", peer)
             }
-            Self::Farewell(Farewell::Aborted { rank }) => aborted_by(*rank),
-            Self::Farewell(Farewell::Lost { rank }) => {
+            Self::CloseReason(CloseReason::Aborted { rank }) => aborted_by(*rank),
+            Self::CloseReason(CloseReason::Lost { rank }) => {
                 lost("another rank found that a peer is gone", *rank)
             }
             Self::Gone(cause) => lost(&format!("the peer{at} is gone: {cause}"), peer),
@@ -107,10 +107,10 @@ impl Peers {
         Ok(Self {
             rank,
             all: (0..size).map(|_| Peer::default()).collect(),
-            bell: Bell::new()?,
+            wakeup: Wakeup::new()?,
             own_failure: OnceLock::new(),
             accept_error: Mutex::default(),
-            farewell: Mutex::default(),
+            close_reason: Mutex::default(),
         })
     }
 
@@ -123,40 +123,40 @@ impl Peers {
     /// they learn that one's name.
     pub fn abort(&self) {
         let error = self.own_failure.get_or_init(|| aborted_by(self.rank));
-        self.say(match (error.kind(), error.ranks()) {
-            (ErrorKind::PeerLost, &[rank]) => Farewell::Lost { rank },
-            (ErrorKind::Aborted, &[rank]) if rank < self.all.len() => Farewell::Aborted { rank },
-            _ => Farewell::Aborted { rank: self.rank },
+        self.announce_close(match (error.kind(), error.ranks()) {
+            (ErrorKind::PeerLost, &[rank]) => CloseReason::Lost { rank },
+            (ErrorKind::Aborted, &[rank]) if rank < self.all.len() => CloseReason::Aborted { rank },
+            _ => CloseReason::Aborted { rank: self.rank },
         });
-        self.bell.ring();
+        self.wakeup.wake();
     }
 
-    /// Tells all peers, and those that connect later. Only the first farewell counts.
-    pub fn say(&self, farewell: Farewell) {
-        let mut state = self.farewell.lock();
-        state.said.get_or_insert(farewell);
+    /// Tells all peers, and those that connect later. Only the first reason counts.
+    pub fn announce_close(&self, close_reason: CloseReason) {
+        let mut state = self.close_reason.lock();
+        state.said.get_or_insert(close_reason);
         state.flush();
     }
 
-    /// Has this rank's farewell go to `control` too.
-    pub fn add_to_audience(&self, control: Arc<TcpStream>) {
-        let mut state = self.farewell.lock();
-        state.audience.push(control);
+    /// Has this rank's reason for closing go to `control` too.
+    pub fn add_control(&self, control: Arc<TcpStream>) {
+        let mut state = self.close_reason.lock();
+        state.untold_controls.push(control);
         state.flush();
     }
 
     #[cfg(test)]
-    pub fn audience(&self) -> Vec<Arc<TcpStream>> {
-        self.farewell.lock().audience.clone()
+    pub fn untold_controls(&self) -> Vec<Arc<TcpStream>> {
+        self.close_reason.lock().untold_controls.clone()
     }
 }
 
-impl FarewellState {
+impl CloseState {
     fn flush(&mut self) {
-        let Some(farewell) = self.said else { return };
-        for control in self.audience.drain(..) {
+        let Some(close_reason) = self.said else { return };
+        for control in self.untold_controls.drain(..) {
             // The socket's buffer is empty, so this fails only if the peer is gone.
-            let _ = (&*control).write_all(&farewell.encode());
+            let _ = (&*control).write_all(&close_reason.encode());
         }
     }
 }
@@ -165,30 +165,30 @@ impl FarewellState {
 #[derive(Debug)]
 pub struct DataConnection {
     pub stream: TcpStream,
-    /// What [`rescue`](Self::rescue) has taken from the socket.
-    rescued: Mutex<VecDeque<u8>>,
+    /// What [`buffer_remaining`](Self::buffer_remaining) has taken from the socket.
+    buffered: Mutex<VecDeque<u8>>,
 }
 
 impl DataConnection {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, rescued: Mutex::default() }
+        Self { stream, buffered: Mutex::default() }
     }
 
     pub fn read(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let mut rescued = self.rescued.lock();
-        if rescued.is_empty() {
+        let mut buffered = self.buffered.lock();
+        if buffered.is_empty() {
             (&self.stream).read_vectored(buffers)
         } else {
-            rescued.read_vectored(buffers)
+            buffered.read_vectored(buffers)
         }
     }
 
     /// Takes in what a departed peer has sent. Its kernel would keep the rest only for a few minutes, and
     /// its machine may be switched off before this rank comes to receive.
-    pub fn rescue(&self) {
-        let mut rescued = self.rescued.lock();
-        let room = MAX_RESCUED_BYTES - rescued.len();
+    pub fn buffer_remaining(&self) {
+        let mut buffered = self.buffered.lock();
+        let room = MAX_BUFFERED_BYTES - buffered.len();
         // This ends with an error when the socket is empty. After any other, a receive finds it closed.
-        let _ = io::copy(&mut (&self.stream).take(room as u64), &mut *rescued);
+        let _ = io::copy(&mut (&self.stream).take(room as u64), &mut *buffered);
     }
 }

@@ -9,7 +9,7 @@ use mio::net::TcpStream;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::directory::Directory;
-use crate::peers::Peers;
+use crate::peers::{End, Peers};
 use crate::socket;
 use crate::timeouts::MAX_SLEEP;
 
@@ -29,9 +29,11 @@ pub fn unreachable(
     known: &[usize],
     timeout: Duration,
 ) -> Vec<usize> {
-    let others: Vec<_> =
-        (0..peers.all.len()).filter(|peer| *peer != peers.rank && !known.contains(peer)).collect();
-    let mut unreachable = Vec::new();
+    // A cut that has healed since has still ended these connections.
+    let is_cut = |&peer: &usize| matches!(peers.all[peer].end.get(), Some(End::Cut(_)));
+    let (mut unreachable, others): (Vec<_>, Vec<_>) = (0..peers.all.len())
+        .filter(|peer| *peer != peers.rank && !known.contains(peer))
+        .partition(is_cut);
     let mut probes = Vec::new();
     let start = Instant::now();
     for &peer in others.iter().step_by(others.len().div_ceil(MAX_PROBES).max(1)) {

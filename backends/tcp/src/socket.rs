@@ -10,7 +10,7 @@ use rankwise_backend::{Error, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::timeouts::Patience;
+use crate::timeouts::Timeouts;
 
 /// Listens on a free port of `address`, or of all the machine's addresses.
 pub fn listen(address: Option<IpAddr>) -> io::Result<TcpListener> {
@@ -33,16 +33,16 @@ pub fn listen(address: Option<IpAddr>) -> io::Result<TcpListener> {
 
 /// Makes the kernel fail `stream` if the peer's kernel falls silent. A slow or frozen process does not
 /// count, since its kernel still answers.
-pub fn configure(stream: &TcpStream, patience: Patience) -> io::Result<()> {
+pub fn configure(stream: &TcpStream, timeouts: Timeouts) -> io::Result<()> {
     let keepalive = TcpKeepalive::new()
-        .with_time(patience.keepalive_interval)
-        .with_interval(patience.keepalive_interval)
-        .with_retries(patience.keepalive_count());
+        .with_time(timeouts.keepalive_interval)
+        .with_interval(timeouts.keepalive_interval)
+        .with_retries(timeouts.keepalive_count());
     let socket = SockRef::from(stream);
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&keepalive)?;
     // Keepalives pause while something that was sent is unanswered, and this covers that time.
-    socket.set_tcp_user_timeout(Some(patience.silence))
+    socket.set_tcp_user_timeout(Some(timeouts.silence))
 }
 
 /// Lets data wait in `stream` for any time. The user timeout would also fail a connection whose peer
@@ -104,20 +104,20 @@ pub fn poll(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
 
 /// Wakes a thread that sleeps in [`poll`].
 #[derive(Debug)]
-pub struct Bell(OwnedFd);
+pub struct Wakeup(OwnedFd);
 
-impl Bell {
+impl Wakeup {
     pub fn new() -> io::Result<Self> {
         Ok(Self(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    pub fn ring(&self) {
-        // This fails only if the counter is full, and then the bell is ringing already.
+    pub fn wake(&self) {
+        // This fails only if the counter is full, and then the thread is being woken already.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
-        // This fails only if the bell has not rung.
+    pub fn reset(&self) {
+        // This fails only if nothing has woken the thread.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 

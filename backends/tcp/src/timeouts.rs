@@ -26,7 +26,7 @@ const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The limits that follow from the job's heartbeat timeout.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct Timeouts {
     /// A peer whose kernel does not answer for this long is cut off.
     pub silence: Duration,
     /// The time between two keepalive packets.
@@ -35,7 +35,7 @@ pub struct Patience {
     pub probe: Duration,
 }
 
-impl Patience {
+impl Timeouts {
     pub fn new(heartbeat_timeout: Option<Duration>) -> Self {
         let half = heartbeat_timeout.unwrap_or(DEFAULT_HEARTBEAT_TIMEOUT) / 2;
         // The kernel counts keepalives in whole seconds. It needs one to send a packet and one to miss

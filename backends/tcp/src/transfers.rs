@@ -125,7 +125,7 @@ impl<'a> Batch<'a> {
 
     fn sleep(&self) -> Result<()> {
         let mut descriptors = SmallVec::<[PollFd<'_>; 16]>::new();
-        descriptors.push(self.peers.bell.poll_fd());
+        descriptors.push(self.peers.wakeup.poll_fd());
         let same_queue = |one: &Active<'_>, other: &Active<'_>| {
             let (one, other) = (one.transfer, other.transfer);
             one.peer == other.peer && one.direction == other.direction
@@ -144,7 +144,7 @@ impl<'a> Batch<'a> {
         }
         socket::poll(&mut descriptors, MAX_SLEEP)?;
         if !descriptors[0].revents().is_empty() {
-            self.peers.bell.silence();
+            self.peers.wakeup.reset();
         }
         Ok(())
     }

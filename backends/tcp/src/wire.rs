@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use rankwise_util::secret::{Challenge, Proof};
 
-/// This starts a card and a greeting. Its last byte is the protocol's version.
+/// This starts a published address and a greeting. Its last byte is the protocol's version.
 const MAGIC: [u8; 8] = *b"rankwtc1";
 
 /// Takes the next `N` bytes off `bytes`.
@@ -26,14 +26,14 @@ fn rank_bytes(rank: usize) -> [u8; 8] {
 
 /// What a rank publishes in the store.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Card {
-    /// Random bytes, by which the rank's listener knows that a caller has read this card.
+pub struct PublishedAddress {
+    /// Random bytes, by which the rank's listener knows that a caller has read this published address.
     pub token: Challenge,
     pub port: u16,
     pub addresses: Vec<IpAddr>,
 }
 
-impl Card {
+impl PublishedAddress {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = [&MAGIC[..], &self.token, &self.port.to_le_bytes()].concat();
         for address in &self.addresses {
@@ -78,7 +78,7 @@ impl Greeting {
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// It carries at most a [`Farewell`] each way.
+    /// It carries at most a [`CloseReason`] each way.
     Control = 1,
     /// It carries transfers, each of which is a [`Header`] and then its bytes.
     Data = 2,
@@ -146,7 +146,7 @@ impl Hello {
 
 /// Why a rank will transfer nothing more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Farewell {
+pub enum CloseReason {
     /// It has destroyed or dropped its communicator.
     Left,
     /// It, or a rank that it needed, has aborted.
@@ -155,7 +155,7 @@ pub enum Farewell {
     Lost { rank: usize },
 }
 
-impl Farewell {
+impl CloseReason {
     pub const LEN: usize = 9;
 
     pub fn encode(self) -> Vec<u8> {

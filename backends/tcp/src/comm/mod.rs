@@ -12,9 +12,9 @@ use crate::connector::Connector;
 use crate::directory::{Contact, Directory};
 use crate::handshake::Credentials;
 use crate::peers::{Peer, Peers};
-use crate::timeouts::{LINGER_POLL_INTERVAL, MAX_SLEEP, Patience};
+use crate::timeouts::{LINGER_POLL_INTERVAL, MAX_SLEEP, Timeouts};
 use crate::transfers::Batch;
-use crate::wire::Farewell;
+use crate::wire::CloseReason;
 use crate::{probe, socket};
 
 /// One rank's communicator: its listener, and its connections to the peers that it has needed.
@@ -23,7 +23,7 @@ pub struct TcpComm {
     peers: Arc<Peers>,
     directory: Directory,
     connector: Connector,
-    patience: Patience,
+    timeouts: Timeouts,
     listens_on: SocketAddr,
     /// A forked child shares the sockets but lacks the thread, so its drop must touch neither.
     process_id: u32,
@@ -44,13 +44,13 @@ impl TcpComm {
         let directory = Directory::publish(init, network, Contact { address: listens_on, token })?;
 
         let cannot_start = |cause| Error::system("start the thread that makes connections", cause);
-        let patience = Patience::new(init.heartbeat_timeout);
+        let timeouts = Timeouts::new(init.heartbeat_timeout);
         let peers = Arc::new(Peers::new(init.rank, init.size()).map_err(cannot_start)?);
         let credentials = Credentials { token, secret };
-        let connector = Connector::start(Arc::clone(&peers), listener, credentials, patience)
+        let connector = Connector::start(Arc::clone(&peers), listener, credentials, timeouts)
             .map_err(cannot_start)?;
         let process_id = std::process::id();
-        Ok(Self { peers, directory, connector, patience, listens_on, process_id })
+        Ok(Self { peers, directory, connector, timeouts, listens_on, process_id })
     }
 
     /// # Safety
@@ -63,7 +63,7 @@ impl TcpComm {
             .and_then(|()| unsafe { Batch::new(&self.peers, transfers) }.run(deadline));
         result.map_err(|mut error| {
             if error.kind() == ErrorKind::Unreachable {
-                error = self.survey_cut(&error);
+                error = self.add_unreachable_ranks(&error);
             }
             // The peers are not told yet. The group first records the error, and then calls `abort`.
             self.peers.own_failure.get_or_init(|| error.clone());
@@ -89,7 +89,7 @@ impl TcpComm {
 
     /// Adds this rank's address to `error`, and the other members that it cannot reach.
     #[cold]
-    fn survey_cut(&self, error: &Error) -> Error {
+    fn add_unreachable_ranks(&self, error: &Error) -> Error {
         let mut ranks = error.ranks().to_vec();
         let contact = ranks.first().and_then(|&peer| self.peers.all.get(peer)?.contact.get());
         let Some(contact) = contact else { return error.clone() };
@@ -99,7 +99,7 @@ impl TcpComm {
             self.directory.network.source_for(contact.address.ip()),
             error.message()
         );
-        ranks.extend(probe::unreachable(&self.peers, &self.directory, &ranks, self.patience.probe));
+        ranks.extend(probe::unreachable(&self.peers, &self.directory, &ranks, self.timeouts.probe));
         Error::new(ErrorKind::Unreachable, message).with_ranks(ranks)
     }
 
@@ -115,17 +115,17 @@ impl TcpComm {
                 && peer.data.get().is_some_and(|data| !socket::is_delivered(&data.stream))
         };
         // Only a frozen peer takes longer than a moment. The kernel goes on sending to it afterwards.
-        let mut waited = Stopwatch::for_timeout(self.patience.silence);
+        let mut waited = Stopwatch::for_timeout(self.timeouts.silence);
         while self.peers.all.iter().any(is_owed_data)
             && self.peers.check_not_failed().is_ok()
-            && waited.read() < self.patience.silence
+            && waited.read() < self.timeouts.silence
         {
             std::thread::sleep(LINGER_POLL_INTERVAL);
         }
     }
 
     fn leave(&self) {
-        self.peers.say(Farewell::Left);
+        self.peers.announce_close(CloseReason::Left);
         for data in self.peers.all.iter().filter_map(|peer| peer.data.get()) {
             // This fails only if the connection has ended already.
             let _ = data.stream.shutdown(Shutdown::Write);

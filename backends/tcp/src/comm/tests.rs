@@ -13,11 +13,11 @@ use socket2::{SockFilter, SockRef};
 
 use super::*;
 use crate::handshake::{Calling, Failure};
-use crate::wire::{Caller, Card, Purpose};
+use crate::wire::{Caller, PublishedAddress, Purpose};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// All cards are published before the first launch, so nobody has to wait for one.
+/// All addresses are published before the first launch, so nobody has to wait for one.
 #[derive(Clone, Debug, Default)]
 struct Keys(Arc<Mutex<BTreeMap<String, Vec<u8>>>>);
 
@@ -90,13 +90,14 @@ fn cut(socket: &impl AsFd) {
     SockRef::from(socket).attach_filter(&[drop_all]).unwrap();
 }
 
-/// Points the card of `rank` at a listener that never answers.
+/// Points the published address of `rank` at a listener that never answers.
 fn cut_listener(keys: &Keys, rank: usize) -> std::net::TcpListener {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     cut(&listener);
     let address = listener.local_addr().unwrap();
-    let card = Card { token: [0; 32], port: address.port(), addresses: vec![address.ip()] };
-    KeyValue::set(keys, &format!("tcp/{rank}"), &card.encode()).unwrap();
+    let published =
+        PublishedAddress { token: [0; 32], port: address.port(), addresses: vec![address.ip()] };
+    KeyValue::set(keys, &format!("tcp/{rank}"), &published.encode()).unwrap();
     listener
 }
 
@@ -194,7 +195,7 @@ fn what_waits_in_the_senders_socket_arrives_after_it_has_left() {
 fn a_late_receiver_is_not_cut_off_and_its_sender_sleeps() {
     let [sender, receiver] = comms();
     pass(&sender, &receiver);
-    let lateness = 2 * sender.patience.silence;
+    let lateness = 2 * sender.timeouts.silence;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             transfer(&sender, Send, 1, &mut vec![0; 64 << 20]).unwrap();
@@ -222,7 +223,7 @@ fn a_cut_fails_a_send_that_has_data_outstanding() {
     let [sender, receiver] = comms();
     pass(&sender, &receiver);
     for comm in [&sender, &receiver] {
-        comm.peers.audience().iter().for_each(cut);
+        comm.peers.untold_controls().iter().for_each(cut);
     }
     cut(&receiver.peers.all[0].data.get().unwrap().stream);
     let error = transfer(&sender, Send, 1, &mut vec![0; 64 << 20]).unwrap_err();

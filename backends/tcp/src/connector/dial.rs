@@ -15,7 +15,7 @@ use crate::directory::Contact;
 use crate::handshake::{Calling, Credentials, Failure};
 use crate::peers::End;
 use crate::socket;
-use crate::timeouts::{Patience, RETRY_PAUSE};
+use crate::timeouts::{RETRY_PAUSE, Timeouts};
 use crate::wire::Caller;
 
 struct Attempt {
@@ -29,7 +29,7 @@ pub struct Dial {
     peer: usize,
     address: SocketAddr,
     credentials: Credentials,
-    patience: Patience,
+    timeouts: Timeouts,
     /// It is `None` in the pause between two attempts.
     attempt: Option<Attempt>,
     /// When to look again. It is `None` while the peer's kernel has answered and its process has not,
@@ -48,17 +48,18 @@ impl Dial {
         peer: usize,
         contact: Contact,
         secret: Secret,
-        patience: Patience,
+        timeouts: Timeouts,
     ) -> Self {
         Self {
             caller,
             peer,
             address: contact.address,
-            credentials: Credentials { token: contact.token, secret },
-            patience,
+            credentials: Credentials { token: contact.token, secret }
+                .for_listener(peer, contact.address),
+            timeouts,
             attempt: None,
             next_turn: None,
-            silence: Stopwatch::for_timeout(patience.silence),
+            silence: Stopwatch::for_timeout(timeouts.silence),
             hung_up: Stopwatch::new(RETRY_PAUSE),
             last_error: None,
         }
@@ -79,7 +80,7 @@ impl Dial {
             self.next_turn = None;
             return Ok(None);
         }
-        if self.silence.read() >= self.patience.silence {
+        if self.silence.read() >= self.timeouts.silence {
             let cause = self.last_error.take().unwrap_or(io::ErrorKind::TimedOut.into());
             return Err(End::Cut(cause.to_string()));
         }
@@ -92,7 +93,7 @@ impl Dial {
             Some(attempt) => attempt,
             None => {
                 let mut stream = TcpStream::connect(self.address)?;
-                socket::configure(&stream, self.patience)?;
+                socket::configure(&stream, self.timeouts)?;
                 let interest = Interest::READABLE | Interest::WRITABLE;
                 registry.register(&mut stream, Source::Peer(self.peer).token(), interest)?;
                 let handshake = Calling::new(self.caller);
@@ -131,7 +132,7 @@ impl Dial {
             return Err(End::Cut(error.to_string()));
         }
         // A listener hangs up on a member that is slow, or that comes amid a flood of strangers.
-        if was_connected && self.hung_up.read() >= self.patience.silence {
+        if was_connected && self.hung_up.read() >= self.timeouts.silence {
             return Err(End::Gone("its port hangs up on this rank".into()));
         }
         self.last_error = Some(error);

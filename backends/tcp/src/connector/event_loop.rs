@@ -12,14 +12,14 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
 use rankwise_util::secret::Secret;
 
+use super::acceptor::{Acceptor, Admitted};
 use super::dial::Dial;
-use super::door::{Admitted, Door};
 use super::source::Source;
 use crate::handshake::Inbox;
 use crate::peers::{DataConnection, End, Peers};
 use crate::socket;
-use crate::timeouts::Patience;
-use crate::wire::{Caller, Farewell, Purpose};
+use crate::timeouts::Timeouts;
+use crate::wire::{Caller, CloseReason, Purpose};
 
 /// Each of two ranks dials at most one control connection.
 const MAX_CONTROLS: usize = 2;
@@ -47,22 +47,22 @@ struct Progress {
 
 pub struct EventLoop<'a> {
     poll: Poll,
-    door: Door,
+    acceptor: Acceptor,
     peers: &'a Peers,
     progress: BTreeMap<usize, Progress>,
     secret: Secret,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl<'a> EventLoop<'a> {
     pub fn new(
         poll: Poll,
-        door: Door,
+        acceptor: Acceptor,
         peers: &'a Peers,
         secret: Secret,
-        patience: Patience,
+        timeouts: Timeouts,
     ) -> Self {
-        Self { poll, door, peers, progress: BTreeMap::new(), secret, patience }
+        Self { poll, acceptor, peers, progress: BTreeMap::new(), secret, timeouts }
     }
 
     /// Runs until it is asked to stop.
@@ -70,7 +70,7 @@ impl<'a> EventLoop<'a> {
         let mut events = Events::with_capacity(256);
         loop {
             let dials = self.progress.values().filter_map(|peer| peer.dial.as_ref()?.next_turn);
-            let next_turn = dials.chain(self.door.next_turn()).min();
+            let next_turn = dials.chain(self.acceptor.next_turn()).min();
             let timeout = next_turn.map(|turn| turn.saturating_duration_since(Instant::now()));
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -84,11 +84,11 @@ impl<'a> EventLoop<'a> {
             }
             let now = Instant::now();
             let is_due = |turn: Option<Instant>| turn.is_some_and(|turn| turn <= now);
-            let mut is_door_due = is_due(self.door.next_turn());
+            let mut is_door_due = is_due(self.acceptor.next_turn());
             for event in &events {
                 match Source::of(event.token()) {
                     Source::Waker => {}
-                    Source::Door => is_door_due = true,
+                    Source::Acceptor => is_door_due = true,
                     Source::Peer(peer) => drop(due.insert(peer)),
                 }
             }
@@ -99,7 +99,7 @@ impl<'a> EventLoop<'a> {
             }
 
             if is_door_due {
-                self.answer_door(&mut due)?;
+                self.accept_connections(&mut due)?;
             }
             for peer in due {
                 self.advance(peer)?;
@@ -108,11 +108,11 @@ impl<'a> EventLoop<'a> {
     }
 
     /// Adds the peers that have connected to `due`.
-    fn answer_door(&mut self, due: &mut BTreeSet<usize>) -> io::Result<()> {
-        let shortage = self.door.accept(self.poll.registry()).err();
+    fn accept_connections(&mut self, due: &mut BTreeSet<usize>) -> io::Result<()> {
+        let shortage = self.acceptor.accept(self.poll.registry()).err();
         *self.peers.accept_error.lock() =
             shortage.map(|cause| socket::shortage_error("accept a connection", &cause));
-        for Admitted { stream, caller } in self.door.admit() {
+        for Admitted { stream, caller } in self.acceptor.admit() {
             if caller.rank < self.peers.all.len() && caller.rank != self.peers.rank {
                 self.install(caller.rank, caller.purpose, stream)?;
                 due.insert(caller.rank);
@@ -129,7 +129,7 @@ impl<'a> EventLoop<'a> {
             Purpose::Control if controls.len() < MAX_CONTROLS => {
                 registry.reregister(&mut stream, Source::Peer(peer).token(), Interest::READABLE)?;
                 let stream = Arc::new(stream);
-                self.peers.add_to_audience(Arc::clone(&stream));
+                self.peers.add_control(Arc::clone(&stream));
                 controls.push(Control { stream, inbox: Inbox::default() });
             }
             Purpose::Control => {}
@@ -138,7 +138,7 @@ impl<'a> EventLoop<'a> {
                 registry.deregister(&mut stream)?;
                 socket::allow_full_window(&stream)?;
                 self.peers.all[peer].data.get_or_init(|| DataConnection::new(stream));
-                self.peers.bell.ring();
+                self.peers.wakeup.wake();
             }
         }
         Ok(())
@@ -161,9 +161,9 @@ impl<'a> EventLoop<'a> {
         if let Some(data) = shared.data.get()
             && shared.end.get().is_some_and(End::may_still_deliver)
         {
-            data.rescue();
+            data.buffer_remaining();
         }
-        self.peers.bell.ring();
+        self.peers.wakeup.wake();
         Ok(())
     }
 
@@ -182,7 +182,7 @@ impl<'a> EventLoop<'a> {
                     return Ok(());
                 };
                 let (caller, secret) = (Caller { rank, purpose }, self.secret.clone());
-                progress.dial = Some(Dial::new(caller, peer, contact, secret, self.patience));
+                progress.dial = Some(Dial::new(caller, peer, contact, secret, self.timeouts));
             }
             let Some(mut dial) = progress.dial.take() else { return Ok(()) };
             match dial.advance(self.poll.registry()) {
@@ -200,7 +200,7 @@ impl<'a> EventLoop<'a> {
 impl Progress {
     /// Keeps the first end, unless a later one is the peer's own explanation.
     fn note(&mut self, end: End) {
-        if self.end.is_none() || matches!(end, End::Farewell(_)) {
+        if self.end.is_none() || matches!(end, End::CloseReason(_)) {
             self.end = Some(end);
         }
     }
@@ -221,9 +221,9 @@ impl Progress {
 
 impl Control {
     fn read(&mut self, size: usize) -> Option<End> {
-        Some(match self.inbox.read(&*self.stream, Farewell::LEN) {
-            Ok(bytes) => match Farewell::decode(&bytes?, size) {
-                Some(farewell) => End::Farewell(farewell),
+        Some(match self.inbox.read(&*self.stream, CloseReason::LEN) {
+            Ok(bytes) => match CloseReason::decode(&bytes?, size) {
+                Some(close_reason) => End::CloseReason(close_reason),
                 None => End::Gone("its last message cannot be read".into()),
             },
             Err(error) => End::of_connection(&error),

@@ -3,15 +3,15 @@
 //! Two ranks that exchange data have two kinds of connection:
 //!
 //! 1. A *control* connection, which the first to need the other dials. If both do so at once, there are
-//!    two. It stays empty until a rank says its farewell. So the farewell never queues behind data, and
+//!    two. It stays empty until a rank says why it closes. So that reason never queues behind data, and
 //!    the kernel's keepalives never pause for a full window.
 //! 2. The *data* connection, which the higher rank dials next. From then on the launches use it directly.
 //!
 //! This is a thread so that a rank which computes still admits members and turns strangers away. It never
 //! blocks on anything but its own poll, and so can be joined.
 
+mod acceptor;
 mod dial;
-mod door;
 mod event_loop;
 mod source;
 
@@ -24,12 +24,12 @@ use mio::net::TcpListener;
 use mio::{Poll, Waker};
 use rankwise_backend::Error;
 
-use self::door::Door;
+use self::acceptor::Acceptor;
 use self::event_loop::{EventLoop, Request};
 use self::source::Source;
 use crate::handshake::Credentials;
 use crate::peers::Peers;
-use crate::timeouts::Patience;
+use crate::timeouts::Timeouts;
 
 /// The handle of the thread.
 #[derive(Debug)]
@@ -44,15 +44,23 @@ impl Connector {
         peers: Arc<Peers>,
         listener: TcpListener,
         credentials: Credentials,
-        patience: Patience,
+        timeouts: Timeouts,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
         let waker = Waker::new(poll.registry(), Source::Waker.token())?;
         let (requests, received) = mpsc::channel();
         let secret = credentials.secret.clone();
-        let door = Door::new(poll.registry(), listener, credentials, patience, peers.all.len())?;
+        let acceptor = Acceptor::new(
+            poll.registry(),
+            listener,
+            credentials,
+            timeouts,
+            peers.rank,
+            peers.all.len(),
+        )?;
         let thread = std::thread::Builder::new().name("rankwise-tcp".into()).spawn(move || {
-            if let Err(cause) = EventLoop::new(poll, door, &peers, secret, patience).run(&received)
+            if let Err(cause) =
+                EventLoop::new(poll, acceptor, &peers, secret, timeouts).run(&received)
             {
                 peers.own_failure.get_or_init(|| Error::system("watch the connections", cause));
                 peers.abort();
@@ -61,7 +69,7 @@ impl Connector {
         Ok(Self { requests, waker, thread: Some(thread) })
     }
 
-    /// Has the thread connect to `peer`, whose contact is set. The bell rings when it has, or has failed.
+    /// Has the thread connect to `peer`, whose contact is set. It wakes the launch when it has, or has failed.
     pub fn connect(&self, peer: usize) {
         self.request(Request::Connect(peer));
     }

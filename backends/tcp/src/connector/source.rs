@@ -8,7 +8,7 @@ pub enum Source {
     /// A launch or a drop has a request.
     Waker,
     /// The listener, or a connection that has yet to prove itself.
-    Door,
+    Acceptor,
     /// Any socket of this peer.
     Peer(usize),
 }
@@ -17,7 +17,7 @@ impl Source {
     pub fn token(self) -> Token {
         match self {
             Self::Waker => Token(0),
-            Self::Door => Token(1),
+            Self::Acceptor => Token(1),
             Self::Peer(rank) => Token(2 + rank),
         }
     }
@@ -25,7 +25,7 @@ impl Source {
     pub fn of(token: Token) -> Self {
         match token.0 {
             0 => Self::Waker,
-            1 => Self::Door,
+            1 => Self::Acceptor,
             number => Self::Peer(number - 2),
         }
     }

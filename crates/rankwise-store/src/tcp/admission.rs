@@ -101,7 +101,7 @@ fn read_array<const N: usize>(socket: &mut impl Read) -> io::Result<[u8; N]> {
 }
 
 /// The server's side of a connection that has yet to prove the secret. It takes a fixed amount of memory.
-pub struct Applicant<S> {
+pub struct UnprovenConnection<S> {
     pub socket: S,
     /// It is `None` until the greeting is complete.
     challenge: Option<Challenge>,
@@ -111,7 +111,7 @@ pub struct Applicant<S> {
     pub stall_checks: u32,
 }
 
-impl<S: Read + Write> Applicant<S> {
+impl<S: Read + Write> UnprovenConnection<S> {
     pub fn new(socket: S) -> Self {
         Self { socket, challenge: None, message: [0; ANSWER_BYTES], received: 0, stall_checks: 0 }
     }

@@ -23,7 +23,7 @@ const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
 
 /// How many connections are accepted before the existing clients are served again. It is well below the
-/// limit on applicants, so that each has a few rounds for its proof before newer ones can push it out.
+/// limit on unproven connections, so that each has a few rounds for its proof before newer ones can push it out.
 const MAX_ACCEPTS_PER_ROUND: usize = 32;
 
 pub struct EventLoop {
@@ -48,7 +48,7 @@ impl EventLoop {
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
         // The process needs most of its descriptors for the ranks and for its own work.
         if let Some(descriptors) = getrlimit(Resource::Nofile).current {
-            limits.max_applicants = limits.max_applicants.min(descriptors as usize / 4);
+            limits.max_unproven = limits.max_unproven.min(descriptors as usize / 4);
         }
         let scheduler = Scheduler::new(limits, secret);
         Ok(Self { poll, listener, allowed_user, scheduler, last_client_id: 0 })

@@ -9,7 +9,7 @@ use crate::timeouts::{STALL_CHECK_INTERVAL, STALLED_CLIENT_TIMEOUT};
 pub struct Limits {
     pub max_connections: usize,
     /// How many of those may have yet to prove the secret.
-    pub max_applicants: usize,
+    pub max_unproven: usize,
     /// The memory for all keys, values, queues and pending waits.
     pub max_stored_bytes: usize,
     /// The memory for all requests and replies that are in transit.
@@ -21,7 +21,7 @@ pub struct Limits {
 impl Limits {
     pub const DEFAULT: Self = Self {
         max_connections: 1 << 16,
-        max_applicants: 1 << 10,
+        max_unproven: 1 << 10,
         max_stored_bytes: 1 << 30,
         max_buffered_bytes: 256 << 20,
         max_stall_checks: (STALLED_CLIENT_TIMEOUT.as_nanos() / STALL_CHECK_INTERVAL.as_nanos())

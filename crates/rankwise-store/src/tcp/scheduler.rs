@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use rankwise_util::log_thread;
 use rankwise_util::secret::Secret;
 
-use super::admission::Applicant;
+use super::admission::UnprovenConnection;
 use super::connection::{Connection, Progress};
 use super::limits::Limits;
 use super::service::{ClientId, Service};
@@ -21,7 +21,7 @@ pub struct Scheduler<S> {
     /// If this is `None`, every client is admitted.
     secret: Option<Secret>,
     /// The clients that have yet to prove the secret. Ids only grow, so the first is the oldest.
-    applicants: BTreeMap<ClientId, Applicant<S>>,
+    unproven: BTreeMap<ClientId, UnprovenConnection<S>>,
     connections: HashMap<ClientId, Connection<S>>,
     service: Service,
     /// The sum of [`Connection::buffered_bytes`] over all connections.
@@ -39,7 +39,7 @@ impl<S: Read + Write> Scheduler<S> {
         Self {
             limits,
             secret,
-            applicants: BTreeMap::new(),
+            unproven: BTreeMap::new(),
             connections: HashMap::new(),
             service: Service::new(limits.max_stored_bytes),
             buffered_bytes: 0,
@@ -59,10 +59,10 @@ impl<S: Read + Write> Scheduler<S> {
             return;
         }
         // Refusing the newest instead would let strangers who merely hold connections lock the ranks out.
-        if self.applicants.len() >= self.limits.max_applicants {
-            self.applicants.pop_first();
+        if self.unproven.len() >= self.limits.max_unproven {
+            self.unproven.pop_first();
         }
-        self.applicants.insert(client, Applicant::new(socket));
+        self.unproven.insert(client, UnprovenConnection::new(socket));
     }
 
     /// Queues `client` for the next round.
@@ -86,16 +86,16 @@ impl<S: Read + Write> Scheduler<S> {
         }
     }
 
-    /// If `client` is an applicant, takes it as far as its socket allows.
+    /// If `client` has yet to prove itself, takes it as far as its socket allows.
     fn try_to_admit(&mut self, client: ClientId) {
         let Some(secret) = &self.secret else { return };
-        let Some(mut applicant) = self.applicants.remove(&client) else { return };
-        match applicant.advance(secret) {
+        let Some(mut connection) = self.unproven.remove(&client) else { return };
+        match connection.advance(secret) {
             Ok(true) => {
-                self.connections.insert(client, Connection::admitted(applicant.socket));
+                self.connections.insert(client, Connection::admitted(connection.socket));
             }
             Ok(false) => {
-                self.applicants.insert(client, applicant);
+                self.unproven.insert(client, connection);
             }
             Err(error) => log_rejection(error),
         }
@@ -145,9 +145,9 @@ impl<S: Read + Write> Scheduler<S> {
 
     /// Drops the clients that have been stuck for too long in their handshake, a request or a reply.
     pub fn drop_stalled_clients(&mut self) {
-        self.applicants.retain(|_, applicant| {
-            applicant.stall_checks += 1;
-            applicant.stall_checks <= self.limits.max_stall_checks
+        self.unproven.retain(|_, connection| {
+            connection.stall_checks += 1;
+            connection.stall_checks <= self.limits.max_stall_checks
         });
         let mut stalled = Vec::new();
         for (&client, connection) in &mut self.connections {
@@ -179,7 +179,7 @@ impl<S: Read + Write> Scheduler<S> {
         assert!(buffered <= max_buffered_bytes, "{buffered} bytes are buffered");
         let stored = self.service.stored_bytes();
         assert!(stored <= self.limits.max_stored_bytes, "{stored} bytes are stored");
-        assert!(self.applicants.len() <= self.limits.max_applicants);
+        assert!(self.unproven.len() <= self.limits.max_unproven);
     }
 
     #[cfg(any(test, feature = "fuzzing"))]

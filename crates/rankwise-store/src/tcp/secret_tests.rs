@@ -80,7 +80,7 @@ fn a_request_without_a_proof_is_not_carried_out() {
 #[test]
 fn silent_strangers_make_room_for_a_rank() {
     let limits =
-        Limits { max_applicants: 4, max_connections: 4, max_stall_checks: 1000, ..Limits::DEFAULT };
+        Limits { max_unproven: 4, max_connections: 4, max_stall_checks: 1000, ..Limits::DEFAULT };
     let server = serve(RIGHT, limits);
     let strangers = Vec::from_iter((0..20).map(|_| raw_client(&server, &greeting()[..3])));
     assert_eq!(connect(server.address(), RIGHT).unwrap().add("count", 1), Ok(1));

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rankwise_backend::{AnyBackend, CommBackend, Deadline, Error, ErrorKind, PYTORCH_HINT, Result};
 use rankwise_store::__private::{exit_key, mark_admitted};
 use rankwise_store::{Env, MemoryStore, Store};
+use rankwise_util::secret::SECRET_VARIABLE;
 
 use super::backend_choice::{ChosenBackend, placement};
 use super::generation::{Generation, GenerationConfig};
@@ -215,6 +216,10 @@ impl FirstGroup {
             )));
         }
         ChosenBackend::on_one_machine(request)?;
+        if std::env::var_os(SECRET_VARIABLE).is_some_and(|secret| secret.is_empty()) {
+            let warning = format!("{SECRET_VARIABLE} is empty, so the job has no secret");
+            log::warn(self.rank_source.rank(), warning);
+        }
         for hint in Hint::from_env()?.iter().filter(|hint| !hint.is_for(&backend)) {
             if let Some(warning) = hint.unknown_backend_warning() {
                 log::warn(self.rank_source.rank(), warning);

@@ -85,7 +85,7 @@ pub(crate) const USUAL_STORE_SILENCE: Duration = Duration::from_millis(500);
 /// can read the reason. Scaled.
 pub(crate) const FAILED_RENDEZVOUS_LINGER: Duration = Duration::from_secs(1);
 
-/// It keeps it up this long after a rank was found to be cut off, for the same reason. Scaled.
+/// How long the others stay in the job after a rank was found to be cut off, so that it can read why. Scaled.
 pub(crate) const CUT_OFF_LINGER: Duration = Duration::from_secs(1);
 
 /// How long a rank's child process waits for the other ranks' children. Usually there are none, and it has

@@ -30,7 +30,7 @@ use crate::job::JobState;
 use crate::state::{ErrorOrigin, GroupRegistry, GroupState};
 use crate::store::{self, WireError};
 
-const TEXT_FOR_SILENT_RANK: &str = "no answer; perhaps frozen or cut off";
+const TEXT_FOR_SILENT_RANK: &str = "no answer; perhaps dead, frozen or cut off";
 
 /// The rounds that this rank has seen start, and not yet seen end.
 pub(super) struct DiagnosisRounds<'a> {
@@ -142,7 +142,7 @@ impl<'a> DiagnosisRounds<'a> {
                 && round.read_reports(self.job, heartbeat)?
             {
                 round.read_departures(self.job, heartbeat)?;
-                return Ok(Some(round.result()));
+                return Ok(Some(round.result(self.job)));
             }
         }
         Ok(self.vanished.unannounced_loss(self.job)?.map(JobEvent::RankLost))
@@ -286,13 +286,20 @@ impl Round {
         Ok(())
     }
 
-    fn result(&self) -> JobEvent {
+    fn result(&self, job: &JobState) -> JobEvent {
         let mut evidence = self.evidence();
         if let Some(symptom) = &self.request.symptom {
             let root_cause = find_root_cause(&evidence, symptom.to_error());
             let error = WireError::from(&root_cause.error);
             let how = "it is alive, but cut off from the other ranks".to_owned();
-            let cut_off = root_cause.cut_off.map(|rank| LostRank { rank, how });
+            // The members of a smaller group may be the ones that are cut off, together.
+            let covers_job = job
+                .info
+                .ranks
+                .iter()
+                .all(|&rank| job.is_lost(rank) || self.members.contains(&rank));
+            let cut_off =
+                root_cause.cut_off.filter(|_| covers_job).map(|rank| LostRank { rank, how });
             return JobEvent::RootCause {
                 groups: root_cause.groups,
                 error,

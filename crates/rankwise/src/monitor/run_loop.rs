@@ -110,13 +110,12 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// The store's host does not wait for lost ranks. But one that is only cut off has yet to read why, and
-    /// would otherwise blame the host.
+    /// Nobody waits for lost ranks. But one that is only cut off has yet to read why, before the event log is
+    /// deleted or the store ends.
     fn can_leave(&self) -> bool {
-        let hosts_store = self.job.info.rank == 0 && self.job.info.store_host.is_some();
         let linger = self.job.poll_rate().scale(CUT_OFF_LINGER);
         let is_cut_recent = self.last_cut_off.is_some_and(|time| time.elapsed() < linger);
-        self.registry.groups().is_empty() && !(hosts_store && is_cut_recent)
+        self.registry.groups().is_empty() && !is_cut_recent
     }
 
     fn shortest_pause(&self) -> Duration {

@@ -11,13 +11,14 @@ use crate::builder::backend_choice::{ChosenBackend, placement};
 use crate::builder::generation::{Generation, GenerationConfig};
 use crate::config::Settings;
 use crate::config::timeouts::NEWCOMER_TIMEOUT;
-use crate::engine::{BackendRequest, Interrupt};
+use crate::engine::{BackendRequest, Interrupt, OwnedComm};
 use crate::group::agree_on_connection;
 use crate::job::{JobInfo, JobOrigin, StoreIdentity};
 use crate::memory::Device;
+use crate::op::{Barrier, CallOptions};
 use crate::record::SetupWait;
 use crate::rendezvous::{JoinConfig, Round, WaitChecks};
-use crate::state::CallError;
+use crate::state::{CallError, CallResult};
 
 /// The group that an attempt is to make.
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,7 +66,7 @@ impl Participant<'_> {
     pub fn attempt(&self, plan: &Plan, rank: usize) -> Result<Generation> {
         let generation = Generation::start(self.meet(plan, rank)?)?;
         let comm = &generation.comm;
-        let connected = comm.create(self.timeout, self.interrupt).map_err(CallError::explain);
+        let connected = self.connect(comm).map_err(CallError::explain);
         if let Err(error) = agree_on_connection(&comm.state, connected, self.timeout) {
             comm.state.set_root_cause(&error);
             // The generation ends here. Its keys would stay if it waited for a dead newcomer to leave.
@@ -75,6 +76,15 @@ impl Participant<'_> {
             return Err(error);
         }
         Ok(generation)
+    }
+
+    fn connect(&self, comm: &OwnedComm) -> CallResult<()> {
+        comm.create(self.timeout, self.interrupt)?;
+        // A backend may connect only at its first call. A newcomer that it cannot reach should fail this
+        // attempt, and not the group that the members go on with.
+        let options = CallOptions::new(self.device.clone(), self.timeout);
+        comm.run(&options.call(), &mut Barrier)?;
+        comm.synchronize()
     }
 
     fn meet(&self, plan: &Plan, rank: usize) -> Result<GenerationConfig> {

@@ -16,7 +16,7 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a rank whose data connection has ended waits for the control connection to say why.
-pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+pub const CLOSE_REASON_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How often `destroy` looks whether the peers have all that was sent.
 pub const LINGER_POLL_INTERVAL: Duration = Duration::from_millis(1);

@@ -13,8 +13,11 @@ use smallvec::SmallVec;
 
 use crate::peers::{DataConnection, End, Peer, Peers};
 use crate::socket;
-use crate::timeouts::{FAREWELL_TIMEOUT, MAX_SLEEP, SPIN_TIMEOUT};
+use crate::timeouts::{CLOSE_REASON_TIMEOUT, MAX_SLEEP, SPIN_TIMEOUT};
 use crate::wire::Header;
+
+/// A longer write keeps this rank from receiving meanwhile, and its data leaves the cache before it is read.
+const MAX_WRITE_BYTES: usize = 512 << 10;
 
 /// The caller's memory for one transfer.
 enum Payload<'a> {
@@ -172,7 +175,7 @@ impl Active<'_> {
             return Err(self.error_for(end));
         }
         if let Some(broken) = &mut self.broken
-            && broken.since.read() >= FAREWELL_TIMEOUT
+            && broken.since.read() >= CLOSE_REASON_TIMEOUT
         {
             let end = broken.end.clone();
             return Err(self.error_for(&end));
@@ -207,7 +210,8 @@ impl Active<'_> {
         let offset = self.moved.saturating_sub(Header::LEN);
         match &mut self.payload {
             Payload::Send(bytes) => {
-                let buffers = [IoSlice::new(header), IoSlice::new(&bytes[offset..])];
+                let end = bytes.len().min(offset + MAX_WRITE_BYTES);
+                let buffers = [IoSlice::new(header), IoSlice::new(&bytes[offset..end])];
                 socket::send(&data.stream, &buffers)
             }
             Payload::Recv(bytes) => {
@@ -232,7 +236,7 @@ impl Active<'_> {
 
     #[cold]
     fn set_broken(&mut self, error: &io::Error) {
-        let since = Stopwatch::for_timeout(FAREWELL_TIMEOUT);
+        let since = Stopwatch::for_timeout(CLOSE_REASON_TIMEOUT);
         self.broken = Some(Box::new(Broken { end: End::of_connection(error), since }));
     }
 

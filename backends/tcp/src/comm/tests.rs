@@ -125,12 +125,16 @@ fn strangers_are_dropped_and_do_not_keep_a_member_out() {
 
     // One of these has not read the store, and the other lacks the secret.
     let token = other.directory.look_up(0, DEADLINE).unwrap().unwrap().token;
-    let call = |token, secret: &[u8]| {
+    let call = |token, secret: &[u8], address| {
         let mut calling = Calling::new(Caller { rank: 1, purpose: Purpose::Data });
-        calling.advance(connect(), &Credentials { token, secret: Secret::new(secret) })
+        let credentials = Credentials { token, secret: Secret::new(secret) };
+        calling.advance(connect(), &credentials.for_listener(0, address))
     };
-    assert!(matches!(call([0; 32], b"secret"), Err(Failure::Io(_))));
-    assert!(matches!(call(token, b"guess"), Err(Failure::WrongSecret)));
+    assert!(matches!(call([0; 32], b"secret", one.listens_on), Err(Failure::Io(_))));
+    assert!(matches!(call(token, b"guess", one.listens_on), Err(Failure::WrongSecret)));
+    // This is what arrives if someone passes on a handshake that a member has made with their address.
+    let forwarder = "127.0.0.1:1".parse().unwrap();
+    assert!(matches!(call(token, b"secret", forwarder), Err(Failure::Io(_))));
     pass(&other, &one);
 }
 

@@ -12,6 +12,15 @@ fn on_two_machines(script: &str) -> Output {
     run_in(r#""$REPO/scripts/two-machines""#, &script)
 }
 
+/// A monitor looks for its neighbours' processes wherever it can see them, which no cut would prevent.
+#[test]
+#[ignore = "`just test-cluster` runs it"]
+fn the_machines_do_not_share_process_ids() {
+    let show = "readlink /proc/self/ns/pid";
+    let output = on_two_machines(&format!("echo a=$({show}); echo b=$($SSH b {show})")).succeeded();
+    assert_ne!(output.value("a"), output.value("b"));
+}
+
 #[test]
 #[ignore = "`just test-cluster` runs it"]
 fn train_sends_its_gradients_over_the_link() {

@@ -131,7 +131,7 @@ bench-faults *flags="--skip leaks":
 
 # Compare shm with Open MPI and MPICH; see `just bench --help`
 bench *flags:
-    cargo build --release --bin rankwise --bin plot
+    cargo build --release --bin rankwise --bin patterns --bin plot
     python3 benches/host.py target/release/rankwise "{{ tools }}" {{ flags }}
 
 # Compare tcp with Open MPI and Gloo over loopback; see `just bench-tcp --help`

@@ -17,19 +17,40 @@ from pathlib import Path
 
 SIZES = {"8 B": 8, "1 KiB": 1 << 10, "64 KiB": 1 << 16}
 SIZES |= {"1 MiB": 1 << 20, "16 MiB": 1 << 24, "64 MiB": 1 << 26}
-# The least speed-up over the faster MPI at 2 ranks, as a geometric mean over the sizes.
-TARGETS = {
-    "all_reduce": 2.0,
-    "reduce_scatter": 1.8,
-    "broadcast": 1.8,
-    "all_gather": 1.4,
-    "all_to_all": 1.2,
-}
 PACKAGES = {"openmpi": "openmpi=5", "mpich": "mpich"}
 TITLES = {"rankwise": "rankwise", "openmpi": "Open MPI", "mpich": "MPICH"}
 MAX_DRIFT = 1.3
 ATTEMPTS = 100
 PEERS = Path(__file__).resolve().with_name("peers")
+
+
+@dataclass
+class Row:
+    """One comparison with MPI."""
+
+    mpi_op: str
+    # The least speed-up over the faster MPI at 2 ranks, as a geometric mean over the sizes.
+    target: float
+    # The least speed-up at any one size.
+    floor: float = 0.0
+
+
+# `rankwise bench` times these.
+COLLECTIVES = {
+    "all_reduce": Row("all_reduce_inplace", 2.4, floor=1.0),
+    "reduce_scatter": Row("reduce_scatter", 1.8),
+    "broadcast": Row("broadcast", 1.8),
+    "all_gather": Row("all_gather", 1.4),
+    "all_to_all": Row("all_to_all", 1.2),
+}
+# The program `patterns` times these, at 2 ranks only.
+PATTERNS = {
+    "started": Row("all_reduce_inplace", 1.5),
+    "overlap": Row("overlap", 1.0),
+    "send_recv": Row("pingpong", 1.3, floor=0.9),
+    "link": Row("pingpong", 1.0),
+}
+ROWS = COLLECTIVES | PATTERNS
 
 
 def run(command: Sequence[object]) -> str:
@@ -63,7 +84,15 @@ class Bench:
         for name in PACKAGES:
             install_mpi(self.tools, name)
 
+    def time_pattern(self, pattern: str, size: int) -> float:
+        launcher = [self.rankwise, "run", "--ranks", 2, "--backend", "shm"]
+        line = run([*launcher, self.rankwise.with_name("patterns"), pattern, size])
+        # The launcher puts the rank before the line.
+        return float(json.loads(line[line.index("{") :])["median_us"])
+
     def time(self, contender: str, op: str, size: int, ranks: int) -> float:
+        if contender == "rankwise" and op in PATTERNS:
+            return self.time_pattern(op, size)
         if contender == "rankwise":
             command = [self.rankwise, *bench_arguments("shm", op, size), "--ranks", ranks]
             return float(json.loads(run(command))["median_us"])
@@ -73,7 +102,7 @@ class Bench:
             flags = "--allow-run-as-root --mca pml ob1 --mca btl self,sm --bind-to "
             flags += "core" if ranks == 2 else "none --oversubscribe --mca mpi_yield_when_idle 1"
         prefix = self.tools / contender
-        program = [prefix / "mpi_bench", "all_reduce_inplace" if op == "all_reduce" else op, size]
+        program = [prefix / "mpi_bench", ROWS[op].mpi_op, size]
         row = json.loads(run([prefix / "bin/mpiexec", "-n", ranks, *flags.split(), *program]))
         return float(row["median_us"])
 
@@ -131,8 +160,8 @@ class Bench:
         print(f"| speed-up | {' | '.join(f'{gain:.2f}' for gain in gains)} |")
 
         mean = statistics.geometric_mean(gains)
-        target = TARGETS[op] if ranks == 2 else 1.0
-        is_met = mean >= target and (op != "all_reduce" or min(gains) >= 1)
+        target = ROWS[op].target if ranks == 2 else 1.0
+        is_met = mean >= target and min(gains) >= ROWS[op].floor
         latencies = [trial["latency"] for size in by_size for trial in size]
         print(
             f"\nGeometric mean {mean:.2f}, target {target}: {'met' if is_met else 'MISSED'}."
@@ -147,7 +176,7 @@ def main() -> int:
     parser.add_argument("rankwise", type=Path, help="a release build of the program")
     parser.add_argument("tools", type=Path, help="a folder to install the two MPIs in")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--ops", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--ops", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--ranks", nargs="+", type=int, choices=[2, 4], default=[2, 4])
     parser.add_argument("--plot", type=Path, help="draw all_reduce at 2 ranks into this SVG file")
     args = parser.parse_args()
@@ -155,7 +184,12 @@ def main() -> int:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     bench = Bench(args.rankwise.resolve(), args.tools.resolve(), args.plot)
     bench.install()
-    met = [bench.compare(op, ranks, args.rounds) for ranks in args.ranks for op in args.ops]
+    met = [
+        bench.compare(op, ranks, args.rounds)
+        for ranks in args.ranks
+        for op in args.ops
+        if ranks == 2 or op in COLLECTIVES
+    ]
     return int(not all(met))
 
 

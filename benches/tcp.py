@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from host import PEERS, SIZES, bench_arguments, install_mpi, run
+from host import PEERS, ROWS, SIZES, bench_arguments, install_mpi, run
 
 # The least speed-up over each peer, as a geometric mean over the sizes.
 TARGETS = {
@@ -48,7 +48,7 @@ class Bench:
             output = run([*launcher, *python, PEERS / "gloo_bench.py", *sizes])
         else:
             prefix = self.tools / "openmpi"
-            program = [prefix / "mpi_bench", "all_reduce_inplace" if op == "all_reduce" else op]
+            program = [prefix / "mpi_bench", ROWS[op].mpi_op]
             output = run([prefix / "bin/mpiexec", *OPEN_MPI_FLAGS.split(), *program, *sizes])
         # The launcher puts the rank before each line.
         return [json.loads(line[line.index("{") :])["median_us"] for line in output.splitlines()]

@@ -2,7 +2,7 @@
 
 use std::alloc::{self, Layout};
 
-use rankwise_backend::{DType, Error, RawBuffer, Result, Scalar};
+use rankwise_backend::{DType, Element, Error, RawBuffer, Result, Scalar};
 
 use super::host_slices::with_writable;
 use super::use_tracker::UseTracker;
@@ -167,6 +167,30 @@ impl DeviceBuffer {
         // SAFETY: `with_writable` lends the memory of `values`, and allows any bytes in it.
         with_writable(&mut values, |raw| self.read_bytes(unsafe { raw.as_bytes_mut() }))?;
         Ok(values)
+    }
+
+    /// The elements of a buffer on the host. `T` is the element type, or `u8` for the bytes of any type.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.check_viewable_as(T::DTYPE)?;
+        // SAFETY: this is initialised host memory, and `&self` excludes writers.
+        Ok(bytemuck::try_cast_slice(unsafe { self.raw.as_bytes() }).unwrap_or_default())
+    }
+
+    /// Like [`as_slice`](Self::as_slice), for writing.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.check_viewable_as(T::DTYPE)?;
+        // SAFETY: this is initialised host memory, and `&mut self` excludes other access.
+        Ok(bytemuck::try_cast_slice_mut(unsafe { self.raw.as_bytes_mut() }).unwrap_or_default())
+    }
+
+    /// After this check, a cast of the bytes can fail only for an empty buffer, whose slice is unaligned.
+    fn check_viewable_as(&self, dtype: DType) -> Result<()> {
+        if !self.device.is_host() {
+            let device = self.device.id();
+            let message = format!("the buffer is in {device} memory; copy it with to_vec");
+            return Err(invalid_argument(message));
+        }
+        self.check_readable_as(dtype)
     }
 
     fn check_readable_as(&self, dtype: DType) -> Result<()> {

@@ -53,6 +53,22 @@ PATTERNS = {
 ROWS = COLLECTIVES | PATTERNS
 
 
+@dataclass
+class Feature:
+    """A pattern that is compared with another of rankwise's own."""
+
+    baseline: str
+    sizes: dict[str, int]
+    # The least speed-up at any one size.
+    floor: float
+
+
+FEATURES = {
+    "registered": Feature("rewritten", dict(list(SIZES.items())[2:]), 1.2),
+    "coalesced": Feature("apart", {"8 B": 8, "256 B": 256, "4 KiB": 4 << 10}, 1.0),
+}
+
+
 def run(command: Sequence[object]) -> str:
     return subprocess.check_output(list(map(str, command)), text=True, timeout=900)
 
@@ -91,6 +107,8 @@ class Bench:
         return float(json.loads(line[line.index("{") :])["median_us"])
 
     def time(self, contender: str, op: str, size: int, ranks: int) -> float:
+        if contender not in TITLES:
+            return self.time_pattern(contender, size)
         if contender == "rankwise" and op in PATTERNS:
             return self.time_pattern(op, size)
         if contender == "rankwise":
@@ -132,16 +150,23 @@ class Bench:
         return subprocess.check_output(command, input=json.dumps(points), text=True)
 
     def compare(self, op: str, ranks: int, rounds: int) -> bool:
-        # MPICH only spins, which makes it unusable with more ranks than cores.
-        peers = ["openmpi", "mpich"] if ranks == 2 else ["openmpi"]
-        names = ["rankwise", *peers]
+        if op in FEATURES:
+            feature = FEATURES[op]
+            ours, peers, sizes = op, [feature.baseline], feature.sizes
+            target = floor = feature.floor
+        else:
+            # MPICH only spins, which makes it unusable with more ranks than cores.
+            peers = ["openmpi", "mpich"] if ranks == 2 else ["openmpi"]
+            ours, sizes = "rankwise", SIZES
+            target, floor = ROWS[op].target if ranks == 2 else 1.0, ROWS[op].floor
+        names = [ours, *peers]
         orders = [names[n % len(names) :] + names[: n % len(names)] for n in range(rounds)]
         trials = [
-            [self.trial(order, op, size, ranks) for size in SIZES.values()] for order in orders
+            [self.trial(order, op, size, ranks) for size in sizes.values()] for order in orders
         ]
         by_size = list(zip(*trials, strict=True))
 
-        print(f"\n| {op}, {ranks} ranks, us | {' | '.join(SIZES)} |\n|---|{'--:|' * len(SIZES)}")
+        print(f"\n| {op}, {ranks} ranks, us | {' | '.join(sizes)} |\n|---|{'--:|' * len(sizes)}")
         medians = {
             name: [statistics.median(trial[name] for trial in size) for size in by_size]
             for name in names
@@ -151,20 +176,18 @@ class Bench:
         if self.plot and (op, ranks) == ("all_reduce", 2):
             self.plot.write_text(self.draw(medians))
         gains = [
-            min(
-                statistics.median(trial[peer] / trial["rankwise"] for trial in size)
-                for peer in peers
-            )
+            min(statistics.median(trial[peer] / trial[ours] for trial in size) for peer in peers)
             for size in by_size
         ]
         print(f"| speed-up | {' | '.join(f'{gain:.2f}' for gain in gains)} |")
 
         mean = statistics.geometric_mean(gains)
-        target = ROWS[op].target if ranks == 2 else 1.0
-        is_met = mean >= target and min(gains) >= ROWS[op].floor
+        is_met = mean >= target and min(gains) >= floor
+        at_each_size = f" and {floor} at each size" if floor else ""
         latencies = [trial["latency"] for size in by_size for trial in size]
         print(
-            f"\nGeometric mean {mean:.2f}, target {target}: {'met' if is_met else 'MISSED'}."
+            f"\nGeometric mean {mean:.2f}, target {target}{at_each_size}:"
+            f" {'met' if is_met else 'MISSED'}."
             f" Core to core: {min(latencies):.0f} to {max(latencies):.0f} ns.",
             flush=True,
         )
@@ -176,7 +199,7 @@ def main() -> int:
     parser.add_argument("rankwise", type=Path, help="a release build of the program")
     parser.add_argument("tools", type=Path, help="a folder to install the two MPIs in")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--ops", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--ops", nargs="+", choices=[*ROWS, *FEATURES], default=[*ROWS, *FEATURES])
     parser.add_argument("--ranks", nargs="+", type=int, choices=[2, 4], default=[2, 4])
     parser.add_argument("--plot", type=Path, help="draw all_reduce at 2 ranks into this SVG file")
     args = parser.parse_args()

@@ -18,6 +18,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const MIN_SAMPLE_SECONDS: f64 = 500e-6;
 const SAMPLING_SECONDS: f64 = 0.15;
 const MIN_SAMPLES: usize = 7;
+const TENSORS: usize = 100;
 
 trait Pattern {
     /// The time is reported for each of this many steps of a call.
@@ -82,6 +83,53 @@ impl Pattern for Started {
         let is_right = holds(self.buffer(), sum)?;
         // Repeated sums of zeros stay finite.
         fill(self.buffer(), |_| 0.0)?;
+        Ok(is_right)
+    }
+}
+
+/// Writes the whole buffer, as a program would, and all-reduces it.
+struct Rewritten(DeviceBuffer);
+
+impl Pattern for Rewritten {
+    fn call(&mut self, group: &ProcessGroup) -> Result<()> {
+        self.0.as_mut_slice::<f32>()?.fill(black_box(1.0));
+        Ok(group.all_reduce(&mut self.0, Sum)?)
+    }
+
+    fn check(&mut self, group: &ProcessGroup) -> Result<bool> {
+        fill(&mut self.0, |index| value(group.rank(), index))?;
+        group.all_reduce(&mut self.0, Sum)?;
+        holds(&self.0, sum)
+    }
+}
+
+/// All-reduces many tensors.
+struct ManyTensors {
+    tensors: Vec<DeviceBuffer>,
+    is_coalesced: bool,
+}
+
+impl Pattern for ManyTensors {
+    fn call(&mut self, group: &ProcessGroup) -> Result<()> {
+        if self.is_coalesced {
+            let tensors = self.tensors.iter_mut();
+            group.coalesce(|calls| tensors.for_each(|tensor| calls.all_reduce(tensor, Sum)))?;
+        } else {
+            self.tensors.iter_mut().try_for_each(|tensor| group.all_reduce(tensor, Sum))?;
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, group: &ProcessGroup) -> Result<bool> {
+        for tensor in &mut self.tensors {
+            fill(tensor, |index| value(group.rank(), index))?;
+        }
+        self.call(group)?;
+        let mut is_right = true;
+        for tensor in &mut self.tensors {
+            is_right &= holds(tensor, sum)?;
+            fill(tensor, |_| 0.0)?;
+        }
         Ok(is_right)
     }
 }
@@ -182,6 +230,12 @@ fn main() -> Result<()> {
         "send_recv" | "link" => {
             let link = if name == "link" { Some(group.link(1 - group.rank())?) } else { None };
             median_us(&group, PingPong { link, sent: zeros()?, received: zeros()? })?
+        }
+        "rewritten" => median_us(&group, Rewritten(zeros()?))?,
+        "registered" => median_us(&group, Rewritten(group.alloc::<f32>(len)?))?,
+        "apart" | "coalesced" => {
+            let tensors = (0..TENSORS).map(|_| zeros()).collect::<rankwise::Result<_>>()?;
+            median_us(&group, ManyTensors { tensors, is_coalesced: name == "coalesced" })?
         }
         _ => return Err(format!("there is no pattern {name:?}").into()),
     };

@@ -1,9 +1,9 @@
-//! Passes the segment from rank 0 to the other ranks, as a file descriptor over a Unix socket.
+//! Passes shared memory from rank 0 to the other ranks, as a file descriptor over a Unix socket.
 //!
-//! Rank 0 listens on a socket with a random name, which it puts in the store. Every other rank
-//! connects and receives the descriptor in an `SCM_RIGHTS` message.
+//! Rank 0 listens on a socket with a random name, which it puts in the store for the segment, and in the lanes
+//! for a window. Every other rank connects and receives the descriptor in an `SCM_RIGHTS` message.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -12,6 +12,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use rankwise_backend::{Deadline, Error, ErrorKind, Init, Result};
+use rankwise_util::memfd;
 use rankwise_util::socket::is_same_user;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
@@ -40,46 +41,79 @@ pub fn memory_scope() -> Option<String> {
 /// Gives every rank a mapping of the same new segment.
 pub fn share_segment(init: &Init<'_>, layout: Layout) -> Result<Segment> {
     if init.rank != 0 {
-        return Segment::map(&receive_from_rank_zero(init)?, layout);
+        let file = receive_segment(init)?;
+        check_size(&file, layout.segment_bytes)?;
+        return Segment::map(&file, layout);
     }
     let file = segment::allocate(layout.segment_bytes)?;
     if layout.ranks > 1 {
-        serve_to_peers(init, &file)?;
+        let server = Server::new()?;
+        init.store.set(HOSTNAME_KEY, hostname().as_bytes())?;
+        init.store.set(SOCKET_KEY, server.name.to_string().as_bytes())?;
+        server.serve(&file, init.size() - 1, init.deadline)?;
     }
     Segment::map(&file, layout)
 }
 
-/// Rank 0's side, which returns once it has sent `file` to every other rank.
-fn serve_to_peers(init: &Init<'_>, file: &File) -> Result<()> {
-    let mut nonce = [0; 16];
-    rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty())
-        .map_err(socket_error)?;
-    let name = format!("rankwise-{:032x}", u128::from_ne_bytes(nonce));
-    // A name in the abstract namespace leaves no file behind.
-    let address = SocketAddr::from_abstract_name(&name).map_err(socket_error)?;
-    let listener = UnixListener::bind_addr(&address).map_err(socket_error)?;
-    listener.set_nonblocking(true).map_err(socket_error)?;
-    init.store.set(HOSTNAME_KEY, hostname().as_bytes())?;
-    init.store.set(SOCKET_KEY, name.as_bytes())?;
-
-    let mut remaining_peers = init.size() - 1;
-    while remaining_peers > 0 {
-        wait_readable(&listener, init.deadline)?;
-        let socket = match listener.accept() {
-            Ok((socket, _)) => socket,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-            Err(error) => return Err(socket_error(error)),
-        };
-        // Any user can connect to an abstract socket.
-        if !is_same_user(&socket) {
-            continue;
-        }
-        let sent = send_descriptor(&socket, file);
-        if sent.is_ok() {
-            remaining_peers -= 1;
-        }
+/// Fails unless a file from rank 0 can be mapped for `bytes`, and can never shrink.
+pub fn check_size(file: &File, bytes: usize) -> Result<()> {
+    if memfd::has_sealed_len(file, bytes).map_err(socket_error)? {
+        return Ok(());
     }
-    Ok(())
+    let message = "the shared memory has another layout; run one build on all ranks";
+    Err(Error::new(ErrorKind::Mismatch, message).with_ranks([0]))
+}
+
+/// The random part of a socket's name. It displays as the whole name.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct SocketName([u8; 16]);
+
+impl Display for SocketName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rankwise-{:032x}", u128::from_ne_bytes(self.0))
+    }
+}
+
+/// Rank 0's side.
+pub struct Server {
+    pub name: SocketName,
+    listener: UnixListener,
+}
+
+impl Server {
+    pub fn new() -> Result<Self> {
+        let mut name = SocketName([0; 16]);
+        rustix::rand::getrandom(&mut name.0, rustix::rand::GetRandomFlags::empty())
+            .map_err(socket_error)?;
+        // A name in the abstract namespace leaves no file behind.
+        let address = SocketAddr::from_abstract_name(name.to_string()).map_err(socket_error)?;
+        let listener = UnixListener::bind_addr(&address).map_err(socket_error)?;
+        listener.set_nonblocking(true).map_err(socket_error)?;
+        Ok(Self { name, listener })
+    }
+
+    /// Returns once it has sent `file` to that many peers.
+    pub fn serve(
+        self,
+        file: &File,
+        mut remaining_peers: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<()> {
+        while remaining_peers > 0 {
+            wait_readable(&self.listener, deadline)?;
+            let socket = match self.listener.accept() {
+                Ok((socket, _)) => socket,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                Err(error) => return Err(socket_error(error)),
+            };
+            // Any user can connect to an abstract socket.
+            if is_same_user(&socket) && send_descriptor(&socket, file).is_ok() {
+                remaining_peers -= 1;
+            }
+        }
+        Ok(())
+    }
 }
 
 fn send_descriptor(socket: &UnixStream, file: &File) -> io::Result<()> {
@@ -92,23 +126,25 @@ fn send_descriptor(socket: &UnixStream, file: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// The other ranks' side.
-fn receive_from_rank_zero(init: &Init<'_>) -> Result<File> {
+fn receive_segment(init: &Init<'_>) -> Result<File> {
     let name = init.store.wait(SOCKET_KEY)?;
-    let address = SocketAddr::from_abstract_name(name).map_err(socket_error)?;
-    let socket = match UnixStream::connect_addr(&address) {
-        Ok(socket) => socket,
-        Err(cause) => {
-            // Host names are compared only to explain a failure. Containers that share a network
-            // namespace can reach each other although their host names differ.
-            check_same_host(init)?;
-            return Err(unreachable_error(&cause));
-        }
-    };
+    let result = receive(&String::from_utf8_lossy(&name), init.deadline);
+    if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+        // Host names are compared only to explain a failure. Containers that share a network
+        // namespace can reach each other although their host names differ.
+        check_same_host(init)?;
+    }
+    result
+}
+
+/// The other ranks' side.
+pub fn receive(socket_name: &str, deadline: &Deadline<'_>) -> Result<File> {
+    let address = SocketAddr::from_abstract_name(socket_name).map_err(socket_error)?;
+    let socket = UnixStream::connect_addr(&address).map_err(|cause| unreachable_error(&cause))?;
     if !is_same_user(&socket) {
         return Err(unreachable_error(&"it belongs to another user"));
     }
-    wait_readable(&socket, init.deadline)?;
+    wait_readable(&socket, deadline)?;
     receive_descriptor(&socket)
 }
 

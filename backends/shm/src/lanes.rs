@@ -17,7 +17,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rankwise_backend::{Deadline, Error, ErrorKind, Launch, RawBuffer, Result};
+use rankwise_backend::{Deadline, Error, ErrorKind, RawBuffer, Result};
 use rankwise_util::strict_plurality;
 
 use crate::copy::Copier;
@@ -38,10 +38,15 @@ impl Lanes {
         self.swaps.load(Relaxed)
     }
 
-    /// Starts the collective that `launch` describes.
+    /// Starts a collective.
     #[inline]
-    pub fn begin<'a>(&'a self, peers: &'a Peers, launch: &Launch<'a>) -> Exchange<'a> {
-        Exchange { peers, lanes: self, fingerprint: launch.fingerprint, deadline: launch.deadline }
+    pub fn begin<'a>(
+        &'a self,
+        peers: &'a Peers,
+        fingerprint: u64,
+        deadline: &'a Deadline<'a>,
+    ) -> Exchange<'a> {
+        Exchange { peers, lanes: self, fingerprint, deadline }
     }
 }
 
@@ -50,7 +55,7 @@ pub struct Exchange<'a> {
     pub peers: &'a Peers,
     lanes: &'a Lanes,
     fingerprint: u64,
-    deadline: &'a Deadline<'a>,
+    pub deadline: &'a Deadline<'a>,
 }
 
 impl Exchange<'_> {
@@ -95,6 +100,11 @@ impl Exchange<'_> {
         debug_assert!(bytes <= self.lane_capacity());
         let lane_offset = self.held_lane_offset(peer, self.lanes.swaps());
         self.peers.segment().ptr_at(lane_offset + Layout::payload_offset(bytes))
+    }
+
+    /// The payload of the lane that this rank holds for `peer`, as a `T`. It is aligned to 16 bytes.
+    pub fn message_in_lane<T>(&self, peer: usize) -> *mut T {
+        self.lane(peer, size_of::<T>()).cast()
     }
 
     /// With several readers, one copy that all of them read is cheaper than a copy for each. A short

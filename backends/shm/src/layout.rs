@@ -26,6 +26,8 @@ const PADDED_HEADER_BYTES: usize = 128;
 pub struct Control {
     /// The first failure that any rank has reported, or 0. `peers.rs` has the encoding.
     pub failure: AtomicU64,
+    /// A rank, plus 1, that has left a collective on registered memory early; or 0.
+    pub abandoned_by: AtomicU64,
     /// The union of all ranks' CPU affinity masks.
     pub cpu_mask: [AtomicU64; 16],
     /// For each rank, 1 once it has mapped the segment.
@@ -48,11 +50,21 @@ pub struct Header {
 /// What the receiving end of a pipe tells the sending end.
 #[repr(C, align(128))]
 pub struct ReceiverState {
-    /// The number of chunks that the receiver has copied out, whose slots are free again.
+    /// The number of chunks that the receiver has copied out, whose slots are free again. A transfer's last
+    /// chunk is counted only when the next receive is posted.
     pub chunks_consumed: AtomicU64,
     /// The number and fingerprint of the last two receives that were posted, indexed by the parity of
     /// that number.
-    pub posted_receives: [Header; 2],
+    posted_receives: [Header; 2],
+}
+
+impl ReceiverState {
+    /// Where the receive with that number is posted. Two places are enough, because a receiver is never more
+    /// than one transfer ahead of its sender.
+    #[inline]
+    pub fn posted_receive(&self, number: u64) -> &Header {
+        &self.posted_receives[number as usize % 2]
+    }
 }
 
 /// The offsets and sizes for a number of ranks, in bytes.

@@ -4,6 +4,7 @@
 //! - Rank 0 creates one anonymous shared-memory segment and passes it to the other ranks over a Unix
 //!   socket. The segment has no name, so the kernel frees it with the last rank, however that ends.
 //! - The segment's size depends only on the number of ranks. Long messages pass through in chunks.
+//! - Buffers from `alloc` are mapped by all ranks, which use them without that detour.
 //! - Reductions go in rank order, so results repeat bit for bit across ranks, runs and sizes.
 //! - Every chunk carries the operation's fingerprint, so ranks that disagree get an error and never
 //!   wrong data.
@@ -13,7 +14,9 @@
 // - `layout`, `segment` and `bootstrap`: what the segment holds, its mapping, and how ranks get it.
 // - `peers`: waiting for other ranks, waking them, and telling them of a failure.
 // - `copy` and `copy_tuner`: the choice of a copy loop.
-// - `lanes` and `collective`: the lockstep exchange, and the collectives that are built on it.
+// - `lanes`: the lockstep exchange.
+// - `windows`: registered memory.
+// - `collective`: the collectives, which are built on those two.
 // - `pipes`: sends and receives.
 mod bootstrap;
 mod collective;
@@ -25,24 +28,26 @@ mod peers;
 mod pipes;
 mod segment;
 mod timeouts;
+mod windows;
 
 use std::ffi::OsStr;
 
 use rankwise_backend::{
-    BackendInfo, CommBackend, DType, Dump, Error, ErrorKind, Init, Launch, Op, OpKind, ReduceOp,
-    Result,
+    BackendInfo, CommBackend, DType, Deadline, Dump, Error, ErrorKind, Init, Launch, Op, OpKind,
+    ReduceOp, RegisteredMemory, Result,
 };
 
 use crate::lanes::Lanes;
 use crate::layout::Layout;
 use crate::peers::Peers;
 use crate::pipes::Pipes;
+use crate::windows::Windows;
 #[doc(hidden)]
 pub use crate::{bootstrap::memory_scope, layout::MAX_RANKS};
 
 rankwise_backend::register_backend!("shm", Shm);
 
-const OPS: [OpKind; 15] = [
+const OPS: [OpKind; 16] = [
     OpKind::Transfers,
     OpKind::Barrier,
     OpKind::AllReduce,
@@ -58,7 +63,11 @@ const OPS: [OpKind; 15] = [
     OpKind::GatherUneven,
     OpKind::Scatter,
     OpKind::ScatterUneven,
+    OpKind::Coalesced,
 ];
+
+/// The fingerprint of an `alloc`, whose size the group has compared already.
+const ALLOC_FINGERPRINT: u64 = u64::from_be_bytes(*b"   alloc");
 
 /// The shared-memory backend.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,6 +80,7 @@ pub struct ShmComm {
     peers: Peers,
     lanes: Lanes,
     pipes: Pipes,
+    windows: Windows,
 }
 
 impl CommBackend for Shm {
@@ -103,7 +113,12 @@ impl CommBackend for Shm {
         }
         let segment = bootstrap::share_segment(init, Layout::new(size))?;
         let peers = Peers::join(segment, init.rank, init.deadline)?;
-        Ok(ShmComm { peers, lanes: Lanes::default(), pipes: Pipes::new(size) })
+        Ok(ShmComm {
+            peers,
+            lanes: Lanes::default(),
+            pipes: Pipes::new(size),
+            windows: Windows::default(),
+        })
     }
 
     fn destroy(&self, comm: &ShmComm) -> Result<()> {
@@ -127,6 +142,24 @@ impl CommBackend for Shm {
         comm.peers.health()
     }
 
+    fn is_receive_posted(&self, comm: &ShmComm, peer: usize) -> bool {
+        comm.pipes.is_receive_posted(&comm.peers, peer)
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &ShmComm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        if comm.peers.size() == 1 {
+            return Ok(None);
+        }
+        let exchange = comm.lanes.begin(&comm.peers, ALLOC_FINGERPRINT, deadline);
+        // SAFETY: `alloc` requires the same size on all ranks, and rules out a concurrent launch on `comm`.
+        unsafe { comm.windows.create(&exchange, bytes) }.map(Some)
+    }
+
     unsafe fn launch(&self, comm: &ShmComm, launch: &Launch<'_>) -> Result<()> {
         let result = match launch.op {
             // SAFETY: `launch` requires a valid `Op`, so each transfer's peer is another rank and its
@@ -134,9 +167,12 @@ impl CommBackend for Shm {
             Op::Transfers(transfers) => unsafe {
                 comm.pipes.run(&comm.peers, transfers, launch.deadline)
             },
-            // SAFETY: `launch` requires a valid `Op` whose buffers are valid host memory, and rules
-            // out a concurrent launch on `comm`.
-            op => unsafe { collective::run(&comm.lanes.begin(&comm.peers, launch), op) },
+            op => {
+                let exchange = comm.lanes.begin(&comm.peers, launch.fingerprint, launch.deadline);
+                // SAFETY: `launch` requires a valid `Op` whose buffers are valid host memory, and rules
+                // out a concurrent launch on `comm`.
+                unsafe { collective::run(&exchange, &comm.windows, op) }
+            }
         };
         // Only a mismatch is reported to the peers here. After any other error, the process group
         // first records it and then calls `abort`, which tells them.

@@ -6,6 +6,7 @@
 //! A killed rank sets no flag. Its peers wait until the group's monitor finds it and fails the group.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
 use std::time::Instant;
 
 use rankwise_backend::{Deadline, Error, ErrorKind, Result};
@@ -209,6 +210,21 @@ impl Peers {
     /// with the root cause.
     pub fn abort(&self) {
         self.report_failure(&Error::new(ErrorKind::Aborted, ""));
+    }
+
+    /// Announces that this rank's buffers may change although its peers have not finished with them.
+    pub fn mark_abandoned(&self) {
+        self.segment.control().abandoned_by.store(self.rank as u64 + 1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Fails if what this rank has read from its peers' buffers may have been changed too early.
+    pub fn check_not_abandoned(&self, deadline: &Deadline<'_>) -> Result<()> {
+        fence(SeqCst);
+        let word = self.segment.control().abandoned_by.load(Relaxed);
+        let Some(peer) = word.checked_sub(1) else { return Ok(()) };
+        // That peer is about to abort, and this rank then gets the same error as all others.
+        self.wait(deadline, || false, || std::iter::once(peer as usize))
     }
 
     /// Announces that this rank will launch nothing more, so that a peer that waits for it fails.

@@ -38,6 +38,9 @@ pub struct Pipes {
 struct Position {
     /// The chunks that this rank has sent or received.
     chunks: AtomicU64,
+    /// For sending, the last value that was read from [`ReceiverState::chunks_consumed`]. Reading it again for
+    /// each chunk would put a cache miss before a short message.
+    known_consumed: AtomicU64,
     transfers_finished: AtomicU64,
     transfers_launched: AtomicU64,
 }
@@ -55,6 +58,18 @@ impl Pipes {
         Self { positions: (0..ranks).map(|_| Default::default()).collect() }
     }
 
+    /// Whether `peer` has posted the receive for this rank's next send.
+    pub fn is_receive_posted(&self, peers: &Peers, peer: usize) -> bool {
+        if peer == peers.rank() || peer >= peers.size() {
+            return false;
+        }
+        let next =
+            self.positions[peer][Direction::Send as usize].transfers_launched.load(Relaxed) + 1;
+        // SAFETY: the two are different ranks of the segment.
+        let receiver_state = unsafe { peers.segment().receiver_state(peers.rank(), peer) };
+        receiver_state.posted_receive(next).handoff_count.load(Relaxed) == next
+    }
+
     /// Runs a batch of transfers to its end.
     ///
     /// # Safety
@@ -66,12 +81,22 @@ impl Pipes {
         transfers: &[Transfer],
         deadline: &Deadline<'_>,
     ) -> Result<()> {
+        let position =
+            |transfer: &Transfer| &self.positions[transfer.peer][transfer.direction as usize];
+        if let [transfer] = transfers {
+            // SAFETY: the peer is another rank, and the buffer stays valid until this function returns.
+            let active = unsafe { ActiveTransfer::new(peers, transfer, position(transfer)) };
+            while !active.is_finished() {
+                peers.wait(deadline, || active.can_step(), || std::iter::once(transfer.peer))?;
+                active.step()?;
+            }
+            return Ok(());
+        }
         let mut batch = SmallVec::<[ActiveTransfer<'_>; 16]>::new();
         for transfer in transfers {
-            let position = &self.positions[transfer.peer][transfer.direction as usize];
             // SAFETY: the peer is another rank, and the buffer stays valid until this function
             // returns, which drops `batch`.
-            batch.push(unsafe { ActiveTransfer::new(peers, transfer, position) });
+            batch.push(unsafe { ActiveTransfer::new(peers, transfer, position(transfer)) });
         }
         let unfinished = || batch.iter().filter(|active| !active.is_finished());
         while unfinished().next().is_some() {
@@ -148,10 +173,15 @@ impl<'a> ActiveTransfer<'a> {
         unsafe { self.peers.segment().header(self.slot_offset()) }
     }
 
-    /// Where the receiver posts its fingerprint for this transfer. Two places are enough, because a
-    /// receiver is never more than one transfer ahead of its sender.
     fn posted_receive(&self) -> &Header {
-        &self.receiver_state.posted_receives[self.number as usize % 2]
+        self.receiver_state.posted_receive(self.number)
+    }
+
+    /// Reads how many chunks the receiver has consumed.
+    fn refresh_consumed(&self) -> u64 {
+        let consumed = self.receiver_state.chunks_consumed.load(Acquire);
+        self.position.known_consumed.store(consumed, Relaxed);
+        consumed
     }
 
     /// Whether the next [`step`](Self::step) can be taken now.
@@ -164,7 +194,9 @@ impl<'a> ActiveTransfer<'a> {
         match (self.transfer.direction, self.remaining.get()) {
             // The ring must have a free slot.
             (Direction::Send, Some(_)) => {
-                chunks - self.receiver_state.chunks_consumed.load(Acquire) < PIPE_DEPTH as u64
+                let has_room = |consumed| chunks - consumed < PIPE_DEPTH as u64;
+                has_room(self.position.known_consumed.load(Relaxed))
+                    || has_room(self.refresh_consumed())
             }
             // The matching receive must have been posted.
             (Direction::Send, None) => {
@@ -193,25 +225,32 @@ impl<'a> ActiveTransfer<'a> {
             }
             (Direction::Recv, _) if !self.is_posted.get() => {
                 self.is_posted.set(true);
+                self.receiver_state
+                    .chunks_consumed
+                    .store(self.position.chunks.load(Relaxed), Release);
                 self.post(self.posted_receive(), self.number);
             }
             (Direction::Recv, Some(remaining)) => {
                 self.check_fingerprint(self.slot_header())?;
                 let Chunk { in_buffer, in_slot } = self.take_chunk(remaining);
                 // SAFETY: `can_step` saw that the sender has filled the slot, which it leaves alone
-                // until the store below. The chunk fits the slot and lies within the buffer, which
+                // until the chunk is counted as consumed. The chunk fits the slot and lies within the buffer, which
                 // `new` requires to be valid.
                 unsafe { Copier::for_output(self.transfer.buffer).fill(in_buffer, in_slot) };
                 let chunks = increment(&self.position.chunks);
-                self.receiver_state.chunks_consumed.store(chunks, Release);
-                self.peers.wake(self.transfer.peer);
-                if self.remaining.get().is_none() {
+                if self.remaining.get().is_some() {
+                    self.receiver_state.chunks_consumed.store(chunks, Release);
+                    self.peers.wake(self.transfer.peer);
+                } else {
+                    // That store would miss the cache and delay the return. The next receive makes up for it.
                     increment(&self.position.transfers_finished);
                 }
             }
             // Only a send gets here, since a receive finishes with its last chunk.
             (_, None) => {
                 self.check_fingerprint(self.posted_receive())?;
+                // This costs nothing now, since the count shares a cache line with the fingerprint.
+                self.refresh_consumed();
                 increment(&self.position.transfers_finished);
             }
         }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_backend::{Error, Result};
 use rankwise_util::memfd::{self, MmapRaw};
 
 use crate::layout::{Control, Header, Layout, ReceiverState};
@@ -24,14 +24,10 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// Maps `file`, which rank 0 made with [`allocate`].
+    /// Maps `file`, which rank 0 made with [`allocate`] for this layout.
     pub fn map(file: &File, layout: Layout) -> Result<Self> {
-        let failed = |cause| Error::system("map the shared segment", cause);
-        if !memfd::has_sealed_len(file, layout.segment_bytes).map_err(failed)? {
-            let message = "the shared segment has another layout; run one build on all ranks";
-            return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([0]));
-        }
-        let mapping = memfd::map(file, layout.segment_bytes).map_err(failed)?;
+        let mapping = memfd::map(file, layout.segment_bytes)
+            .map_err(|cause| Error::system("map the shared segment", cause))?;
         Ok(Self { mapping, layout })
     }
 

@@ -12,7 +12,8 @@ use crate::plugin::export::table_of;
 use crate::plugin::host_table;
 use crate::selection::selected_backend;
 use crate::{
-    BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Plugin, Result, Split, registry,
+    BackendInfo, CommBackend, Deadline, DeviceRuntime, Dump, Init, Launch, Plugin,
+    RegisteredMemory, Result, Split, registry,
 };
 
 /// Any backend, with its type erased.
@@ -106,6 +107,20 @@ impl CommBackend for AnyBackend {
 
     fn health(&self, comm: &AnyComm) -> Result<()> {
         comm.0.health()
+    }
+
+    fn is_receive_posted(&self, comm: &AnyComm, peer: usize) -> bool {
+        comm.0.is_receive_posted(peer)
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &AnyComm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: that method has the same conditions as this one, which the caller meets.
+        unsafe { comm.0.alloc(bytes, deadline) }
     }
 
     #[inline]

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use crate::{BackendInfo, DeviceRuntime, Error, Init, Launch, Result, Split};
+use crate::{
+    BackendInfo, Deadline, DeviceRuntime, Error, Init, Launch, RegisteredMemory, Result, Split,
+};
 
 /// A backend's description of a communicator's state, as text under keys that the backend chooses.
 pub type Dump = BTreeMap<String, String>;
@@ -12,12 +14,12 @@ pub type Dump = BTreeMap<String, String>;
 /// A library that moves data between ranks.
 ///
 /// # Threads
-/// On one communicator, `launch`, `split`, `shrink` and `destroy` never overlap, but may come from
-/// different threads. `abort`, `dump` and `health` may be called at any time, even after `destroy` or
-/// `abort`, and must not wait for a call that is stuck.
+/// On one communicator, `launch`, `alloc`, `split`, `shrink` and `destroy` never overlap, but may come from
+/// different threads. `abort`, `dump`, `health` and `is_receive_posted` may be called at any time, even after
+/// `destroy` or `abort`, and must not wait for a call that is stuck.
 ///
 /// # Failure
-/// When `launch`, `split`, `destroy` or `health` fails, the group calls `abort` and launches nothing
+/// When `launch`, `alloc`, `split`, `destroy` or `health` fails, the group calls `abort` and launches nothing
 /// more. On a device, a failed operation must keep its stream blocked until this rank calls `abort`.
 /// Otherwise later work in that stream would treat the operation's output as valid.
 ///
@@ -73,6 +75,33 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
     #[doc(alias = "ncclCommGetAsyncError", alias = "async_error")]
     fn health(&self, _comm: &Self::Comm) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether `peer` is already inside the receive that matches this rank's next send to it. A link on the
+    /// host then sends at once, without a copy or a thread. It is polled, so it must be quick.
+    #[doc(alias = "MPI_Rsend")]
+    fn is_receive_posted(&self, _comm: &Self::Comm, _peer: usize) -> bool {
+        false
+    }
+
+    /// Allocates at least `bytes` that operations on `comm` can use faster than other memory. By default it
+    /// gives `None`, and the group allocates ordinary memory. All members must answer alike.
+    ///
+    /// A backend that [compares calls](BackendInfo::with_compares_calls) must cope when only some ranks pass
+    /// such memory to a collective. For any other, the group counts that as a mismatch.
+    ///
+    /// # Safety
+    /// All members call this with the same `bytes`, which is not 0. The caller keeps the
+    /// [rule on threads](Self#threads), `comm` is not destroyed, and everything launched on it has completed.
+    /// The memory is dropped only as [`RegisteredMemory`] says.
+    #[doc(alias = "ncclMemAlloc", alias = "ncclCommWindowRegister")]
+    unsafe fn alloc(
+        &self,
+        _comm: &Self::Comm,
+        _bytes: usize,
+        _deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        Ok(None)
     }
 
     /// Runs an operation. On the host it returns when the work is done; on a device, when the work

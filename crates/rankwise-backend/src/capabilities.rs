@@ -9,7 +9,7 @@ use crate::{DType, OpKind, ReduceOp};
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Capabilities {
     /// For each operation and type, a bit for each reduction. An operation that does not reduce uses the
-    /// bit of `Sum`, and a barrier uses the entry of `u8`.
+    /// bit of `Sum`, and one without elements of its own uses the entry of `u8`.
     table: [[u16; DType::ALL.len()]; OpKind::ALL.len()],
     /// The bits of the operations that have all basic types and reductions. A backend may ask in each launch.
     basic_ops: u64,
@@ -23,7 +23,7 @@ const _: () = assert!(ReduceOp::ALL.len() <= u16::BITS as usize);
 pub struct Capability {
     /// The operations.
     pub ops: Vec<OpKind>,
-    /// The element types of each; none for a barrier.
+    /// The element types of each; none for a barrier or for coalesced calls.
     pub dtypes: Vec<DType>,
     /// The reductions of each, on the types for which they are defined. It is empty if the operations do
     /// not reduce.
@@ -38,7 +38,7 @@ impl Capabilities {
         match op {
             // These two are offered by name.
             OpKind::Extension | OpKind::Native => {}
-            OpKind::Barrier => entries[DType::U8 as usize] = bit(ReduceOp::Sum),
+            _ if !has_elements(op) => entries[DType::U8 as usize] = bit(ReduceOp::Sum),
             _ => {
                 let reductions = if op.reduces() { reductions } else { &[ReduceOp::Sum] };
                 for &dtype in dtypes {
@@ -53,10 +53,15 @@ impl Capabilities {
         }
     }
 
-    /// `reduction` is ignored unless `op` reduces, and `dtype` is ignored for a barrier.
+    pub fn remove(&mut self, op: OpKind) {
+        self.table[op as usize].fill(0);
+        self.basic_ops &= !op.bit();
+    }
+
+    /// `reduction` is ignored unless `op` reduces, and `dtype` unless it has elements of its own.
     #[inline]
     pub fn contains(&self, op: OpKind, dtype: DType, reduction: ReduceOp) -> bool {
-        let dtype = if op == OpKind::Barrier { DType::U8 } else { dtype };
+        let dtype = if has_elements(op) { dtype } else { DType::U8 };
         let reduction = if op.reduces() { reduction } else { ReduceOp::Sum };
         self.table[op as usize][dtype as usize] & bit(reduction) != 0
     }
@@ -112,7 +117,7 @@ impl Capabilities {
         {
             let mut reductions = ReduceOp::ALL.to_vec();
             reductions.retain(|&reduction| op.reduces() && self.contains(op, dtype, reduction));
-            let dtypes = if op == OpKind::Barrier { Vec::new() } else { vec![dtype] };
+            let dtypes = if has_elements(op) { vec![dtype] } else { Vec::new() };
             match list.iter_mut().find(|other| other.reductions == reductions) {
                 Some(other) => other.dtypes.push(dtype),
                 None => list.push(Capability { ops: vec![op], dtypes, reductions }),
@@ -120,6 +125,11 @@ impl Capabilities {
         }
         list
     }
+}
+
+#[inline]
+fn has_elements(op: OpKind) -> bool {
+    !matches!(op, OpKind::Barrier | OpKind::Coalesced)
 }
 
 #[inline]

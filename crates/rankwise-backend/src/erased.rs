@@ -6,7 +6,10 @@
 
 use std::sync::Arc;
 
-use crate::{BackendInfo, CommBackend, DeviceRuntime, Dump, Init, Launch, Result, Split};
+use crate::{
+    BackendInfo, CommBackend, Deadline, DeviceRuntime, Dump, Init, Launch, RegisteredMemory,
+    Result, Split,
+};
 
 /// The methods of [`CommBackend`] that take no communicator. The prefix keeps their names from
 /// clashing with that trait's, since every backend has both.
@@ -39,6 +42,15 @@ pub(crate) trait ErasedComm: Send + Sync {
     fn abort(&self);
     fn dump(&self) -> Result<Dump>;
     fn health(&self) -> Result<()>;
+    fn is_receive_posted(&self, peer: usize) -> bool;
+
+    /// # Safety
+    /// The caller meets the conditions of [`CommBackend::alloc`] for this communicator.
+    unsafe fn alloc(
+        &self,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>>;
 
     /// # Safety
     /// The caller meets the conditions of [`CommBackend::launch`] for this communicator.
@@ -84,6 +96,20 @@ impl<B: CommBackend> ErasedComm for CommWithBackend<B> {
 
     fn health(&self) -> Result<()> {
         self.backend.health(&self.comm)
+    }
+
+    fn is_receive_posted(&self, peer: usize) -> bool {
+        self.backend.is_receive_posted(&self.comm, peer)
+    }
+
+    unsafe fn alloc(
+        &self,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: the caller meets the conditions of `CommBackend::alloc` for this communicator, and
+        // `self.backend` is the backend that made it.
+        unsafe { self.backend.alloc(&self.comm, bytes, deadline) }
     }
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {

@@ -155,6 +155,10 @@ impl BackendInfo {
         self.capabilities.to_list()
     }
 
+    pub(crate) fn remove_op(&mut self, op: OpKind) {
+        self.capabilities.remove(op);
+    }
+
     /// Whether the backend implements this itself. `reduction` is ignored unless `op` reduces.
     #[inline]
     pub(crate) fn implements(&self, op: OpKind, dtype: DType, reduction: ReduceOp) -> bool {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::compose::Complete;
 use crate::registry::DEFAULT_BACKEND;
 use crate::{
-    AnyBackend, AnyComm, BackendInfo, CommBackend, DeviceRuntime, Dump, Error, Init, Launch,
-    Result, Split,
+    AnyBackend, AnyComm, BackendInfo, CommBackend, Deadline, DeviceRuntime, Dump, Error, Init,
+    Launch, OpKind, RegisteredMemory, Result, Split,
 };
 
 /// Code that runs around any backend, to log, check or change what passes. [`Layered`] makes a backend of
@@ -15,7 +15,8 @@ use crate::{
 ///
 /// Each provided method stands for the [`CommBackend`] method of the same name, under the same rules, and
 /// by default forwards to `inner`. That is the wrapped backend with all that can be composed for it. So a
-/// layer sees each of the application's operations whole, and may launch others in its place.
+/// layer sees each of the application's operations whole, and may launch others in its place. One that
+/// treats some collectives specially has to look for them inside an [`Op::Coalesced`](crate::Op::Coalesced) too.
 ///
 /// ```
 /// use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -128,6 +129,31 @@ pub unsafe trait Layer: Sized + Send + Sync + 'static {
         inner.health(&comm.inner)
     }
 
+    /// See [`CommBackend::is_receive_posted`].
+    fn is_receive_posted(
+        &self,
+        inner: &AnyBackend,
+        comm: &LayerComm<Self::State>,
+        peer: usize,
+    ) -> bool {
+        inner.is_receive_posted(&comm.inner, peer)
+    }
+
+    /// See [`CommBackend::alloc`].
+    ///
+    /// # Safety
+    /// The caller meets the conditions of that method.
+    unsafe fn alloc(
+        &self,
+        inner: &AnyBackend,
+        comm: &LayerComm<Self::State>,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: that method has the same conditions as this one, which the caller meets.
+        unsafe { inner.alloc(&comm.inner, bytes, deadline) }
+    }
+
     /// See [`CommBackend::launch`].
     ///
     /// # Safety
@@ -194,6 +220,10 @@ impl<L: Layer> CommBackend for Layered<L> {
         if amended.extensions != info.extensions || amended.native_handle != info.native_handle {
             amended.compares_calls = false;
         }
+        // A layer that runs an operation itself would pass it on unnoticed within a list.
+        if amended.capabilities() != info.capabilities() {
+            amended.remove_op(OpKind::Coalesced);
+        }
         amended
     }
 
@@ -231,6 +261,20 @@ impl<L: Layer> CommBackend for Layered<L> {
 
     fn health(&self, comm: &Self::Comm) -> Result<()> {
         self.layer.health(&self.inner, comm)
+    }
+
+    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> bool {
+        self.layer.is_receive_posted(&self.inner, comm, peer)
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &Self::Comm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: that method has the same conditions as this one, which the caller meets.
+        unsafe { self.layer.alloc(&self.inner, comm, bytes, deadline) }
     }
 
     unsafe fn launch(&self, comm: &Self::Comm, launch: &Launch<'_>) -> Result<()> {

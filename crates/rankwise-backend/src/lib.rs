@@ -38,6 +38,7 @@ mod opening;
 mod operands;
 mod plugin;
 pub mod reduce;
+mod registered;
 mod registry;
 mod selection;
 
@@ -59,6 +60,7 @@ pub use layer::{Layer, LayerComm, Layered};
 pub use library::{open_library, open_library_apart};
 pub use op::{Direction, Op, OpKind, Transfer};
 pub use plugin::{Plugin, PluginComm};
+pub use registered::RegisteredMemory;
 
 /// Items for this crate's macros and for rankwise's other crates. They are no part of the API.
 #[doc(hidden)]

@@ -116,6 +116,13 @@ pub enum Op<'a> {
     /// The application borrows the communicator's [native handle](crate::BackendInfo::with_native_handle).
     /// All ranks do so.
     Native(NativeCall<'a>),
+    /// Collectives in one launch, as within one `ncclGroupStart`. All ranks have the same list, and the
+    /// launch's fingerprint covers all of it.
+    ///
+    /// There is at least one, and each is one of the variants from `AllReduce` to `Scatter`, in a form that the
+    /// backend lists. No call's output overlaps a buffer of another, so they may run in any order.
+    #[doc(alias = "ncclGroupStart")]
+    Coalesced(&'a [Op<'a>]),
 }
 
 impl Op<'_> {
@@ -141,6 +148,7 @@ impl Op<'_> {
             Self::Transfers(_) => OpKind::Transfers,
             Self::Extension { .. } => OpKind::Extension,
             Self::Native(_) => OpKind::Native,
+            Self::Coalesced(_) => OpKind::Coalesced,
         }
     }
 }
@@ -190,6 +198,7 @@ kinds! {
     ScatterUneven "scatter_uneven",
     Extension "extension",
     Native "with_native",
+    Coalesced "coalesce",
 }
 
 impl OpKind {

@@ -50,7 +50,7 @@ impl<'a> Operands<'a> {
                 Self { input, input_parts: parts, output, root, ..unused }
             }
             Op::Extension { input, output, .. } => Self { input, output, ..unused },
-            Op::Barrier | Op::Transfers(_) | Op::Native(_) => unused,
+            Op::Barrier | Op::Transfers(_) | Op::Native(_) | Op::Coalesced(_) => unused,
         }
     }
 
@@ -78,14 +78,16 @@ impl<'a> Operands<'a> {
                 Op::Scatter { input, output, parts: input_parts, root }
             }
             OpKind::Barrier => Op::Barrier,
-            OpKind::Transfers | OpKind::Extension | OpKind::Native => return None,
+            OpKind::Transfers | OpKind::Extension | OpKind::Native | OpKind::Coalesced => {
+                return None;
+            }
         })
     }
 }
 
 impl Op<'_> {
-    /// The operation's input, or a broadcast's buffer. It is empty if there is none, and for transfers,
-    /// each of which has a buffer of its own.
+    /// The operation's input, or a broadcast's buffer. It is empty if there is none, and for transfers and
+    /// coalesced calls, each of which has its own.
     #[inline]
     pub fn input(&self) -> RawBuffer {
         Operands::of(self).input

@@ -7,18 +7,31 @@ use std::fs::File;
 use std::io;
 
 use memmap2::MmapOptions;
-pub use memmap2::MmapRaw;
+pub use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, SealFlags};
 
 /// Creates a memfd of `bytes` zeros, which only this user can open. `/proc` shows it as `memfd:NAME`.
 ///
 /// Its pages are allocated now and its length is sealed, so touching a mapping never raises SIGBUS.
 pub fn create(name: &str, bytes: usize) -> io::Result<File> {
+    let file = create_without_pages(name, bytes)?;
+    allocate_pages(&file, 0, bytes)?;
+    Ok(file)
+}
+
+/// Like [`create`], but leaves [`allocate_pages`] to the caller.
+pub fn create_without_pages(name: &str, bytes: usize) -> io::Result<File> {
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-    rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, bytes as u64))?;
+    fs::ftruncate(&file, bytes as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(File::from(file))
+}
+
+/// Allocates the pages of `bytes` from `offset` on, so that touching them cannot fail.
+pub fn allocate_pages(file: &File, offset: usize, bytes: usize) -> io::Result<()> {
+    let allocate = || fs::fallocate(file, FallocateFlags::empty(), offset as u64, bytes as u64);
+    Ok(rustix::io::retry_on_intr(allocate)?)
 }
 
 /// Whether the memfd `file` is exactly `bytes` long and cannot shrink. Check this before mapping one

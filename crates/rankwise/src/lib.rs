@@ -62,7 +62,7 @@ pub use builder::Builder;
 pub use group::{Extension, Link, LinkStart, ProcessGroup, Start};
 pub use local::local;
 pub use memory::{Buffer, BufferMut, Device, DeviceBuffer, Memory, RawSlice};
-pub use op::{Batch, RecvFrom, SendTo};
+pub use op::{Batch, Coalesced, RecvFrom, SendTo};
 pub use record::{GroupDump, OperationDump, OperationState};
 pub use work::{Awaitable, Chain, Rejected, Sequential, Work};
 

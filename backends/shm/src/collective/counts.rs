@@ -45,14 +45,14 @@ pub fn agree_on_counts(
     for peer in peers.iter() {
         let counts = SendCounts { to_reader: send_count(peer), largest };
         // SAFETY: this rank holds the lane, whose payload is aligned and has room for the message.
-        unsafe { message_in_lane::<SendCounts>(exchange, peer).write(counts) };
+        unsafe { exchange.message_in_lane::<SendCounts>(peer).write(counts) };
     }
     exchange.swap()?;
 
     let mut own_result = CheckResult { wrong_sender: NO_RANK, sent: 0, expected: 0 };
     for peer in peers.iter() {
         // SAFETY: since the swap, this rank holds the lane in which `peer` wrote a `SendCounts`.
-        let counts = unsafe { message_in_lane::<SendCounts>(exchange, peer).read() };
+        let counts = unsafe { exchange.message_in_lane::<SendCounts>(peer).read() };
         largest = largest.max(counts.largest);
         let expected = receive_count(peer);
         if counts.to_reader != expected {
@@ -61,7 +61,7 @@ pub fn agree_on_counts(
     }
     for peer in peers.iter() {
         // SAFETY: this rank holds the lane, whose payload is aligned and has room for the message.
-        unsafe { message_in_lane::<CheckResult>(exchange, peer).write(own_result) };
+        unsafe { exchange.message_in_lane::<CheckResult>(peer).write(own_result) };
     }
     exchange.swap()?;
 
@@ -71,7 +71,7 @@ pub fn agree_on_counts(
         } else {
             // SAFETY: since the swap, this rank holds the lane in which `receiver` wrote a
             // `CheckResult`.
-            unsafe { message_in_lane::<CheckResult>(exchange, receiver).read() }
+            unsafe { exchange.message_in_lane::<CheckResult>(receiver).read() }
         };
         if wrong_sender != NO_RANK {
             let message = format!(
@@ -83,9 +83,4 @@ pub fn agree_on_counts(
         }
     }
     Ok(largest)
-}
-
-/// The payload of the lane that this rank holds for `peer`, as a `T`. It is aligned to 16 bytes.
-fn message_in_lane<T>(exchange: &Exchange<'_>, peer: usize) -> *mut T {
-    exchange.lane(peer, size_of::<T>()).cast()
 }

@@ -4,20 +4,29 @@
 //! covers, and the first swap compares the fingerprints before any rank reads a peer's data.
 
 mod chunks;
+mod coalesced;
 mod counts;
+mod direct;
 mod movement;
+mod plan;
 mod reduction;
 
-use rankwise_backend::{Error, Op, Parts, RawBuffer, Result};
+use rankwise_backend::{Error, Op, Parts, Result};
 
+use self::plan::Pieces::{Divided, OnlyFor};
 use crate::lanes::Exchange;
+use crate::windows::Windows;
 
 /// Runs a collective to its end.
 ///
 /// # Safety
 /// `op` keeps the rules of [`Op`], and its buffers are valid host memory that is left alone until this
 /// returns. No other launch runs on this communicator meanwhile.
-pub unsafe fn run(exchange: &Exchange<'_>, op: &Op<'_>) -> Result<()> {
+pub unsafe fn run(exchange: &Exchange<'_>, windows: &Windows, op: &Op<'_>) -> Result<()> {
+    // SAFETY: `try_run` has this function's conditions.
+    if windows.has_had_any() && unsafe { direct::try_run(exchange, windows, op) }? {
+        return Ok(());
+    }
     // SAFETY: each function below needs valid buffers with the lengths and the overlap that `Op`
     // prescribes for its collective, and gets the fields of that very variant.
     unsafe {
@@ -36,39 +45,32 @@ pub unsafe fn run(exchange: &Exchange<'_>, op: &Op<'_>) -> Result<()> {
                 movement::all_gather(exchange, input, output, parts)
             }
             Op::AllToAll { input, input_parts, output, output_parts } => {
-                let sent_to = part_per_rank(input, input_parts);
-                let received_from = part_per_rank(output, output_parts);
+                let sent_to = Divided(input, input_parts);
+                let received_from = Divided(output, output_parts);
                 let count = even_count(input_parts);
                 movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
             // A gather is an all-to-all in which only the root receives.
             Op::Gather { input, output, parts, root } => {
-                let sent_to = whole_for_root(input, root);
-                let received_from = part_per_rank(output, parts);
+                let sent_to = OnlyFor(root, input);
+                let received_from = Divided(output, parts);
                 let count = even_count(parts);
                 movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
             // A scatter is an all-to-all in which only the root sends.
             Op::Scatter { input, output, parts, root } => {
-                let sent_to = part_per_rank(input, parts);
-                let received_from = whole_for_root(output, root);
+                let sent_to = Divided(input, parts);
+                let received_from = OnlyFor(root, output);
                 let count = even_count(parts);
                 movement::all_to_all(exchange, sent_to, received_from, input, output, count)
+            }
+            Op::Coalesced(calls) => {
+                coalesced::run(exchange, calls, |call| run(exchange, windows, call))
             }
             Op::Barrier => exchange.swap(),
             _ => Err(Error::unsupported(op.kind())),
         }
     }
-}
-
-/// Maps each rank to its part of `buffer`.
-fn part_per_rank(buffer: RawBuffer, parts: Parts<'_>) -> impl Fn(usize) -> RawBuffer {
-    move |rank| parts.of(buffer, rank)
-}
-
-/// Maps `root` to all of `buffer`, and every other rank to an empty buffer.
-fn whole_for_root(buffer: RawBuffer, root: usize) -> impl Fn(usize) -> RawBuffer {
-    move |rank| if rank == root { buffer } else { RawBuffer::empty(buffer.dtype()) }
 }
 
 /// The count of every part, if the parts are even.

@@ -6,6 +6,7 @@ use rankwise_backend::{Parts, RawBuffer, Result};
 
 use super::chunks::{chunk_ranges, elements_in};
 use super::counts::agree_on_counts;
+use super::plan::Pieces;
 use crate::copy::Copier;
 use crate::copy_tuner::CopyTuner;
 use crate::lanes::Exchange;
@@ -85,7 +86,7 @@ pub unsafe fn all_gather(
     Ok(())
 }
 
-/// Sends `sent_to(rank)` to each rank, and fills `received_from(rank)` with what that rank sends.
+/// Sends `sent_to.of(rank)` to each rank, and fills `received_from.of(rank)` with what that rank sends.
 ///
 /// `even_count` is the number of elements in every part that is not empty. Without one, the ranks
 /// first compare their counts.
@@ -95,31 +96,31 @@ pub unsafe fn all_gather(
 /// memory. This rank's own two parts are equally long, and are equal or disjoint.
 pub unsafe fn all_to_all(
     exchange: &Exchange<'_>,
-    sent_to: impl Fn(usize) -> RawBuffer,
-    received_from: impl Fn(usize) -> RawBuffer,
+    sent_to: Pieces<'_>,
+    received_from: Pieces<'_>,
     input: RawBuffer,
     output: RawBuffer,
     even_count: Option<usize>,
 ) -> Result<()> {
     let largest_count = match even_count {
         Some(count) => count,
-        None => {
-            agree_on_counts(exchange, &|to| sent_to(to).len(), &|from| received_from(from).len())?
-        }
+        None => agree_on_counts(exchange, &|to| sent_to.of(to).len(), &|from| {
+            received_from.of(from).len()
+        })?,
     };
     let rank = exchange.peers.rank();
     let copy_in = Copier::for_input(input);
     let copy_out = Copier::for_output(output);
     for range in chunk_ranges(largest_count, elements_in(exchange.chunk_bytes(), output.dtype())) {
         // SAFETY: the pieces lie within `input`, and a chunk fits a lane.
-        unsafe { exchange.scatter_to_lanes(|peer| sent_to(peer).slice(range.clone()), copy_in) };
+        unsafe { exchange.scatter_to_lanes(|peer| sent_to.of(peer).slice(range.clone()), copy_in) };
         exchange.swap_overlapping(|| {
-            let own_piece = sent_to(rank).slice(range.clone());
+            let own_piece = sent_to.of(rank).slice(range.clone());
             // SAFETY: this rank's own two parts are equally long, and are equal or disjoint.
-            unsafe { copy_out.fill(received_from(rank).slice(range.clone()), own_piece.ptr()) };
+            unsafe { copy_out.fill(received_from.of(rank).slice(range.clone()), own_piece.ptr()) };
         })?;
         for peer in exchange.peers.iter() {
-            let piece = received_from(peer).slice(range.clone());
+            let piece = received_from.of(peer).slice(range.clone());
             // SAFETY: the piece lies within `output`, and this rank holds the lane. The peer put a
             // piece of the same length there, as the fingerprint or `agree_on_counts` has shown.
             unsafe { copy_out.fill(piece, exchange.lane(peer, piece.byte_len())) };

@@ -14,10 +14,10 @@ use crate::layout::MAX_RANKS;
 
 /// While a rank reads no more than this from all its peers together, the one-shot algorithm is the
 /// faster: its saved swap outweighs its repeated arithmetic.
-const MAX_ONE_SHOT_BYTES: usize = 8 << 10;
+pub const MAX_ONE_SHOT_BYTES: usize = 8 << 10;
 
 /// A list with an entry for each rank, which never allocates.
-type PerRank<T> = SmallVec<[T; MAX_RANKS]>;
+pub type PerRank<T> = SmallVec<[T; MAX_RANKS]>;
 
 /// Reduces into `output` on `root`, or on every rank if there is no root.
 ///
@@ -128,7 +128,7 @@ pub unsafe fn reduce_scatter(
 /// All operands and targets are valid for as many elements as `own_operand` has, and no other rank
 /// writes an operand or touches a target meanwhile. A target is equal to an operand or disjoint from it.
 #[inline]
-unsafe fn reduce_operands(
+pub unsafe fn reduce_operands(
     exchange: &Exchange<'_>,
     reducer: Reducer,
     own_operand: RawBuffer,

@@ -9,8 +9,8 @@ use super::exchange::TransferList;
 use super::{Composer, transfer_fingerprint};
 use crate::operands::Operands;
 use crate::{
-    BackendInfo, Child, CommBackend, DType, DeviceRuntime, Dump, Error, Init, Launch, Op, OpKind,
-    Parts, ReduceOp, Result, Split,
+    BackendInfo, Child, CommBackend, DType, Deadline, DeviceRuntime, Dump, Error, Init, Launch, Op,
+    OpKind, Parts, ReduceOp, RegisteredMemory, Result, Split,
 };
 
 /// `B` as the backend that wraps it sees it. It takes every operation that a group on `B` would, and
@@ -112,6 +112,20 @@ impl<B: CommBackend> CommBackend for Complete<B> {
         self.backend.health(&comm.comm)
     }
 
+    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> bool {
+        self.backend.is_receive_posted(&comm.comm, peer)
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &Self::Comm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: that method has the same conditions as this one, which the caller meets.
+        unsafe { self.backend.alloc(&comm.comm, bytes, deadline) }
+    }
+
     unsafe fn launch(&self, comm: &Self::Comm, launch: &Launch<'_>) -> Result<()> {
         // The fingerprints describe the application's call. If a layer has changed that on only some ranks,
         // a backend that compares calls has to notice.
@@ -142,6 +156,9 @@ impl<B: CommBackend> CommBackend for Complete<B> {
 
 /// A hash of those arguments of `op` that are the same on all ranks.
 fn hash_of_operands(op: &Op<'_>) -> u64 {
+    if let Op::Coalesced(calls) = op {
+        return calls.iter().map(hash_of_operands).fold(0, mix);
+    }
     let Operands { input, input_parts, output_parts, reduction, root, .. } = Operands::of(op);
     let even_count = |parts| if let Parts::Even(count) = parts { count } else { 0 };
     let count = match op {

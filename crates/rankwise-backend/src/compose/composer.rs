@@ -34,7 +34,7 @@ impl<B: CommBackend> Composer<'_, B> {
     ///
     /// # Safety
     /// The contract of [`CommBackend::launch`] holds, with two exceptions: the backend may lack the
-    /// operation, and a batch may hold matched transfers between this rank and itself.
+    /// operation, and a batch may hold matched transfers between this rank and itself. A list may be empty.
     #[inline]
     pub unsafe fn run(&self) -> Result<()> {
         // SAFETY: the caller meets the contract but for the two exceptions, which `is_direct` rules out.
@@ -70,7 +70,7 @@ impl<B: CommBackend> Composer<'_, B> {
 
     /// Whether the backend can be given `op` as it is.
     #[inline]
-    fn is_direct(&self, op: &Op<'_>) -> bool {
+    pub(super) fn is_direct(&self, op: &Op<'_>) -> bool {
         match op {
             Op::Transfers(transfers) => {
                 let is_direct = |transfer: &Transfer| {
@@ -81,11 +81,19 @@ impl<B: CommBackend> Composer<'_, B> {
             }
             Op::Extension { call, .. } => self.info.check_extension(call.extension, 0).is_ok(),
             Op::Native(_) => self.info.native_handle.is_some(),
+            Op::Coalesced(calls) => self.is_direct_list(calls),
             _ => {
                 let operands = Operands::of(op);
                 self.info.implements(op.kind(), operands.input.dtype(), operands.reduction)
             }
         }
+    }
+
+    #[inline(never)]
+    fn is_direct_list(&self, calls: &[Op<'_>]) -> bool {
+        self.moves(OpKind::Coalesced, DType::U8)
+            && !calls.is_empty()
+            && calls.iter().all(|call| self.is_direct(call))
     }
 
     /// Whether the backend has `kind`, which only moves data, for `dtype`.
@@ -113,6 +121,7 @@ impl<B: CommBackend> Composer<'_, B> {
             match op {
                 Op::Transfers(transfers) => composer.compose_transfers(transfers),
                 Op::Barrier => composer.compose_barrier(),
+                Op::Coalesced(calls) => composer.compose_coalesced(calls),
                 _ if op.kind().reduces() => composer.compose_reduction(op.kind(), Operands::of(op)),
                 _ => composer.compose_movement(op),
             }

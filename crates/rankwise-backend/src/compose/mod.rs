@@ -4,6 +4,7 @@
 //! that the layer sees each of the application's operations whole. `plan` chooses among the algorithms.
 
 mod broadcast;
+mod coalesced;
 mod complete;
 mod composer;
 mod exchange;

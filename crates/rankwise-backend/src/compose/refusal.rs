@@ -27,12 +27,20 @@ pub fn check_can_run(info: &BackendInfo, op: &Op<'_>) -> Result<()> {
     if let Op::Extension { call, .. } = op {
         return info.check_extension(call.extension, 0);
     }
+    if let Op::Coalesced(calls) = op {
+        return check_each(info, calls);
+    }
     let kind = op.kind();
     let Operands { input, reduction, .. } = Operands::of(op);
     if !kind.reduces() || info.implements(kind, input.dtype(), reduction) {
         return Ok(());
     }
     check_can_compose(info, kind, input.dtype(), reduction)
+}
+
+#[inline(never)]
+fn check_each(info: &BackendInfo, calls: &[Op<'_>]) -> Result<()> {
+    calls.iter().try_for_each(|call| check_can_run(info, call))
 }
 
 #[cold]

@@ -48,6 +48,8 @@ pub const RANKWISE_OP_SCATTER_UNEVEN: u32 = 14;
 pub const RANKWISE_OP_EXTENSION: u32 = 15;
 /// Since 1.1. A plugin gets it if its info names a native handle.
 pub const RANKWISE_OP_NATIVE: u32 = 16;
+/// Since 1.1. Collectives in one launch. A plugin gets it if its info's `ops` has it.
+pub const RANKWISE_OP_COALESCED: u32 = 17;
 
 pub const RANKWISE_DTYPE_I8: u32 = 0;
 pub const RANKWISE_DTYPE_U8: u32 = 1;
@@ -489,6 +491,22 @@ pub struct RankwiseLaunch {
     pub line: usize,
     /// Since 1.1. The call's label. Its `ptr` is null if there is none.
     pub label: RankwiseBytes,
+    /// Since 1.1. The collectives of `RANKWISE_OP_COALESCED`. Each has the stream and the deadline of this launch.
+    pub calls: *const *const RankwiseLaunch,
+    pub call_count: usize,
+}
+
+/// Memory from a plugin's `alloc`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RankwiseMemory {
+    /// Aligned to 64 bytes; or null, to have the host allocate ordinary memory.
+    pub ptr: *mut c_void,
+    pub bytes: usize,
+    /// The argument of `free`.
+    pub context: *mut c_void,
+    /// The host calls it once, before `close`. The communicator may have been freed by then.
+    pub free: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 
 /// The functions that the host program offers. This table lasts as long as the process, and any
@@ -583,6 +601,20 @@ pub struct RankwisePlugin {
             backend: *mut c_void,
             ordinal: usize,
             device: *mut *const RankwiseDevice,
+            report: *mut RankwiseReport,
+        ) -> RankwiseStatus,
+    >,
+    /// Since 1.1. Whether `peer` is already inside the receive that matches this rank's next send to it.
+    pub is_receive_posted:
+        Option<unsafe extern "C" fn(backend: *mut c_void, comm: *mut c_void, peer: usize) -> bool>,
+    /// Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros.
+    pub alloc: Option<
+        unsafe extern "C" fn(
+            backend: *mut c_void,
+            comm: *mut c_void,
+            bytes: usize,
+            deadline: *const RankwiseDeadline,
+            memory: *mut RankwiseMemory,
             report: *mut RankwiseReport,
         ) -> RankwiseStatus,
     >,

@@ -40,6 +40,7 @@ assert_codes! { OpKind:
     Gather = RANKWISE_OP_GATHER, GatherUneven = RANKWISE_OP_GATHER_UNEVEN,
     Scatter = RANKWISE_OP_SCATTER, ScatterUneven = RANKWISE_OP_SCATTER_UNEVEN,
     Extension = RANKWISE_OP_EXTENSION, Native = RANKWISE_OP_NATIVE,
+    Coalesced = RANKWISE_OP_COALESCED,
 }
 assert_codes! { ErrorKind:
     InvalidArgument = RANKWISE_ERROR_INVALID_ARGUMENT, InvalidConfig = RANKWISE_ERROR_INVALID_CONFIG,

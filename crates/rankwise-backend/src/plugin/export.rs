@@ -16,12 +16,14 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::data::Handle;
+use super::deadline::with_imported_deadline;
 use super::device_export::ExportedDevice;
 use super::dump::export_dump;
 use super::host::adopt_host;
 use super::info::ExportedInfo;
 use super::init::{with_imported_init, with_imported_split};
 use super::launch::with_imported_launch;
+use super::memory::{NO_MEMORY, export_memory};
 use super::report::{catch_and_log, catch_and_report};
 use crate::{CommBackend, DeviceRuntime, Result};
 
@@ -73,6 +75,8 @@ pub(crate) fn table_of<B: CommBackend>() -> &'static RankwisePlugin {
             split: Some(split::<B>),
             shrink: Some(shrink::<B>),
             device: Some(device::<B>),
+            is_receive_posted: Some(is_receive_posted::<B>),
+            alloc: Some(alloc::<B>),
         }
     }
 }
@@ -154,6 +158,38 @@ unsafe extern "C" fn launch<B: CommBackend>(
         catch_and_report(report, || {
             with_imported_launch(launch, |launch| {
                 as_backend::<B>(backend).launch(as_comm::<B>(comm), launch)
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn is_receive_posted<B: CommBackend>(
+    backend: Handle,
+    comm: Handle,
+    peer: usize,
+) -> bool {
+    // SAFETY: both handles are live (handle rule).
+    catch_and_log(|| unsafe {
+        as_backend::<B>(backend).is_receive_posted(as_comm::<B>(comm), peer)
+    })
+}
+
+unsafe extern "C" fn alloc<B: CommBackend>(
+    backend: Handle,
+    comm: Handle,
+    bytes: usize,
+    deadline: *const RankwiseDeadline,
+    memory_out: *mut RankwiseMemory,
+    report: *mut RankwiseReport,
+) -> RankwiseStatus {
+    // SAFETY: both handles are live (handle rule), and the other pointers are valid during this call (borrow
+    // rule). The host meets the conditions of `CommBackend::alloc` (trait rule).
+    unsafe {
+        catch_and_report(report, || {
+            with_imported_deadline(deadline, |deadline| {
+                let memory = as_backend::<B>(backend).alloc(as_comm::<B>(comm), bytes, deadline)?;
+                memory_out.write(memory.map_or(NO_MEMORY, export_memory));
+                Ok(())
             })
         })
     }

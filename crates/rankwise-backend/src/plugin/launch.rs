@@ -1,6 +1,7 @@
 //! Carries a [`Launch`] from the host to the plugin.
 //!
-//! This is on the path of every operation, so it allocates only for a long list of transfers.
+//! This is on the path of every operation, so it allocates only for a long list of transfers, and for
+//! coalesced calls.
 
 use std::ptr;
 
@@ -48,35 +49,72 @@ pub(super) fn with_exported_launch<R>(
     let mut raw_transfers = SmallVec::<[RankwiseTransfer; MAX_INLINE_TRANSFERS]>::new();
     let mut extension_call = None;
     let mut native_call = None;
+    let mut calls = ExportedCalls::default();
     match *launch.op {
+        Op::Coalesced(ops) => calls = ExportedCalls::new(launch, ops, deadline.as_ptr()),
         Op::Transfers(transfers) => raw_transfers.extend(transfers.iter().map(export_transfer)),
         Op::Extension { call, .. } => extension_call = Some(export_extension_call(call)),
         Op::Native(call) => native_call = Some(export_native_call(call)),
         _ => {}
     }
-    let operands = Operands::of(launch.op);
     call(&RankwiseLaunch {
+        transfers: raw_transfers.as_ptr(),
+        transfer_count: raw_transfers.len(),
+        extension_call: extension_call.as_ref().map_or(ptr::null(), ptr::from_ref),
+        native_call: native_call.as_ref().map_or(ptr::null(), |call| call.as_ptr()),
+        calls: calls.pointers.as_ptr(),
+        call_count: calls.pointers.len(),
+        ..export_collective(launch, launch.op, deadline.as_ptr())
+    })
+}
+
+/// The C form of `launch` with `op` in place of its own, but without the fields that no collective uses.
+#[inline(always)]
+fn export_collective(
+    launch: &Launch<'_>,
+    op: &Op<'_>,
+    deadline: *const RankwiseDeadline,
+) -> RankwiseLaunch {
+    let operands = Operands::of(op);
+    RankwiseLaunch {
         size: size_of::<RankwiseLaunch>(),
-        op: launch.op.kind() as u32,
+        op: op.kind() as u32,
         reduction: operands.reduction as u32,
         root: operands.root,
         input: operands.input.into(),
         output: operands.output.into(),
         input_parts: operands.input_parts.into(),
         output_parts: operands.output_parts.into(),
-        transfers: raw_transfers.as_ptr(),
-        transfer_count: raw_transfers.len(),
+        transfers: ptr::null(),
+        transfer_count: 0,
         sequence: launch.sequence,
         fingerprint: launch.fingerprint,
-        deadline: deadline.as_ptr(),
+        deadline,
         stream: launch.stream.0,
         premul_factor: launch.premul_factor.as_ref().map_or(ptr::null(), ptr::from_ref),
-        extension_call: extension_call.as_ref().map_or(ptr::null(), ptr::from_ref),
-        native_call: native_call.as_ref().map_or(ptr::null(), |call| call.as_ptr()),
+        extension_call: ptr::null(),
+        native_call: ptr::null(),
         file: RankwiseBytes::borrowed(launch.site.file),
         line: launch.site.line as usize,
         label: launch.site.label.map_or(RankwiseBytes::NULL, RankwiseBytes::borrowed),
-    })
+        calls: ptr::null(),
+        call_count: 0,
+    }
+}
+
+/// Coalesced calls cross as a list of pointers, since the struct may be longer on one side.
+#[derive(Default)]
+struct ExportedCalls {
+    pointers: Vec<*const RankwiseLaunch>,
+    _launches: Vec<RankwiseLaunch>,
+}
+
+impl ExportedCalls {
+    fn new(launch: &Launch<'_>, ops: &[Op<'_>], deadline: *const RankwiseDeadline) -> Self {
+        let launches: Vec<_> =
+            ops.iter().map(|op| export_collective(launch, op, deadline)).collect();
+        Self { pointers: launches.iter().map(ptr::from_ref).collect(), _launches: launches }
+    }
 }
 
 #[inline]
@@ -101,16 +139,9 @@ pub(super) unsafe fn with_imported_launch(
     // SAFETY: the struct starts with its size, and its fields are numbers and raw pointers.
     let raw = unsafe { read_sized(raw) };
     let kind = variant_for_code(OpKind::ALL, "operation", raw.op)?;
-    let operands = Operands {
-        input: import_buffer(raw.input)?,
-        // SAFETY: the input's counts stay valid during the current call (borrow rule).
-        input_parts: unsafe { import_parts(raw.input_parts) },
-        output: import_buffer(raw.output)?,
-        // SAFETY: the output's counts stay valid during the current call (borrow rule).
-        output_parts: unsafe { import_parts(raw.output_parts) },
-        reduction: variant_for_code(ReduceOp::ALL, "reduction", raw.reduction)?,
-        root: raw.root,
-    };
+    // SAFETY: the counts stay valid during the current call (borrow rule).
+    let operands = unsafe { import_operands(&raw) }?;
+    let calls;
     let mut transfers = SmallVec::<[Transfer; MAX_INLINE_TRANSFERS]>::new();
     // SAFETY: only a native operation has this closure, and its call is valid during the current call
     // (borrow rule). The backend that calls it vouches for the handle.
@@ -129,6 +160,11 @@ pub(super) unsafe fn with_imported_launch(
             Op::Extension { call, input: operands.input, output: operands.output }
         }
         OpKind::Native => Op::Native(NativeCall::new(&run_native)),
+        OpKind::Coalesced => {
+            // SAFETY: the list and its calls are valid during the current call (borrow rule).
+            calls = unsafe { import_calls(&raw) }?;
+            Op::Coalesced(&calls)
+        }
         _ => operands.to_op(kind).ok_or_else(|| Error::unsupported(kind))?,
     };
     // SAFETY: the strings, the factor and the deadline stay valid during the current call (borrow rule).
@@ -150,6 +186,38 @@ pub(super) unsafe fn with_imported_launch(
             })
         })
     }
+}
+
+/// # Safety
+/// The counts of both parts stay valid during `'a`.
+#[inline(always)]
+unsafe fn import_operands<'a>(raw: &RankwiseLaunch) -> Result<Operands<'a>> {
+    Ok(Operands {
+        input: import_buffer(raw.input)?,
+        // SAFETY: the caller promises that the input's counts stay valid.
+        input_parts: unsafe { import_parts(raw.input_parts) },
+        output: import_buffer(raw.output)?,
+        // SAFETY: the caller promises that the output's counts stay valid.
+        output_parts: unsafe { import_parts(raw.output_parts) },
+        reduction: variant_for_code(ReduceOp::ALL, "reduction", raw.reduction)?,
+        root: raw.root,
+    })
+}
+
+/// # Safety
+/// `raw` has `call_count` pointers to launches, whose counts stay valid during `'a`.
+unsafe fn import_calls<'a>(raw: &RankwiseLaunch) -> Result<Vec<Op<'a>>> {
+    let mut calls = Vec::with_capacity(raw.call_count);
+    // SAFETY: the caller promises that many pointers.
+    for &call in unsafe { slice_or_empty(raw.calls, raw.call_count) } {
+        // SAFETY: the struct starts with its size, and its fields are numbers and raw pointers.
+        let call = unsafe { read_sized(call) };
+        let kind = variant_for_code(OpKind::ALL, "operation", call.op)?;
+        // SAFETY: the caller promises that the counts stay valid.
+        let operands = unsafe { import_operands(&call) }?;
+        calls.push(operands.to_op(kind).ok_or_else(|| Error::unsupported(kind))?);
+    }
+    Ok(calls)
 }
 
 #[inline]

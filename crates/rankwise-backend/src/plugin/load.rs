@@ -8,16 +8,19 @@ use std::{fmt, ptr};
 
 use super::abi::{RankwiseBytes, RankwiseHost, RankwisePlugin, RankwiseSplit};
 use super::data::Handle;
+use super::deadline::export_deadline;
 use super::device_import::ImportedDevice;
 use super::dump::collect_dump;
 use super::host::hosts_backends;
 use super::info::import_info;
 use super::init::{with_exported_init, with_exported_split};
 use super::launch::with_exported_launch;
+use super::memory::{NO_MEMORY, import_memory};
 use super::report::call_with_report;
 use super::table::{load_table, unusable_plugin};
 use crate::{
-    BackendInfo, CommBackend, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch, Result, Split,
+    BackendInfo, CommBackend, Deadline, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch,
+    RegisteredMemory, Result, Split,
 };
 
 /// A backend in a shared library that [`export_backend!`](crate::export_backend) made, or that was
@@ -54,7 +57,7 @@ pub struct PluginComm {
 // SAFETY: any thread may use a communicator's handle, and free it (thread rule).
 unsafe impl Send for PluginComm {}
 // SAFETY: the calls that must not overlap (thread rule) are guarded by `is_destroyed`, apart from
-// `launch`, which is unsafe and leaves that rule to its caller.
+// `launch` and `alloc`, which are unsafe and leave that rule to their caller.
 unsafe impl Sync for PluginComm {}
 
 /// Calls a function of the table that can fail, adding the backend's handle before the given arguments
@@ -244,6 +247,29 @@ impl CommBackend for Plugin {
             return Ok(());
         }
         call_plugin!(comm.backend, health(comm.handle))
+    }
+
+    fn is_receive_posted(&self, comm: &PluginComm, peer: usize) -> bool {
+        let Some(is_posted) = comm.backend.table.is_receive_posted else { return false };
+        // SAFETY: `comm` keeps both handles live (handle rule), this call may overlap any other (thread rule),
+        // and the plugin gets only a rank that it has.
+        peer < comm.size && unsafe { is_posted(comm.backend.handle, comm.handle, peer) }
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &PluginComm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        if comm.backend.table.alloc.is_none() {
+            return Ok(None);
+        }
+        let deadline = export_deadline(deadline);
+        let mut memory = NO_MEMORY;
+        call_plugin!(comm.backend, alloc(comm.handle, bytes, deadline.as_ptr(), &mut memory))?;
+        // SAFETY: the plugin's `alloc` has just written this, and the `Arc` keeps its backend open.
+        Ok(unsafe { import_memory(memory, Box::new(Arc::clone(&comm.backend))) })
     }
 
     #[inline]

@@ -46,6 +46,7 @@ mod init;
 mod launch;
 mod load;
 mod log;
+mod memory;
 mod report;
 mod retained_store;
 mod store;

@@ -8,3 +8,6 @@ pub(crate) const MAX_LOCAL_RANKS: usize = 1 << 16;
 
 /// Each buffer of a batch is borrowed inside a callback of the one before, so the stack sets a limit.
 pub(crate) const MAX_TRANSFERS: usize = 4096;
+
+/// The same holds for coalesced calls, each of which may have two buffers.
+pub(crate) const MAX_COALESCED_CALLS: usize = 1024;

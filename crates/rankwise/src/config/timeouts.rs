@@ -40,6 +40,20 @@ pub(crate) const DEVICE_SPIN_TIME: Duration = Duration::from_millis(10);
 /// After spinning, that thread sleeps this long between queries.
 pub(crate) const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
 
+/// Started work on the host that is waited for within this time gains nothing from the worker thread, since
+/// waking that thread and hearing back from it takes about as long.
+pub(crate) const PROMPT_WAIT: Duration = Duration::from_micros(20);
+
+/// How often the worker thread looks for work while it is not woken for each operation.
+pub(crate) const WORKER_POLL_PERIOD: Duration = Duration::from_micros(250);
+
+/// How long a link's send on the host looks for the matching receive, before it copies its buffer and
+/// wakes the worker thread, which takes about as long.
+pub(crate) const POSTED_RECEIVE_WAIT: Duration = Duration::from_micros(3);
+
+/// A long send looks for this long for each MiB, which is a small part of the time that the copy takes.
+pub(crate) const POSTED_RECEIVE_WAIT_PER_MIB: Duration = Duration::from_micros(10);
+
 /// The waker thread's pause for work that has just been polled. Short work should wake promptly.
 pub(crate) const MIN_WAKER_PAUSE: Duration = Duration::from_micros(20);
 
@@ -48,6 +62,7 @@ pub(crate) const MAX_WAKER_PAUSE: Duration = Duration::from_millis(1);
 
 assert_ascending!(WATCHDOG_PERIOD, BACKEND_DEADLINE_GRACE, WARN_AFTER, DEFAULT_TIMEOUT);
 assert_ascending!(WATCHDOG_PERIOD, MAX_WATCHDOG_GAP);
+assert_ascending!(PROMPT_WAIT, WORKER_POLL_PERIOD);
 assert_ascending!(MIN_WAKER_PAUSE, MAX_WAKER_PAUSE);
 
 // The store and heartbeats

@@ -149,7 +149,9 @@ fn table(rows: &[Row<'_>]) -> String {
     let calls_look_alike = rows.iter().all(|row| row.call.call == first_call);
     // Only the name of an extension's call has a dot.
     let is_extension = first_call.split(' ').next().is_some_and(|name| name.contains('.'));
-    if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) && !is_extension {
+    if rows.iter().any(|row| allocations_in(&row.call.call) != allocations_in(first_call)) {
+        text += "\n  on this backend all ranks must pass buffers from the same call of alloc, or none may";
+    } else if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) && !is_extension {
         text += "\n  each line shows that rank's own count; all must pass the same list of counts";
     } else if calls_look_alike && is_extension {
         text += "\n  the ranks give this call of an extension different arguments or outputs";
@@ -157,6 +159,11 @@ fn table(rows: &[Row<'_>]) -> String {
         text += "\n  the label is a checked one on only some of these ranks";
     }
     text
+}
+
+/// The end of a call's text that says which registered memory it has.
+fn allocations_in(call: &str) -> Option<&str> {
+    call.split_once(" from alloc ").map(|(_, allocations)| allocations)
 }
 
 fn column_width(lengths: impl Iterator<Item = usize>) -> usize {

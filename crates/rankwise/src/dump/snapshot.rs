@@ -124,17 +124,17 @@ fn collectives_from_recorder(group: &GroupState, last: Option<&Record>) -> Chann
     let count = group.recorder.collective_count();
     let mut dump =
         ChannelDump { channel: Channel::Collectives, count, latest: Vec::new(), calls: Vec::new() };
-    if let Some(last) = last
-        && last.summary.is_collective()
-        && last.number_in_channel == count
-    {
-        dump.calls.push(CallDump::new(
-            last.fingerprint,
-            last.summary.to_string(),
-            last.label.as_deref(),
-            last.location,
-        ));
-        dump.latest.push(0);
+    let Some(last) = last.filter(|last| last.summary.is_collective()) else { return dump };
+    let calls = if let Summary::Coalesced { .. } = last.summary {
+        group.call_log.dump_latest_coalesced()
+    } else {
+        let text = last.summary.to_string();
+        vec![CallDump::new(last.fingerprint, text, last.label.as_deref(), last.location)]
+    };
+    // Another collective may have been counted since that record was read.
+    if last.number_in_channel + calls.len() as u64 == count + 1 {
+        dump.latest.extend(0..calls.len());
+        dump.calls = calls;
     }
     dump
 }

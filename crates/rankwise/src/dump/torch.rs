@@ -98,6 +98,7 @@ impl TorchCall {
                 Some(Self { name: "barrier".into(), dtype: DType::U8, input_len: 0, output_len: 0 })
             }
             Summary::Batch { .. }
+            | Summary::Coalesced { .. }
             | Summary::Extension { .. }
             | Summary::Native
             | Summary::Destroy

@@ -5,6 +5,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use rankwise_backend::{AnyComm, CommBackend, Error, ErrorKind};
 
+use super::allocations::Allocations;
 use super::device_queue::DeviceQueue;
 use super::host_queue::HostQueue;
 use super::{LaunchOrder, SharedContext};
@@ -20,6 +21,8 @@ pub(crate) struct Communicator {
     /// of this `Arc`, so that it keeps nothing else alive. It is declared first, so that it is freed
     /// while the backend and the streams still exist.
     pub(super) backend_comm: OnceLock<Arc<AnyComm>>,
+    /// It is dropped after the backend's communicator, since this rank then frees the memory by itself.
+    pub allocations: Allocations,
     pub context: Arc<SharedContext>,
     pub state: Arc<GroupState>,
     pub rank_info: RankInfo,

@@ -5,23 +5,23 @@
 //! 1. [`Communicator::with_validated`] borrows its buffers and checks its arguments.
 //! 2. [`Communicator::lock`] waits until earlier operations have been launched. It does not wait
 //!    for the device.
-//! 3. `LaunchGuard::record` enters it in the call log and the flight recorder.
+//! 3. `recording.rs` enters it in the call log and the flight recorder.
 //! 4. On a device, `LaunchGuard::enqueue` orders its stream, and records an event after the next step.
 //! 5. `LaunchGuard::call_backend` hands it to the backend, through a [`Composer`].
 //! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
 use rankwise_backend::__private::{Composer, check_can_run};
 use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Launch, Op, Result, Stream};
 
+use super::recording::RecordedOp;
 use super::{Communicator, LaunchOutcome, OperationEnd, nan};
 use crate::config::timeouts::WATCHDOG_PERIOD;
-use crate::op::{Call, Request, Summary, ValidatedOp, fingerprint};
-use crate::record::NewRecord;
+use crate::op::{Call, Request, ValidatedOp};
 use crate::state::{CallError, CallResult};
 use crate::util::panic::catch_backend_panic;
 use crate::util::sync::MutexGuard;
@@ -32,18 +32,6 @@ pub(crate) struct LaunchGuard<'a> {
     backend_comm: &'a AnyComm,
     _launch_lock: MutexGuard<'a, ()>,
     _replay_lock: Option<RwLockReadGuard<'a, ()>>,
-}
-
-/// An operation that has been recorded, and is on its way to the backend.
-pub(super) struct RecordedOp<'a> {
-    pub call: &'a Call<'a>,
-    pub op: &'a Op<'a>,
-    pub sequence: u64,
-    fingerprint: u64,
-    is_collective: bool,
-    /// Whether to record when the backend returns. A second reading of the clock would cost a small call
-    /// a tenth of its time, so a small call does that only if it has had to wait.
-    needs_end_time: AtomicBool,
 }
 
 impl Communicator {
@@ -103,6 +91,22 @@ impl Communicator {
     #[inline(always)]
     pub fn lock_from_host_queue(&self) -> CallResult<LaunchGuard<'_>> {
         self.take_launch_lock(self.block_replays()?)
+    }
+
+    /// Takes the launch lock of a host group, unless that would block or fail.
+    #[inline]
+    pub(super) fn try_lock_on_host(&self) -> Option<LaunchGuard<'_>> {
+        let launch_lock = self.launch_lock.try_lock()?;
+        if !self.host_queue.is_idle() || self.state.has_ended() {
+            return None;
+        }
+        let backend_comm = self.backend_comm.get()?;
+        Some(LaunchGuard {
+            comm: self,
+            backend_comm,
+            _launch_lock: launch_lock,
+            _replay_lock: None,
+        })
     }
 
     /// Waits for another thread's replay to end, and keeps new ones from starting. No guard is needed
@@ -198,7 +202,7 @@ impl<'a> LaunchGuard<'a> {
     /// Launches an operation whose buffers go back to their owner when this returns.
     #[inline]
     pub fn run_borrowed(&self, call: &Call<'_>, validated: &ValidatedOp<'_>) -> CallResult<()> {
-        let op = self.record(call, validated.op(), Summary::of(validated.op(), call.composite));
+        let op = self.record_validated(call, validated);
         match &self.comm.device_queue {
             None => self.run_on_host(&op),
             Some(queue) if call.options.device.is_capturing() => {
@@ -216,7 +220,7 @@ impl<'a> LaunchGuard<'a> {
         validated: &ValidatedOp<'_>,
         producers: &[Stream],
     ) -> LaunchOutcome<CallError> {
-        let op = self.record(call, validated.op(), Summary::of(validated.op(), call.composite));
+        let op = self.record_validated(call, validated);
         let Some(queue) = &self.comm.device_queue else {
             return LaunchOutcome { result: self.run_on_host(&op), end: OperationEnd::NotQueued };
         };
@@ -231,36 +235,6 @@ impl<'a> LaunchGuard<'a> {
             self.comm.state.recorder.mark_completed_on_host(op.sequence);
         }
         self.finish(op, result)
-    }
-
-    #[inline]
-    pub(super) fn record<'b>(
-        &self,
-        call: &'b Call<'b>,
-        op: &'b Op<'b>,
-        summary: Summary,
-    ) -> RecordedOp<'b> {
-        let state = &self.comm.state;
-        if state.call_log.take_high_water_alert() {
-            state.wait_for_room_in_call_log();
-        }
-        let packed = summary.pack();
-        let fingerprint = fingerprint::of_op(op, packed, call.label_hash());
-        let number_in_channel = if let Op::Transfers(transfers) = op {
-            state.call_log.add_transfers(transfers, call)
-        } else {
-            state.call_log.add_collective(op, packed, fingerprint, call);
-            state.recorder.count_collective()
-        };
-        let record = NewRecord { summary: packed, fingerprint, number_in_channel, call };
-        RecordedOp {
-            call,
-            op,
-            sequence: state.recorder.begin(record),
-            fingerprint,
-            is_collective: summary.is_collective(),
-            needs_end_time: AtomicBool::new(!summary.is_small()),
-        }
     }
 
     #[inline]

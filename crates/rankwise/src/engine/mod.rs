@@ -5,6 +5,7 @@
 //! frees it. A communicator never waits for a failure's diagnosis, and leaves that to whoever gets its
 //! [`CallError`](crate::state::CallError).
 
+mod allocations;
 mod backend_store;
 mod communicator;
 mod completion;
@@ -20,6 +21,8 @@ mod launch;
 mod launch_order;
 mod nan;
 mod owned;
+mod ready_send;
+mod recording;
 mod replay;
 mod stash;
 mod void_results;
@@ -29,6 +32,7 @@ pub(crate) use self::communicator::Communicator;
 pub(crate) use self::connect::Interrupt;
 pub(crate) use self::context::{BackendRequest, DeferredLaunches, SharedContext};
 pub(crate) use self::device_queue::{CompletionEvent, LaunchOutcome, OperationEnd};
+pub(crate) use self::host_queue::Ticket;
 pub(crate) use self::launch::LaunchGuard;
 pub(crate) use self::launch_order::LaunchOrder;
 pub(crate) use self::owned::{CommConfig, OwnedComm};

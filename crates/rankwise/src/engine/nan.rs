@@ -41,6 +41,7 @@ fn inputs(op: &Op<'_>, rank: usize) -> Vec<RawBuffer> {
         Op::Broadcast { root, .. } if root != rank => Vec::new(),
         // A call in place may only write its buffer.
         Op::Extension { input, output, .. } if input == output => Vec::new(),
+        Op::Coalesced(calls) => calls.iter().flat_map(|call| inputs(call, rank)).collect(),
         Op::Transfers(transfers) => {
             let sends = transfers.iter().filter(|transfer| transfer.direction == Direction::Send);
             sends.map(|send| send.buffer).collect()

@@ -5,6 +5,7 @@ use std::sync::{Arc, Once, OnceLock, Weak};
 
 use rankwise_backend::Result;
 
+use super::allocations::Allocations;
 use super::device_queue::DeviceQueue;
 use super::host_queue::HostQueue;
 use super::stash::Stash;
@@ -185,6 +186,7 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
         )),
         comm_stream,
         continuation_stream,
+        allocations: Allocations::default(),
         host_queue: HostQueue::default(),
         device_queue,
         backend_comm: OnceLock::new(),

@@ -48,6 +48,11 @@ impl CompositeCall<'_> {
         self.guard.run(&self.call, request)
     }
 
+    /// Such as `alloc at main.rs:9`.
+    pub fn describe(&self, method: &str) -> String {
+        self.call.describe(method)
+    }
+
     /// A copy of `values` on the group's device.
     pub fn upload<T: Element>(&self, values: &[T]) -> Result<DeviceBuffer> {
         DeviceBuffer::from_slice(&self.call.options.device, values)

@@ -15,7 +15,7 @@ use crate::work::{Rejected, Work, restore_type};
 
 /// A connection to one other rank, from [`ProcessGroup::link`].
 ///
-/// Each direction has a communicator of its own and keeps its own order, and a send never blocks. So
+/// Each direction has a communicator of its own and keeps its own order, and a send never waits for a receive. So
 /// two ranks that both send before they receive, or a ring of links, cannot deadlock.
 ///
 /// Destroying the group waits for the sends that are still on their way.
@@ -75,14 +75,19 @@ impl<B: CommBackend> Link<B> {
         self.handle.state.peer
     }
 
-    /// Copies `buffer`, and sends the copy in the background; a later call reports any failure.
+    /// Sends `buffer` without waiting for the peer to receive; a later call may report a failure.
     ///
-    /// Copies pile up if the peer falls behind. [`start`](Self::start) sends without one.
+    /// It copies the buffer and sends the copy in the background, unless the peer is known to be in its
+    /// receive already. Copies pile up if the peer falls behind. [`start`](Self::start) never makes one.
     #[track_caller]
     pub fn send(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
-        self.handle.state.check_not_inherited()?;
-        let device = &self.handle.options.device;
-        self.handle.send_copy(buffer.with_raw(|memory| DeviceBuffer::copy_of(device, memory)))
+        let LinkHandle { state, options } = &self.handle;
+        state.check_not_inherited()?;
+        if state.outgoing.send_if_posted(&options.call(), &mut Transfers::send(buffer, RECEIVER))? {
+            return Ok(());
+        }
+        let copy = buffer.with_raw(|memory| DeviceBuffer::copy_of(&options.device, memory));
+        self.handle.send_copy(copy)
     }
 
     /// Fills `buffer` from the peer's next send.

@@ -132,6 +132,15 @@ impl LinkDirection {
         self.comm.wait_for_deferred_launches().map_err(CallError::explain)
     }
 
+    /// Runs a send that borrows its buffer if the peer has posted the receive, and returns whether it did.
+    pub fn send_if_posted(&self, call: &Call<'_>, request: &mut dyn Request) -> Result<bool> {
+        // The first transfer ends the standby, which this method leaves to `start`.
+        if !self.is_used() || !call.options.device.is_host() {
+            return Ok(false);
+        }
+        self.comm.send_if_posted(call, request).map_err(CallError::explain)
+    }
+
     /// Starts a transfer that owns its buffer.
     pub fn start(&self, call: &Call<'_>, mut request: Box<dyn OwnedRequest>) -> Submitted {
         self.note_use(call, &mut *request);

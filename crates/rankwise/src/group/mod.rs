@@ -3,8 +3,10 @@
 //! Their generic methods only wrap their arguments in a [`Request`](crate::op::Request) and pass it to
 //! a [`GroupHandle`], which has no type parameters. So an application compiles very little of this.
 
+mod alloc;
 mod bytes;
 mod closer;
+mod coalesce;
 mod composite;
 mod connection_agreement;
 mod derive;

@@ -4,7 +4,7 @@ use rankwise_backend::{AnyBackend, CommBackend, ReduceOp, Result};
 
 use super::ProcessGroup;
 use crate::memory::{Buffer, BufferMut};
-use crate::op::{Barrier, Batch, Collective, Counts, InPlace, OutOfPlace, Transfers};
+use crate::op::{Barrier, Batch, Collective, InPlace, OutOfPlace, Transfers, owned_counts};
 use crate::work::{Rejected, Work, restore_type};
 
 /// Starts an operation in the background; from [`ProcessGroup::start`].
@@ -36,10 +36,6 @@ impl<B: CommBackend> ProcessGroup<B> {
     pub fn start(&self) -> Start<'_, B> {
         Start(self)
     }
-}
-
-fn uneven(counts: &[usize]) -> Counts<'static> {
-    Some(counts.to_vec().into())
 }
 
 /// Writes each method from its buffers, its other arguments and its request.
@@ -74,7 +70,7 @@ impl<B: CommBackend> Start<'_, B> {
         all_gather_in_place<T: BufferMut>(buffer: T) -> T
             = InPlace::new(Collective::AllGather { counts: None }, buffer);
         all_gather_uneven<I: Buffer, O: BufferMut>(input: I, output: O, counts: &[usize]) -> (I, O)
-            = OutOfPlace::new(Collective::AllGather { counts: uneven(counts) }, input, output);
+            = OutOfPlace::new(Collective::AllGather { counts: owned_counts(counts) }, input, output);
 
         reduce_scatter<I: Buffer, O: BufferMut>(input: I, output: O, op: ReduceOp) -> (I, O)
             = OutOfPlace::new(Collective::ReduceScatter { op, counts: None }, input, output);
@@ -82,15 +78,15 @@ impl<B: CommBackend> Start<'_, B> {
             = InPlace::new(Collective::ReduceScatter { op, counts: None }, buffer);
         reduce_scatter_uneven<I: Buffer, O: BufferMut>(
             input: I, output: O, counts: &[usize], op: ReduceOp
-        ) -> (I, O) = OutOfPlace::new(Collective::ReduceScatter { op, counts: uneven(counts) }, input, output);
+        ) -> (I, O) = OutOfPlace::new(Collective::ReduceScatter { op, counts: owned_counts(counts) }, input, output);
 
         all_to_all<I: Buffer, O: BufferMut>(input: I, output: O) -> (I, O)
             = OutOfPlace::new(Collective::AllToAll { input_counts: None, output_counts: None }, input, output);
         all_to_all_uneven<I: Buffer, O: BufferMut>(
             input: I, input_counts: &[usize], output: O, output_counts: &[usize]
         ) -> (I, O) = {
-            let input_counts = uneven(input_counts);
-            let output_counts = uneven(output_counts);
+            let input_counts = owned_counts(input_counts);
+            let output_counts = owned_counts(output_counts);
             OutOfPlace::new(Collective::AllToAll { input_counts, output_counts }, input, output)
         };
 
@@ -98,12 +94,12 @@ impl<B: CommBackend> Start<'_, B> {
             = OutOfPlace::new(Collective::Gather { root, counts: None }, input, output);
         gather_uneven<I: Buffer, O: BufferMut>(
             input: I, output: O, counts: &[usize], root: usize
-        ) -> (I, O) = OutOfPlace::new(Collective::Gather { root, counts: uneven(counts) }, input, output);
+        ) -> (I, O) = OutOfPlace::new(Collective::Gather { root, counts: owned_counts(counts) }, input, output);
         scatter<I: Buffer, O: BufferMut>(input: I, output: O, root: usize) -> (I, O)
             = OutOfPlace::new(Collective::Scatter { root, counts: None }, input, output);
         scatter_uneven<I: Buffer, O: BufferMut>(
             input: I, output: O, counts: &[usize], root: usize
-        ) -> (I, O) = OutOfPlace::new(Collective::Scatter { root, counts: uneven(counts) }, input, output);
+        ) -> (I, O) = OutOfPlace::new(Collective::Scatter { root, counts: owned_counts(counts) }, input, output);
 
         barrier<>() -> () = Barrier;
         send<T: Buffer>(buffer: T, to: usize) -> T = Transfers::send(buffer, to);

@@ -1,12 +1,13 @@
 //! Owned memory on any device.
 
 use std::alloc::{self, Layout};
+use std::sync::Arc;
 
 use rankwise_backend::{DType, Element, Error, RawBuffer, Result, Scalar};
 
 use super::host_slices::with_writable;
 use super::use_tracker::UseTracker;
-use super::{Buffer, BufferMut, Device, Memory};
+use super::{Buffer, BufferMut, Device, Memory, Registration};
 use crate::util::error::invalid_argument;
 
 /// Host memory is aligned to a cache line, so that vector loads do not straddle two.
@@ -21,6 +22,8 @@ pub struct DeviceBuffer {
     /// Its stream is the buffer's owner stream.
     device: Device,
     uses: UseTracker,
+    /// Present if the memory is from a group's `alloc`.
+    registration: Option<Arc<Registration>>,
 }
 
 // SAFETY: the raw pointer is to memory that this value alone owns, and any thread may free it.
@@ -61,6 +64,18 @@ impl DeviceBuffer {
 
     /// Memory that is zeroed on the host, and has any contents on a device.
     pub(crate) fn scratch(device: &Device, dtype: DType, len: usize) -> Result<Self> {
+        // SAFETY: this allocator initialises the memory.
+        unsafe { Self::allocate(device, dtype, len, alloc::alloc_zeroed) }
+    }
+
+    /// # Safety
+    /// `allocate_on_host` is a function of the global allocator. Unless it initialises the memory, the caller does.
+    unsafe fn allocate(
+        device: &Device,
+        dtype: DType,
+        len: usize,
+        allocate_on_host: unsafe fn(Layout) -> *mut u8,
+    ) -> Result<Self> {
         let layout = layout(dtype, len)?;
         let uses = UseTracker::new(device)?;
         let ptr = match device.runtime() {
@@ -69,22 +84,55 @@ impl DeviceBuffer {
             // keeps the stream alive.
             Some(runtime) => unsafe { runtime.allocate(layout.size(), device.stream()) }?,
             // SAFETY: the size must not be zero, and the first arm has taken that case.
-            None => unsafe { alloc::alloc_zeroed(layout) },
+            None => unsafe { allocate_on_host(layout) },
         };
         if ptr.is_null() {
             let action = format!("allocate {} bytes", layout.size());
             return Err(Error::system(action, "out of memory"));
         }
-        let buffer = Self { raw: RawBuffer::new(ptr, len, dtype), device: device.clone(), uses };
+        let buffer = Self {
+            raw: RawBuffer::new(ptr, len, dtype),
+            device: device.clone(),
+            uses,
+            registration: None,
+        };
         // The allocation counts as the first use, which a use on another thread has to wait for.
         buffer.on_owner_stream(|| Ok(()))?;
+        Ok(buffer)
+    }
+
+    /// Fails if no buffer could be that long.
+    pub(crate) fn check_len(dtype: DType, len: usize) -> Result<()> {
+        layout(dtype, len).map(drop)
+    }
+
+    /// Zeros in registered memory.
+    ///
+    /// # Safety
+    /// `raw` is not empty, and lies within the memory of `registration`, which is on `device`. Nothing else uses
+    /// that memory.
+    pub(crate) unsafe fn registered(
+        device: &Device,
+        raw: RawBuffer,
+        registration: Arc<Registration>,
+    ) -> Result<Self> {
+        let uses = UseTracker::new(device)?;
+        let mut buffer =
+            Self { raw, device: device.clone(), uses, registration: Some(registration) };
+        if device.is_host() {
+            // SAFETY: the caller promises host memory that nothing else uses.
+            unsafe { raw.ptr().write_bytes(0, raw.byte_len()) };
+        } else {
+            buffer.write_bytes(&try_zeros(raw.byte_len())?)?;
+        }
         Ok(buffer)
     }
 
     /// A copy of `source`, which must be on `device` too.
     pub(crate) fn copy_of(device: &Device, source: Memory) -> Result<Self> {
         device.with_ordered_access(source, |from| {
-            let copy = Self::scratch(device, from.dtype(), from.len())?;
+            // SAFETY: the copy below initialises all of it, or else it is dropped unread.
+            let copy = unsafe { Self::allocate(device, from.dtype(), from.len(), alloc::alloc) }?;
             // SAFETY: both must be on the device, equally long and disjoint. `from` was checked to be
             // on it, and `copy` is a new allocation of that length.
             copy.on_owner_stream(|| unsafe { device.copy(copy.raw, from) })?;
@@ -231,14 +279,17 @@ impl Drop for DeviceBuffer {
         if self.is_empty() || self.uses.has_unrecorded_use() {
             return;
         }
-        if let Some(runtime) = self.device.runtime() {
-            // SAFETY: the memory must be this runtime's, and no later work may use it. `scratch`
-            // allocated it there, and the owner stream first waits for its uses on other streams.
+        if let Some(registration) = &self.registration {
+            // If this fails, the memory is leaked.
+            let _ = self.on_owner_stream(|| registration.record_last_use());
+        } else if let Some(runtime) = self.device.runtime() {
+            // SAFETY: the memory must be this runtime's, and no later work may use it. `allocate`
+            // got it there, and the owner stream first waits for its uses on other streams.
             let free = || unsafe { runtime.free(self.raw.ptr(), self.device.stream()) };
             // If the stream cannot be made to wait, the memory is leaked.
             let _ = self.on_owner_stream(free);
         } else if let Ok(layout) = layout(self.dtype(), self.len()) {
-            // SAFETY: `scratch` got the memory from the global allocator, with this same layout.
+            // SAFETY: `allocate` got the memory from the global allocator, with this same layout.
             unsafe { alloc::dealloc(self.raw.ptr(), layout) }
         }
     }

@@ -11,9 +11,11 @@ mod device;
 mod device_buffer;
 mod event;
 mod host_slices;
+mod registration;
 mod use_tracker;
 
 pub use self::buffer::{Buffer, BufferMut, Memory, RawSlice};
 pub use self::device::Device;
 pub use self::device_buffer::DeviceBuffer;
 pub(crate) use self::event::Event;
+pub(crate) use self::registration::Registration;

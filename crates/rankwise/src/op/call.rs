@@ -71,7 +71,11 @@ impl CallOptions {
     #[inline]
     #[track_caller]
     pub fn call(&self) -> Call<'_> {
-        let location = self.location.unwrap_or(Location::caller());
+        self.call_at(self.location.unwrap_or(Location::caller()))
+    }
+
+    #[inline]
+    pub fn call_at(&self, location: &'static Location<'static>) -> Call<'_> {
         Call { options: self, location, composite: None }
     }
 }

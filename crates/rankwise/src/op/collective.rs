@@ -10,6 +10,11 @@ use crate::util::error::invalid_argument;
 /// The number of elements for each rank. `None` divides a buffer evenly.
 pub(crate) type Counts<'a> = Option<Cow<'a, [usize]>>;
 
+/// Counts for a call that is launched after its caller has returned.
+pub(crate) fn owned_counts(counts: &[usize]) -> Counts<'static> {
+    Some(counts.to_vec().into())
+}
+
 /// A collective's arguments, apart from its buffers.
 pub(crate) enum Collective<'a> {
     AllReduce { op: ReduceOp },

@@ -2,9 +2,11 @@
 
 mod batch;
 mod call;
+mod coalesced;
 mod collective;
 mod extension;
 pub(crate) mod fingerprint;
+mod overlap;
 mod rank_info;
 mod request;
 mod summary;
@@ -12,11 +14,12 @@ mod transfers;
 
 pub use self::batch::{Batch, RecvFrom, SendTo};
 pub(crate) use self::call::{Call, CallOptions, Label};
-pub(crate) use self::collective::{Collective, Counts};
+pub use self::coalesced::Coalesced;
+pub(crate) use self::collective::{Collective, Counts, owned_counts};
 pub(crate) use self::extension::{ExtensionName, OwnedExtensionCall};
 pub(crate) use self::rank_info::RankInfo;
 pub(crate) use self::request::{
-    Barrier, InPlace, IntoBuffers, Native, OutOfPlace, Request, ValidatedOp,
+    Barrier, InPlace, IntoBuffers, Native, OutOfPlace, Request, UseOp, ValidatedOp,
 };
 pub(crate) use self::summary::{Composite, PackedSummary, Shape, Summary};
 pub(crate) use self::transfers::Transfers;

@@ -3,8 +3,11 @@
 //! The generic code here only gets at a buffer's memory. Validation is not generic, so an application
 //! does not compile it again for each buffer type.
 
+use std::panic::Location;
+
 use rankwise_backend::{NativeCall, Op, RawBuffer, Result, Stream};
 
+use super::overlap::end_address;
 use super::{Collective, RankInfo};
 use crate::memory::{Buffer, BufferMut, Device, Memory};
 use crate::util::error::invalid_argument;
@@ -17,9 +20,20 @@ use crate::util::hash;
 pub(crate) struct ValidatedOp<'a> {
     pub(super) op: Op<'a>,
     pub(super) owner_streams: &'a [Option<Stream>],
+    /// For coalesced calls, the source line of each.
+    pub(super) call_sites: &'a [&'static Location<'static>],
 }
 
 impl<'a> ValidatedOp<'a> {
+    #[inline]
+    pub(super) fn new(op: Op<'a>, owner_streams: &'a [Option<Stream>]) -> Self {
+        Self { op, owner_streams, call_sites: &[] }
+    }
+
+    pub fn call_sites(&self) -> &[&'static Location<'static>] {
+        self.call_sites
+    }
+
     #[inline]
     pub fn op(&self) -> &Op<'a> {
         &self.op
@@ -43,13 +57,14 @@ impl<'a> ValidatedOp<'a> {
         for transfer in &mut labelled {
             transfer.fingerprint = hash::mix(transfer.fingerprint, label_hash);
         }
-        use_op(&ValidatedOp { op: Op::Transfers(&labelled), owner_streams: self.owner_streams })
+        use_op(&ValidatedOp::new(Op::Transfers(&labelled), self.owner_streams))
     }
 
     /// One of its buffers that is not empty, if it has any.
     pub fn any_buffer(&self) -> Option<RawBuffer> {
         let buffers = match self.op {
             Op::Transfers(transfers) => transfers.iter().map(|one| one.buffer).collect(),
+            Op::Coalesced(calls) => calls.iter().flat_map(|op| [op.input(), op.output()]).collect(),
             op => vec![op.input(), op.output()],
         };
         buffers.into_iter().find(|buffer| !buffer.is_empty())
@@ -57,7 +72,7 @@ impl<'a> ValidatedOp<'a> {
 }
 
 /// Receives a validated operation. It is called at most once, and may refuse the operation.
-pub(super) type UseOp<'a> = &'a mut dyn FnMut(&ValidatedOp<'_>) -> Result<()>;
+pub(crate) type UseOp<'a> = &'a mut dyn FnMut(&ValidatedOp<'_>) -> Result<()>;
 
 pub(crate) trait Request {
     /// The public method's name, for errors.
@@ -119,7 +134,7 @@ fn validate_in_place(
     use_op: UseOp<'_>,
 ) -> Result<()> {
     let op = collective.in_place_op(group, *memory.check(group.device)?)?;
-    use_op(&ValidatedOp { op, owner_streams: &[memory.owner_stream()] })
+    use_op(&ValidatedOp::new(op, &[memory.owner_stream()]))
 }
 
 /// A collective from an input buffer to a separate output buffer.
@@ -171,6 +186,16 @@ fn validate_out_of_place(
     let owner_streams = &[input.owner_stream(), output.owner_stream()];
     let input = *input.check(group.device)?;
     let output = *output.check(group.device)?;
+    use_op(&ValidatedOp::new(out_of_place_op(collective, group, input, output)?, owner_streams))
+}
+
+#[inline(always)]
+pub(super) fn out_of_place_op<'a>(
+    collective: &'a Collective<'_>,
+    group: &RankInfo,
+    input: RawBuffer,
+    output: RawBuffer,
+) -> Result<Op<'a>> {
     if input.dtype() != output.dtype() && !matches!(collective, Collective::Extension(_)) {
         let message =
             format!("the input is {} but the output is {}", input.dtype(), output.dtype());
@@ -181,13 +206,7 @@ fn validate_out_of_place(
             "the input and the output overlap; use separate buffers or an in-place form",
         ));
     }
-    use_op(&ValidatedOp { op: collective.op(group, input, output)?, owner_streams })
-}
-
-/// The address just past the last byte.
-#[inline]
-pub(super) fn end_address(buffer: RawBuffer) -> usize {
-    buffer.ptr().addr().saturating_add(buffer.byte_len())
+    collective.op(group, input, output)
 }
 
 pub(crate) struct Barrier;
@@ -198,7 +217,7 @@ impl Request for Barrier {
     }
 
     fn with_validated(&mut self, _: &RankInfo, use_op: UseOp<'_>) -> Result<()> {
-        use_op(&ValidatedOp { op: Op::Barrier, owner_streams: &[] })
+        use_op(&ValidatedOp::new(Op::Barrier, &[]))
     }
 
     fn follow(&mut self, _: &Device) -> Result<bool> {
@@ -221,7 +240,7 @@ impl Request for Native<'_> {
     }
 
     fn with_validated(&mut self, _: &RankInfo, use_op: UseOp<'_>) -> Result<()> {
-        use_op(&ValidatedOp { op: Op::Native(self.0), owner_streams: &[] })
+        use_op(&ValidatedOp::new(Op::Native(self.0), &[]))
     }
 
     fn follow(&mut self, _: &Device) -> Result<bool> {

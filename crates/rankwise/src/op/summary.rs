@@ -27,6 +27,9 @@ pub(crate) enum Summary {
     Batch {
         transfers: usize,
     },
+    Coalesced {
+        calls: usize,
+    },
     Extension {
         name: ExtensionName,
         shape: Shape,
@@ -63,16 +66,18 @@ pub(crate) enum Composite {
     SendBytes,
     RecvBytes,
     Grow,
+    Alloc,
 }
 
 impl Composite {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Split,
         Self::BroadcastBytes,
         Self::AllGatherBytes,
         Self::SendBytes,
         Self::RecvBytes,
         Self::Grow,
+        Self::Alloc,
     ];
 
     pub fn name(self) -> &'static str {
@@ -83,6 +88,7 @@ impl Composite {
             Self::SendBytes => "send_bytes",
             Self::RecvBytes => "recv_bytes",
             Self::Grow => "grow",
+            Self::Alloc => "alloc",
         }
     }
 }
@@ -117,6 +123,7 @@ impl Summary {
             Op::Extension { ref call, input, .. } => {
                 Self::Extension { name: ExtensionName::of(call), shape: Shape::of(input) }
             }
+            Op::Coalesced(calls) => Self::Coalesced { calls: calls.len() },
             Op::Barrier => Self::Barrier,
             Op::Native(_) => Self::Native,
             _ => collective(op.input(), op.reduction(), None),
@@ -136,6 +143,7 @@ impl Summary {
     pub fn is_collective(self) -> bool {
         match self {
             Self::Collective { .. }
+            | Self::Coalesced { .. }
             | Self::Extension { .. }
             | Self::Barrier
             | Self::Native
@@ -144,14 +152,14 @@ impl Summary {
         }
     }
 
-    /// The size of its [`Shape`]. A batch has no single one.
+    /// The size of its [`Shape`]. A batch and coalesced calls have no single one.
     #[inline]
     pub fn bytes(self) -> Option<usize> {
         match self {
             Self::Collective { shape, .. }
             | Self::Transfer { shape, .. }
             | Self::Extension { shape, .. } => Some(shape.count * shape.dtype.size()),
-            Self::Batch { .. } => None,
+            Self::Batch { .. } | Self::Coalesced { .. } => None,
             Self::Barrier | Self::Native | Self::Destroy | Self::Replay => Some(0),
         }
     }
@@ -183,6 +191,7 @@ impl Summary {
                 count: shape.count as u64,
             },
             Self::Batch { transfers } => PackedSummary { fields: BATCH, count: transfers as u64 },
+            Self::Coalesced { calls } => PackedSummary { fields: COALESCED, count: calls as u64 },
             Self::Extension { name, shape } => PackedSummary {
                 fields: EXTENSION
                     | (shape.dtype as u64) << DTYPE_SHIFT
@@ -214,6 +223,7 @@ const DESTROY: u64 = 4;
 const REPLAY: u64 = 5;
 const EXTENSION: u64 = 6;
 const NATIVE: u64 = 7;
+const COALESCED: u64 = 8;
 
 const COMPOSITE_SHIFT: u32 = 4;
 /// A collective's `OpKind`, or a transfer's `Direction`.
@@ -251,6 +261,7 @@ impl PackedSummary {
             },
             BATCH => Summary::Batch { transfers: shape.count },
             EXTENSION => Summary::Extension { name: ExtensionName(rank as u32), shape },
+            COALESCED => Summary::Coalesced { calls: shape.count },
             NATIVE => Summary::Native,
             BARRIER => Summary::Barrier,
             DESTROY => Summary::Destroy,
@@ -278,6 +289,8 @@ impl fmt::Display for Summary {
             }
             Self::Transfer { peer, shape, .. } => write!(f, "recv(from {peer}) {shape}"),
             Self::Batch { transfers } => write!(f, "batch of {transfers} transfers"),
+            Self::Coalesced { calls: 1 } => f.write_str("coalesce of 1 call"),
+            Self::Coalesced { calls } => write!(f, "coalesce of {calls} calls"),
             Self::Extension { name, shape } => write!(f, "{name} {shape}"),
             Self::Native => f.write_str("with_native"),
             Self::Barrier => f.write_str("barrier"),
@@ -304,6 +317,7 @@ mod tests {
         let last_rank = MAX_RANKS - 1;
         let mut summaries = vec![
             Summary::Batch { transfers: 7 },
+            Summary::Coalesced { calls: 100 },
             Summary::Barrier,
             Summary::Extension { name: ExtensionName(u32::MAX), shape },
             Summary::Native,

@@ -5,7 +5,8 @@ use smallvec::SmallVec;
 
 use super::batch::{BorrowedTransfer, BorrowedTransfers, Collect, INLINE_TRANSFERS};
 use super::fingerprint::{self, NO_COLLECTIVE};
-use super::request::{UseOp, end_address};
+use super::overlap::{Access, is_written_memory_shared};
+use super::request::UseOp;
 use super::{Batch, IntoBuffers, RankInfo, RecvFrom, Request, SendTo, Shape, ValidatedOp};
 use crate::memory::Device;
 use crate::util::error::invalid_argument;
@@ -78,7 +79,7 @@ fn validate(borrowed: &[BorrowedTransfer], group: &RankInfo, use_op: UseOp<'_>) 
     if transfers.len() > 1 {
         check_no_overlap(&transfers)?;
     }
-    use_op(&ValidatedOp { op: Op::Transfers(&transfers), owner_streams: &owner_streams })
+    use_op(&ValidatedOp::new(Op::Transfers(&transfers), &owner_streams))
 }
 
 fn check_transfers_with_self(transfers: &[Transfer], rank: usize) -> Result<()> {
@@ -99,23 +100,13 @@ fn check_transfers_with_self(transfers: &[Transfer], rank: usize) -> Result<()> 
 
 /// Sends may share memory with each other. A receive may share memory with nothing.
 fn check_no_overlap(transfers: &[Transfer]) -> Result<()> {
-    let mut by_address: SmallVec<[&Transfer; INLINE_TRANSFERS]> =
-        transfers.iter().filter(|transfer| !transfer.buffer.is_empty()).collect();
-    by_address.sort_unstable_by_key(|transfer| transfer.buffer.ptr());
-    let mut end_of_any = 0;
-    let mut end_of_receives = 0;
-    for transfer in by_address {
-        let is_receive = transfer.direction == Direction::Recv;
-        let earliest_start = if is_receive { end_of_any } else { end_of_receives };
-        if transfer.buffer.ptr().addr() < earliest_start {
-            return Err(invalid_argument(
-                "a receive's buffer overlaps another buffer of the batch",
-            ));
-        }
-        end_of_any = end_of_any.max(end_address(transfer.buffer));
-        if is_receive {
-            end_of_receives = end_address(transfer.buffer);
-        }
+    let access = |transfer: &Transfer| Access {
+        buffer: transfer.buffer,
+        is_written: transfer.direction == Direction::Recv,
+    };
+    let mut accesses: SmallVec<[Access; INLINE_TRANSFERS]> = transfers.iter().map(access).collect();
+    if is_written_memory_shared(&mut accesses) {
+        return Err(invalid_argument("a receive's buffer overlaps another buffer of the batch"));
     }
     Ok(())
 }

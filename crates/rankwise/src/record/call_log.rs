@@ -4,17 +4,15 @@
 //! same call number, they agree on every call up to there, so one comparison covers many calls.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::panic::Location;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rankwise_backend::{Direction, Op, OpKind, Parts, RawBuffer, Transfer};
 use serde::{Deserialize, Serialize};
 
-use super::{CallDump, Channel, ChannelDump};
+use super::{CallDump, Channel, ChannelDump, LoggedCall, Within};
 use crate::op::fingerprint::{self, NO_COLLECTIVE};
-use crate::op::{Call, PackedSummary, Shape, Summary};
+use crate::op::{Call, Shape, Summary};
 use crate::util::hash::mix;
 
 /// How many calls a channel keeps while they wait for the desync check.
@@ -47,29 +45,11 @@ pub(crate) enum Comparison {
     Unknown,
 }
 
-/// What the log keeps of a call.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct LoggedCall {
-    fingerprint: u64,
-    summary: PackedSummary,
-    location: &'static Location<'static>,
-    label: Option<Arc<str>>,
-}
-
-impl LoggedCall {
-    #[inline]
-    fn new(summary: PackedSummary, fingerprint: u64, call: &Call<'_>) -> Self {
-        Self { fingerprint, summary, location: call.location, label: call.label_text().cloned() }
-    }
-}
-
 #[derive(Debug)]
 struct Entry {
     call: LoggedCall,
     /// The channel's running hash after this call.
     hash: u64,
-    /// The uneven collective that this is one part of.
-    part_of: Option<OpKind>,
 }
 
 #[derive(Debug, Default)]
@@ -84,6 +64,7 @@ struct Channels {
     /// It is not in the map, since a lookup would be a good part of a small collective's cost.
     collectives: ChannelLog,
     others: BTreeMap<Channel, ChannelLog>,
+    latest_coalesced: Vec<LoggedCall>,
 }
 
 impl Channels {
@@ -127,26 +108,27 @@ impl CallLog {
         self.has_desync_check
     }
 
-    /// Logs a collective.
+    /// Logs a collective for the desync check.
     #[inline]
-    pub fn add_collective(
-        &self,
-        op: &Op<'_>,
-        summary: PackedSummary,
-        fingerprint: u64,
-        call: &Call<'_>,
-    ) {
-        // Without the check, the flight recorder has all that is needed to explain a mismatch.
-        if self.has_desync_check {
-            let logged = LoggedCall::new(summary, fingerprint, call);
-            self.append(&mut self.channels.lock().collectives, logged, None);
+    pub fn add_collective(&self, call: LoggedCall) {
+        self.append(&mut self.channels.lock().collectives, call);
+    }
+
+    /// Logs the entries of one launch of coalesced calls.
+    pub fn add_coalesced(&self, calls: Vec<LoggedCall>) {
+        let mut channels = self.channels.lock();
+        if !self.has_desync_check {
+            channels.latest_coalesced = calls;
+            return;
         }
-        if matches!(
-            op.kind(),
-            OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven
-        ) {
-            self.add_uneven_parts(op, call);
+        for call in calls {
+            self.append(&mut channels.collectives, call);
         }
+    }
+
+    /// Without a desync check, the entries of the latest coalesced calls.
+    pub fn dump_latest_coalesced(&self) -> Vec<CallDump> {
+        self.channels.lock().latest_coalesced.iter().map(LoggedCall::dump).collect()
     }
 
     /// Logs each transfer in its own channel, and returns the last one's number there.
@@ -161,14 +143,24 @@ impl CallLog {
             let summary =
                 Summary::Transfer { direction, peer, shape: Shape::of(buffer), composite };
             let log = channels.get(Channel::transfers(direction, peer));
-            self.append(log, LoggedCall::new(summary.pack(), fingerprint, call), None);
+            self.append(log, LoggedCall::new(summary.pack(), fingerprint, call));
             number = log.head.count;
         }
         number
     }
 
     /// Logs the counts that only two ranks know, as if each part were a transfer between them.
-    fn add_uneven_parts(&self, op: &Op<'_>, call: &Call<'_>) {
+    #[inline]
+    pub fn add_uneven_parts(&self, op: &Op<'_>, call: &Call<'_>) {
+        if matches!(
+            op.kind(),
+            OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven
+        ) {
+            self.add_parts(op, call);
+        }
+    }
+
+    fn add_parts(&self, op: &Op<'_>, call: &Call<'_>) {
         let mut channels = self.channels.lock();
         let mut add_part = |direction, peer, part: RawBuffer| {
             if peer == self.rank {
@@ -178,7 +170,10 @@ impl CallLog {
             let summary = Summary::Transfer { direction, peer, shape, composite: None }.pack();
             let logged =
                 LoggedCall::new(summary, fingerprint::of_transfer(part, NO_COLLECTIVE), call);
-            self.append(channels.get(Channel::parts(direction, peer)), logged, Some(op.kind()));
+            self.append(
+                channels.get(Channel::parts(direction, peer)),
+                logged.within(Within::Uneven(op.kind())),
+            );
         };
         let mut add_all_parts = |direction, buffer, parts: Parts<'_>| {
             for (peer, part) in parts.split(buffer, self.size).enumerate() {
@@ -203,7 +198,7 @@ impl CallLog {
     }
 
     #[inline]
-    fn append(&self, log: &mut ChannelLog, call: LoggedCall, part_of: Option<OpKind>) {
+    fn append(&self, log: &mut ChannelLog, call: LoggedCall) {
         log.head.count += 1;
         log.head.hash = mix(log.head.hash, call.fingerprint);
         let capacity =
@@ -213,7 +208,7 @@ impl CallLog {
         } else if log.entries.len() == capacity {
             log.entries.pop_front();
         }
-        log.entries.push_back(Entry { call, hash: log.head.hash, part_of });
+        log.entries.push_back(Entry { call, hash: log.head.hash });
     }
 
     /// Returns true once each time that a channel has become nearly full.
@@ -272,20 +267,10 @@ impl ChannelLog {
         for entry in &self.entries {
             let index = *indices.entry(&entry.call).or_insert(dump.calls.len());
             if index == dump.calls.len() {
-                dump.calls.push(entry.dump());
+                dump.calls.push(entry.call.dump());
             }
             dump.latest.push(index);
         }
         dump
-    }
-}
-
-impl Entry {
-    fn dump(&self) -> CallDump {
-        let mut text = self.part_of.map(|kind| format!("{kind}: ")).unwrap_or_default();
-        if let Some(summary) = self.call.summary.unpack() {
-            text += &summary.to_string();
-        }
-        CallDump::new(self.call.fingerprint, text, self.call.label.as_deref(), self.call.location)
     }
 }

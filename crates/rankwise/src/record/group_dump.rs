@@ -81,11 +81,12 @@ pub(crate) struct OwnFailure {
 pub struct OperationDump {
     /// Its number among this rank's operations, from 1.
     pub sequence: u64,
-    /// Its number among the group's collectives, from 1, which is the same on all ranks.
+    /// Its number among the group's collectives, from 1, which is the same on all ranks. Coalesced calls
+    /// take one more number for each call.
     pub collective: Option<u64>,
     /// What it was, such as `all_reduce(sum) f32[1024]`.
     pub call: String,
-    /// The size of the elements that `call` shows; none for a batch.
+    /// The size of the elements that `call` shows; none for a batch or for coalesced calls.
     pub bytes: Option<usize>,
     /// The caller's source file.
     pub file: String,

@@ -6,6 +6,7 @@
 mod call_log;
 mod channel;
 mod group_dump;
+mod logged_call;
 mod recorder;
 mod setup_wait;
 
@@ -13,5 +14,6 @@ pub(crate) use self::call_log::{CallLog, Comparison, Head};
 pub(crate) use self::channel::{CallDump, Channel, ChannelDump, Position};
 pub(crate) use self::group_dump::{DUMP_VERSION, OwnFailure, SetupWaitDump};
 pub use self::group_dump::{GroupDump, OperationDump, OperationState};
+pub(crate) use self::logged_call::{BufferOrigins, LoggedCall, Within};
 pub(crate) use self::recorder::{FlightRecorder, NewRecord, Record};
 pub(crate) use self::setup_wait::{SetupWait, SetupWaitGuard};

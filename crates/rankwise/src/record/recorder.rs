@@ -110,12 +110,12 @@ impl FlightRecorder {
         &self.slots[sequence as usize % CAPACITY]
     }
 
-    /// Counts a collective, and returns its number. The caller holds the launch lock.
+    /// Counts collectives, and returns the number of the first. The caller holds the launch lock.
     #[inline]
-    pub fn count_collective(&self) -> u64 {
-        let number = self.collective_count.load(Relaxed) + 1;
-        self.collective_count.store(number, Release);
-        number
+    pub fn count_collectives(&self, count: u64) -> u64 {
+        let before = self.collective_count.load(Relaxed);
+        self.collective_count.store(before + count, Release);
+        before + 1
     }
 
     /// Records an operation, and returns its sequence number. The caller holds the launch lock.

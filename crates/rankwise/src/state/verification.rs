@@ -36,8 +36,13 @@ impl GroupState {
     pub fn wait_for_other_ranks_calls(&self, kind: OpKind) {
         // A backend that compares calls itself has seen all ranks' calls, except for counts that only
         // two ranks know.
-        let is_between_pairs =
-            matches!(kind, OpKind::AllToAllUneven | OpKind::GatherUneven | OpKind::ScatterUneven);
+        let is_between_pairs = matches!(
+            kind,
+            OpKind::AllToAllUneven
+                | OpKind::GatherUneven
+                | OpKind::ScatterUneven
+                | OpKind::Coalesced
+        );
         let may_lack_calls = self.call_log.has_desync_check() || is_between_pairs;
         if may_lack_calls && self.info.size() > 2 && !self.has_ended() {
             std::thread::sleep(self.job.poll_rate().scale(MISMATCH_GRACE));

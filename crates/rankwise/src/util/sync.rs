@@ -9,7 +9,7 @@
 
 #[cfg(not(test))]
 use std::sync as primitives;
-use std::sync::PoisonError;
+use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 #[cfg(test)]
@@ -44,6 +44,15 @@ impl<T> Mutex<T> {
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +61,20 @@ pub(crate) struct Condvar(primitives::Condvar);
 impl Condvar {
     pub fn notify_all(&self) {
         self.0.notify_all();
+    }
+
+    /// It may return without a notification.
+    pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
+        self.0.wait(guard).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Like [`wait`](Self::wait), for `timeout` at most.
+    pub fn wait_for<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        timeout: Duration,
+    ) -> MutexGuard<'a, T> {
+        self.0.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
     }
 
     /// Waits until `is_done` holds or `deadline` has come.
@@ -66,8 +89,7 @@ impl Condvar {
             if time_left == Duration::ZERO {
                 break;
             }
-            (guard, _) =
-                self.0.wait_timeout(guard, time_left).unwrap_or_else(PoisonError::into_inner);
+            guard = self.wait_for(guard, time_left);
         }
         guard
     }

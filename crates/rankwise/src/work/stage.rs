@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rankwise_backend::Result;
+use rankwise_backend::{DeviceId, Result};
 
 use super::continuation::{self, Continued, EarlierWork};
 use super::launched::Launched;
 use super::output::{AnyValue, Conversion, Output};
 use super::slot::{Outcome, Slot, Wait};
+use crate::engine::Ticket;
 use crate::memory::Device;
 use crate::state::{CallError, CallResult};
 use crate::util::error::invalid_argument;
@@ -25,7 +26,10 @@ pub(super) struct Stage {
 
 enum Progress {
     /// The operation is in its group's host queue.
-    Queued(Arc<Slot>),
+    Queued {
+        slot: Arc<Slot>,
+        ticket: Ticket,
+    },
     /// Some parts of a `Work::all` are pending. `launched` has those before the first of them.
     Joining {
         launched: Vec<Launched>,
@@ -53,8 +57,8 @@ impl Stage {
         Self::new(Progress::Launched(Launched::new(Output::value(value))))
     }
 
-    pub fn queued(slot: Arc<Slot>) -> Self {
-        Self::new(Progress::Queued(slot))
+    pub fn queued(slot: Arc<Slot>, ticket: Ticket) -> Self {
+        Self::new(Progress::Queued { slot, ticket })
     }
 
     pub fn after_launch(outcome: Outcome) -> Self {
@@ -154,18 +158,24 @@ impl Progress {
     }
 
     fn awaits_launch(&self) -> bool {
-        matches!(self, Self::Queued(_) | Self::Joining { .. })
+        matches!(self, Self::Queued { .. } | Self::Joining { .. })
     }
 
     fn wait_for_launch(self, wait: Wait<'_>) -> Self {
         match self {
-            Self::Queued(slot) => {
+            Self::Queued { slot, ticket } => {
                 if let Err(error) = slot.group.check_not_inherited() {
                     return Self::Failed(error.into());
                 }
+                match wait {
+                    Wait::Until(None) if slot.group.info.device == DeviceId::HOST => {
+                        ticket.run_if_next()
+                    }
+                    _ => ticket.leave_to_worker(),
+                }
                 match slot.take(wait) {
                     Some(outcome) => Self::after_launch(outcome),
-                    None => Self::Queued(slot),
+                    None => Self::Queued { slot, ticket },
                 }
             }
             Self::Joining { launched, rest } => Self::join(launched, rest, Some(wait)),

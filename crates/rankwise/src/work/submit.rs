@@ -1,7 +1,7 @@
-//! Starts an operation: on the calling thread if that only queues it on a device, and otherwise on the
-//! group's worker thread.
+//! Starts an operation: on the calling thread if that only queues it on a device, and otherwise through
+//! the group's host queue.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use rankwise_backend::{Error, ErrorKind, Result, Stream};
@@ -34,7 +34,7 @@ pub(crate) fn submit(
     }
     let caller = &call.options.device;
     let is_captured = caller.is_capturing();
-    if !is_captured {
+    if !is_captured && !caller.is_host() {
         comm.stash.release_finished();
     }
     // A stream that has forked from a capture must join it again, which that of a dropped `Work` never
@@ -43,9 +43,9 @@ pub(crate) fn submit(
     let operation = StartedOp {
         comm: Arc::clone(comm),
         request,
+        location: call.location,
         options: CallOptions {
             device: stream_or_caller(&comm.comm_stream),
-            location: Some(call.location),
             ..call.options.clone()
         },
         streams: ContinuationStreams {
@@ -67,12 +67,13 @@ struct StartedOp {
     request: Box<dyn OwnedRequest>,
     /// The handle's options, with the stream that the operation runs in.
     options: CallOptions,
+    location: &'static Location<'static>,
     streams: ContinuationStreams,
 }
 
 impl StartedOp {
     fn launch_now(mut self, is_captured: bool) -> Result<Stage, Rejected<AnyValue>> {
-        let call = self.options.call();
+        let call = self.options.call_at(self.location);
         let mut outcome = None;
         let launch = |op: &ValidatedOp<'_>| -> CallResult<()> {
             let guard = self.comm.lock()?;
@@ -100,13 +101,17 @@ impl StartedOp {
 
     fn push_to_host_queue(mut self) -> Result<Stage, Rejected<AnyValue>> {
         let mut inputs = DeferredInputs::default();
-        let accepted = self.comm.with_validated(&self.options.call(), &mut *self.request, |op| {
-            self.comm.state.check_not_ended()?;
-            // The events are recorded here, since a handle may mean another stream on the worker thread.
-            inputs = DeferredInputs::record(&self.streams.caller, op)?;
-            self.comm.check_input_not_void(op.op(), &inputs.streams)?;
-            Ok(self.comm.host_queue.start_thread()?)
-        });
+        let accepted = self.comm.with_validated(
+            &self.options.call_at(self.location),
+            &mut *self.request,
+            |op| {
+                self.comm.state.check_not_ended()?;
+                // The events are recorded here, since a handle may mean another stream on the worker thread.
+                inputs = DeferredInputs::record(&self.streams.caller, op)?;
+                self.comm.check_input_not_void(op.op(), &inputs.streams)?;
+                Ok(self.comm.host_queue.start_thread()?)
+            },
+        );
         if let Err(error) = accepted {
             return Err(self.reject(error));
         }
@@ -115,17 +120,17 @@ impl StartedOp {
         let deferred =
             (!self.options.device.is_host()).then(|| comm.context.deferred_launches.add());
         let slot = Arc::new(Slot::new(Arc::clone(&comm.state)));
-        let stage = Stage::queued(Arc::clone(&slot));
-        comm.host_queue.push(Box::new(move || {
+        let tasks_slot = Arc::clone(&slot);
+        let ticket = comm.host_queue.push(Box::new(move || {
             let outcome = self.launch_from_host_queue(&inputs);
             drop(deferred);
-            slot.fill(self.into_outcome(outcome));
+            tasks_slot.fill(self.into_outcome(outcome));
         }));
-        Ok(stage)
+        Ok(Stage::queued(slot, ticket))
     }
 
     fn launch_from_host_queue(&mut self, inputs: &DeferredInputs) -> LaunchOutcome<CallError> {
-        let call = self.options.call();
+        let call = self.options.call_at(self.location);
         let mut end = OperationEnd::NotQueued;
         let launch = |op: &ValidatedOp<'_>| -> CallResult<()> {
             let guard = self.comm.lock_from_host_queue()?;

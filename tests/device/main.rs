@@ -15,6 +15,7 @@ mod hooked;
 mod nccl_builds;
 mod nccl_config;
 mod nccl_loading;
+mod nccl_memory;
 mod nccl_stand_in;
 mod nccl_teardown;
 mod ncclx;

@@ -227,6 +227,7 @@ TRANSFER(ncclRecv, "recv")
 
 static int collective(const char *call, size_t count, int type, int extra, Comm *comm) {
     log_call("%s count=%zu type=%d arg=%d\n", call, count, type, extra);
+    if (depth) grouped = comm;
     return result_of(call, comm);
 }
 #define PLAIN(function, call)                                                                 \
@@ -259,6 +260,49 @@ int ncclRedOpDestroy(int op, Comm *comm) {
     log_call("destroy operator %d\n", op);
     return SUCCESS;
 }
+#if VERSION >= 21903
+/* An allocation's first page describes it, and the handle of its registration points there. */
+typedef struct { size_t bytes; Comm *registered_with; } Allocation;
+enum { PAGE = 4096 };
+static Allocation *allocation_of(void *memory) { return (Allocation *)((char *)memory - PAGE); }
+
+int ncclMemAlloc(void **memory, size_t bytes) {
+    log_call("alloc %zu\n", bytes);
+    *memory = (char *)aligned_alloc(PAGE, (bytes / PAGE + 2) * PAGE) + PAGE;
+    *allocation_of(*memory) = (Allocation){bytes, NULL};
+    memset(*memory, 0x9a, bytes);
+    return SUCCESS;
+}
+int ncclMemFree(void *memory) {
+    Allocation *allocation = allocation_of(memory);
+    Comm *comm = allocation->registered_with;
+    if (comm && !comm->freed) log_call("VIOLATION: registered memory is freed\n");
+    log_call("free %zu\n", allocation->bytes);
+    free(allocation);
+    return SUCCESS;
+}
+static int register_memory(const char *call, Comm *comm, void *memory, void **handle) {
+    *handle = allocation_of(memory);
+    allocation_of(memory)->registered_with = comm;
+    return result_of(call, comm);
+}
+int ncclCommRegister(Comm *comm, void *memory, size_t bytes, void **handle) {
+    log_call("register %zu\n", bytes);
+    return register_memory("register", comm, memory, handle);
+}
+int ncclCommDeregister(Comm *comm, Allocation *allocation) {
+    log_call("deregister %zu\n", allocation->bytes);
+    allocation->registered_with = NULL;
+    return result_of("deregister", comm);
+}
+#endif
+#if VERSION >= 22703
+int ncclCommWindowRegister(Comm *comm, void *memory, size_t bytes, void **window, int flags) {
+    log_call("window %zu flags=%d\n", bytes, flags);
+    return register_memory("window", comm, memory, window);
+}
+int ncclCommWindowDeregister(Comm *comm, Allocation *window) { return ncclCommDeregister(comm, window); }
+#endif
 /* Not in NCCL: an extra, as a vendor would add. */
 int stand_in_barrier(Comm *comm) {
     log_call("barrier\n");

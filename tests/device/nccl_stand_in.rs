@@ -16,7 +16,7 @@ use rankwise_sim_accelerator::SimDevice;
 use rankwise_tests::{DEADLINE, OneRank, assert_error, compile_library};
 
 /// `ncclInProgress`.
-const IN_PROGRESS: c_int = 7;
+pub const IN_PROGRESS: c_int = 7;
 /// Not an NCCL result: it makes a call block until the communicator is aborted.
 pub const BLOCK: c_int = -1;
 /// Like [`BLOCK`], but only [`StandIn::release`] ends the call.

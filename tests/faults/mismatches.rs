@@ -2,7 +2,7 @@
 
 use rankwise::ErrorKind::{Mismatch, NotANumber};
 use rankwise::ReduceOp::{Max, Sum};
-use rankwise::{ProcessGroup, Result};
+use rankwise::{ProcessGroup, ReduceOp, Result};
 use rankwise_tests::Ranks;
 
 use crate::harness::*;
@@ -11,6 +11,8 @@ on_every_backend! {
     a_different_dtype_is_blamed
     a_different_count_is_blamed
     a_different_operation_is_blamed
+    the_coalesced_call_that_differs_is_named
+    a_different_number_of_coalesced_calls_is_blamed
     a_send_and_receive_that_differ_are_both_blamed
     a_different_uneven_count_blames_both_ends
     a_rank_whose_uneven_counts_disagree_with_all_others_is_blamed_alone
@@ -53,6 +55,31 @@ fn sum_floats(group: &ProcessGroup) -> Result<()> {
 
 fn sum_integers(group: &ProcessGroup) -> Result<()> {
     group.all_reduce(&mut buffer(group, &[1_i32; 4]), Sum)
+}
+
+/// Coalesces `count` all-reduces, of which the third has `third_op`.
+fn coalesce_sums(group: &ProcessGroup, count: usize, third_op: ReduceOp) -> Result<()> {
+    let mut tensors: Vec<_> = (0..count).map(|_| buffer(group, &[1.0_f32; 4])).collect();
+    group.coalesce(|calls| {
+        for (index, tensor) in tensors.iter_mut().enumerate() {
+            calls.all_reduce(tensor, if index == 2 { third_op } else { Sum });
+        }
+    })
+}
+
+fn the_coalesced_call_that_differs_is_named(ranks: MakeRanks) {
+    let texts = [
+        "ranks 0,2  coalesced call 3 of 100, all_reduce(sum) f32[4]",
+        "rank  1    coalesced call 3 of 100, all_reduce(max) f32[4]",
+    ];
+    let usual: Call = |group| coalesce_sums(group, 100, Sum);
+    assert_mismatch(ranks(3), usual, |group| coalesce_sums(group, 100, Max), &[1], &texts);
+}
+
+fn a_different_number_of_coalesced_calls_is_blamed(ranks: MakeRanks) {
+    let texts = ["ranks 0,2  coalesce of 5 calls", "rank  1    coalesce of 4 calls"];
+    let usual: Call = |group| coalesce_sums(group, 5, Sum);
+    assert_mismatch(ranks(3), usual, |group| coalesce_sums(group, 4, Sum), &[1], &texts);
 }
 
 const DTYPE_MISMATCH_TEXTS: [&str; 3] =

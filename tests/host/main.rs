@@ -1,17 +1,20 @@
 //! Groups on the host.
 
 mod bad_input;
+mod coalescing;
 mod composed;
 mod conformance;
 mod extensions;
 mod failures;
 mod futures;
+mod handoffs;
 mod init;
 mod layers;
 mod plugin_calls;
 mod plugin_growth;
 mod plugin_loading;
 mod polling;
+mod registered;
 mod rendezvous;
 mod shm;
 mod starting;

@@ -10,12 +10,12 @@ use rankwise_backend::{
     DeviceRuntime, Direction, Dump, Error, ErrorKind, Init, Launch, Op, RankList, Result, Stream,
 };
 
-use crate::collectives;
 use crate::driver::Gpu;
 use crate::layout::Layout;
 use crate::poll::poll_until;
 use crate::staging::Staging;
 use crate::transfers::Transfers;
+use crate::{coalesced, collectives};
 
 /// `CU_STREAM_LEGACY`. This handle and 0 both name the default stream.
 const LEGACY_STREAM: usize = 1;
@@ -121,12 +121,15 @@ impl CudaIpcComm {
 
         // SAFETY: the stream is live.
         let is_capturing = unsafe { staging.gpu.runtime.is_capturing(stream) };
-        // SAFETY: this function requires the same of the operation and the stream as these two do.
+        // SAFETY: this function requires the same of the operation and the stream as these three do.
         // The staging memory is freed only after `last_use`, which is recorded below, or never.
         let enqueued = unsafe {
             match *launch.op {
                 Op::Transfers(batch) => {
                     state.transfers.enqueue(staging, stream, batch, is_capturing)
+                }
+                Op::Coalesced(calls) => {
+                    coalesced::enqueue(staging, &mut state.collective_parity, launch, calls)
                 }
                 _ => collectives::enqueue(staging, &mut state.collective_parity, launch),
             }

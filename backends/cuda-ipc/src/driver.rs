@@ -1,5 +1,5 @@
 //! The driver calls that a [`DeviceRuntime`] lacks: CUDA IPC, stream memory operations, and the
-//! reduction kernels of `reduce.cu`.
+//! kernels of `reduce.cu`.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -17,7 +17,7 @@ use crate::layout::MAX_RANKS;
 /// The block size that `reduce.cu` assumes.
 const THREADS_PER_BLOCK: usize = 256;
 /// The size of `Vector` in `reduce.cu`: what a thread reduces at a time.
-const VECTOR_BYTES: usize = 16;
+pub const VECTOR_BYTES: usize = 16;
 /// The element types for which `reduce.cu` has a kernel.
 pub const KERNEL_TYPES: [DType; 14] = {
     use DType::*;
@@ -32,6 +32,10 @@ pub const KERNEL_REDUCTIONS: [ReduceOp; 9] = {
 const SCALE_OP_CODE: i32 = 8;
 /// The largest grid. For a longer buffer, each thread reduces several vectors.
 const MAX_BLOCKS: usize = 2048;
+/// The length of `Copies` in `reduce.cu`. A kernel's parameters may take 4 KiB.
+const COPIES_PER_KERNEL: usize = 128;
+/// One block makes each of those copies, so the driver's own is faster for a longer one.
+const MAX_KERNEL_COPY_BYTES: usize = 64 << 10;
 /// CUDA 12, the first whose stream memory operations need no option of the kernel module.
 const MIN_DRIVER_VERSION: i32 = 12_000;
 /// Volta.
@@ -40,11 +44,25 @@ const MIN_COMPUTE_CAPABILITY: i32 = 7;
 /// The bytes of a `CUipcMemHandle`.
 pub type IpcHandle = [u8; 64];
 
+/// `Copy` in `reduce.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct DeviceCopy {
+    pub to: *mut u8,
+    pub from: *mut u8,
+    pub bytes: usize,
+}
+
 /// A GPU with the kernels loaded, which all of this process's communicators on it share.
 pub struct Gpu {
     pub runtime: Cuda,
     pub free_guard: FreeGuard,
-    reduce_kernels: HashMap<DType, Kernel>,
+    kernels: Kernels,
+}
+
+struct Kernels {
+    reduce: HashMap<DType, Kernel>,
+    copy_all: Kernel,
 }
 
 impl Gpu {
@@ -52,8 +70,8 @@ impl Gpu {
         static OPENED: PerGpu<Gpu> = PerGpu::new();
         OPENED.get_or_load(ordinal, |runtime| {
             check_supported(&runtime).map_err(as_unavailable)?;
-            let reduce_kernels = load_kernels(&runtime).map_err(as_unavailable)?;
-            Ok(Self { runtime, free_guard: FreeGuard::default(), reduce_kernels })
+            let kernels = load_kernels(&runtime).map_err(as_unavailable)?;
+            Ok(Self { runtime, free_guard: FreeGuard::default(), kernels })
         })
     }
 
@@ -196,6 +214,37 @@ impl Gpu {
         unsafe { self.runtime.copy(to, from, bytes, stream) }
     }
 
+    /// Queues copies within the GPU, in any order.
+    ///
+    /// # Safety
+    /// Each meets the conditions of [`copy`](Self::copy), and no target overlaps a side of another.
+    pub unsafe fn copy_all(&self, stream: Stream, copies: &[DeviceCopy]) -> Result<()> {
+        let (short, long): (Vec<DeviceCopy>, Vec<DeviceCopy>) =
+            copies.iter().partition(|copy| copy.bytes <= MAX_KERNEL_COPY_BYTES);
+        for DeviceCopy { to, from, bytes } in long {
+            // SAFETY: the caller meets the conditions for each copy.
+            unsafe { self.copy(stream, to, from, bytes) }?;
+        }
+        self.runtime.bind()?;
+        for some in short.chunks(COPIES_PER_KERNEL) {
+            let mut array = [some[0]; COPIES_PER_KERNEL];
+            array[..some.len()].copy_from_slice(some);
+            let blocks = some.len() as u32;
+            // SAFETY: the context was just bound, and the array is the parameter of `copy_all` in `reduce.cu`, which
+            // makes one copy for each block. The caller meets the conditions for each of those.
+            unsafe {
+                self.kernels.copy_all.launch(
+                    stream,
+                    blocks,
+                    THREADS_PER_BLOCK as u32,
+                    &mut [Arg::new(&array)],
+                )
+            }
+            .map_err(failed("run copies"))?;
+        }
+        Ok(())
+    }
+
     /// Queues a reduction of `sources`, in their order, into `to`. Those of a pre-multiplied sum have been
     /// [scaled](Self::scale) already.
     ///
@@ -236,7 +285,7 @@ impl Gpu {
         factor: [u8; 8],
     ) -> Result<()> {
         let factor = u64::from_ne_bytes(factor);
-        let Some(kernel) = self.reduce_kernels.get(&to.dtype()) else {
+        let Some(kernel) = self.kernels.reduce.get(&to.dtype()) else {
             return Err(Error::unsupported(to.dtype()));
         };
         if to.is_empty() {
@@ -295,15 +344,15 @@ fn check_supported(runtime: &Cuda) -> Result<()> {
     Ok(())
 }
 
-fn load_kernels(runtime: &Cuda) -> Result<HashMap<DType, Kernel>> {
+fn load_kernels(runtime: &Cuda) -> Result<Kernels> {
     let ptx = concat!(include_str!("reduce.ptx"), "\0");
     let module = Module::load(runtime, ptx).map_err(failed("load kernels"))?;
-    let mut kernels = HashMap::new();
+    let mut reduce = HashMap::new();
     for dtype in KERNEL_TYPES {
         let name = CString::new(format!("reduce_{dtype}")).unwrap_or_default();
-        kernels.insert(dtype, module.kernel(&name).map_err(failed("find a kernel"))?);
+        reduce.insert(dtype, module.kernel(&name).map_err(failed("find a kernel"))?);
     }
-    Ok(kernels)
+    Ok(Kernels { reduce, copy_all: module.kernel(c"copy_all").map_err(failed("find a kernel"))? })
 }
 
 /// Restates the failure of a feature that a driver, a container or a GPU may lack, with advice.

@@ -18,13 +18,17 @@
 // - `driver` and `free_guard`: the driver calls, and when it is safe to make those that free memory.
 // - `sync_flags`: the flags that say whether a slot is full or empty.
 // - `rendezvous` and `staging`: setting the shared memory up, and releasing it.
-// - `collectives` and `transfers`: the operations.
+// - `plan` and `handshake`: what a collective stages, and the use of the flags around that.
+// - `collectives`, `coalesced` and `transfers`: the operations.
 // - `comm`: the communicator, which ties these together.
+mod coalesced;
 mod collectives;
 mod comm;
 mod driver;
 mod free_guard;
+mod handshake;
 mod layout;
+mod plan;
 mod poll;
 mod rendezvous;
 mod staging;
@@ -70,7 +74,7 @@ impl CommBackend for CudaIpc {
         BackendInfo::new(NAME, env!("CARGO_PKG_VERSION"))
             .with_device_kind(rankwise_cuda::KIND)
             .with_hints([layout::STAGING_HINT, layout::LINK_STAGING_HINT])
-            .with_ops([OpKind::Broadcast, OpKind::AllToAll])
+            .with_ops([OpKind::Broadcast, OpKind::AllToAll, OpKind::Coalesced])
             .with_ops([OpKind::AllGather, OpKind::AllGatherUneven])
             .with_capability(REDUCING_OPS, &driver::KERNEL_TYPES, &driver::KERNEL_REDUCTIONS)
     }

@@ -1,6 +1,6 @@
-// The reduction kernels. They reduce in rank order, and give the same bits as rankwise_backend::reduce.
+// The kernels. The reductions go in rank order, and give the same bits as rankwise_backend::reduce.
 // `just kernels` compiles this file to reduce.ptx, so that users need no CUDA toolkit. The tests' stand-in
-// driver compiles it for the host. The block size, Vector, Sources and Op must match driver.rs.
+// driver compiles it for the host. The block size, Vector, Sources, Copies and Op must match driver.rs.
 
 #ifdef __CUDA__
 #define KERNEL extern "C" __attribute__((global)) void
@@ -147,3 +147,18 @@ REDUCE(f16, f16)
 REDUCE(bf16, bf16)
 REDUCE(f32, float)
 REDUCE(f64, double)
+
+struct Copy { char* to; const char* from; u64 bytes; };
+struct Copies { Copy at[128]; };
+
+// Each block makes one copy.
+KERNEL copy_all(Copies copies) {
+  char* to = copies.at[THREAD / 256].to;
+  const char* from = copies.at[THREAD / 256].from;
+  u64 bytes = copies.at[THREAD / 256].bytes;
+  u64 vectors = (u64(to) | u64(from)) % sizeof(Vector) ? 0 : bytes / sizeof(Vector);
+  for (u64 index = THREAD % 256; index < vectors; index += 256) {
+    reinterpret_cast<Vector*>(to)[index] = reinterpret_cast<const Vector*>(from)[index];
+  }
+  for (u64 index = vectors * sizeof(Vector) + THREAD % 256; index < bytes; index += 256) to[index] = from[index];
+}

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use nccl_sys::ncclComm_t;
 use rankwise_backend::{
-    BackendInfo, CommBackend, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch, OpKind,
-    PYTORCH_HINT, Result, Split,
+    BackendInfo, CommBackend, Deadline, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch,
+    OpKind, PYTORCH_HINT, RegisteredMemory, Result, Split,
 };
 
 use crate::comm::NcclComm;
@@ -130,6 +130,19 @@ impl<V: Variant> CommBackend for NcclBased<V> {
 
     fn health(&self, comm: &NcclComm) -> Result<()> {
         comm.health()
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &NcclComm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        if !V::HAS_REGISTERED_MEMORY {
+            return Ok(None);
+        }
+        // SAFETY: that method has the same conditions as this one, which the caller meets.
+        unsafe { comm.alloc(bytes, deadline) }
     }
 
     #[inline]

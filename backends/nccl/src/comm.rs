@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use nccl_sys::{NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t, ncclUniqueId};
-use rankwise_backend::{Dump, Error, Init, Launch, Result, Split};
+use rankwise_backend::{Deadline, Dump, Error, Init, Launch, RegisteredMemory, Result, Split};
 
 use crate::abort::abort;
 use crate::config::{self, Config};
@@ -19,6 +19,7 @@ use crate::handle::{CommContext, CommHandle, Entered};
 use crate::helper_thread::run_on_helper_thread;
 use crate::hints::Preconnect;
 use crate::library::Version;
+use crate::memory;
 use crate::preconnect::preconnect;
 
 /// One rank's NCCL communicator. Dropping it aborts it, unless it was destroyed.
@@ -126,6 +127,17 @@ impl NcclComm {
             comm.preconnect(what_to_connect, &child.init)?;
         }
         Ok(comm)
+    }
+
+    /// # Safety
+    /// The caller meets the conditions of `CommBackend::alloc`.
+    pub(crate) unsafe fn alloc(
+        &self,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: the caller meets the same conditions.
+        unsafe { memory::alloc(&self.0, bytes, deadline) }
     }
 
     pub(crate) fn destroy(&self) -> Result<()> {

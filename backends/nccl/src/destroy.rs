@@ -56,6 +56,12 @@ fn finalize_and_free(comm: &CommHandle) -> Result<()> {
     let entered = comm.enter()?;
     let _teardown = TeardownGuard::begin();
     let library = &comm.context.library;
+    let registrations = std::mem::take(&mut *comm.registrations.lock());
+    for registration in registrations {
+        // SAFETY: this thread holds the call lock of the open communicator, whose work is complete.
+        let status = unsafe { registration.deregister(&library.api, comm.raw()) };
+        entered.settle("deregistering memory", status)?;
+    }
     comm.is_finalizing.store(true, SeqCst);
     // SAFETY: this thread holds the call lock, and `enter` found the communicator open.
     let status = unsafe { library.api.ncclCommFinalize(comm.raw()) };

@@ -13,7 +13,7 @@
 //! every call is followed by a check that the communicator is still open. `abort.rs` and `destroy.rs`
 //! have the two ways to free a handle.
 //!
-//! The lock order is `call_lock` and then the [`Dumper`]'s lock.
+//! The lock order is `call_lock` and then the [`Dumper`]'s lock or that of the registrations.
 
 use std::ptr;
 use std::sync::Arc;
@@ -28,6 +28,7 @@ use rankwise_util::timeouts::COMM_DROP_TIMEOUT;
 
 use crate::dump::Dumper;
 use crate::library::Library;
+use crate::registration::Registration;
 use crate::timeouts::TEARDOWN_POLL_INTERVAL;
 
 /// What a communicator is made on. A child has the same library and device as its parent.
@@ -63,6 +64,8 @@ pub(crate) struct CommHandle {
     abort_child: AtomicPtr<ncclComm>,
     /// Held by the thread that is calling NCCL on this communicator.
     call_lock: Mutex<()>,
+    /// What is registered with it. Only the holder of the call lock uses this.
+    pub registrations: Mutex<Vec<Registration>>,
     /// No new call may begin. The thread that sets this must free the handle.
     is_closed: AtomicBool,
     /// `abort` has been called, perhaps after a destroy had closed the communicator.
@@ -90,6 +93,7 @@ impl CommHandle {
             raw: AtomicPtr::new(raw),
             abort_child: AtomicPtr::new(ptr::null_mut()),
             call_lock: Mutex::new(()),
+            registrations: Mutex::default(),
             is_closed: AtomicBool::new(false),
             is_aborted: AtomicBool::new(false),
             is_finalizing: AtomicBool::new(false),
@@ -124,14 +128,7 @@ impl CommHandle {
     /// The launch's stream is a live one of the communicator's device.
     #[inline]
     pub unsafe fn note_launch(&self, launch: &Launch<'_>) {
-        // These need every rank's input, so when one completes, all peers are running it too.
-        let meets_all_ranks = match launch.op {
-            Op::AllReduce { output, .. }
-            | Op::AllGather { output, .. }
-            | Op::ReduceScatter { output, .. }
-            | Op::AllToAll { output, .. } => !output.is_empty(),
-            _ => false,
-        };
+        let meets_all_ranks = meets_all_ranks(launch.op);
         self.is_latest_one_sided.store(!meets_all_ranks, Relaxed);
         // SAFETY: the caller promises a live stream.
         if !meets_all_ranks && unsafe { self.context.device.is_capturing(launch.stream) } {
@@ -169,7 +166,7 @@ impl CommHandle {
         self.check_open()?;
         let lock = self.call_lock.lock();
         self.check_open()?;
-        Ok(Entered { comm: self, _lock: lock })
+        Ok(Entered::new(self, lock))
     }
 
     /// Reports the communicator's asynchronous error, without waiting for another call.
@@ -180,7 +177,7 @@ impl CommHandle {
         // If another thread is in a call, that call will see any error for itself.
         let Some(lock) = self.call_lock.try_lock() else { return Ok(()) };
         self.check_open()?;
-        let status = Entered { comm: self, _lock: lock }.async_status();
+        let status = Entered::new(self, lock).async_status();
         self.context.library.check("an earlier operation", status)
     }
 
@@ -211,15 +208,35 @@ impl CommHandle {
     }
 }
 
+/// Whether `op` needs every rank's input, so that when it completes, all peers are running it too.
+#[inline]
+fn meets_all_ranks(op: &Op<'_>) -> bool {
+    match op {
+        Op::AllReduce { output, .. }
+        | Op::AllGather { output, .. }
+        | Op::ReduceScatter { output, .. }
+        | Op::AllToAll { output, .. } => !output.is_empty(),
+        Op::Coalesced(calls) => calls.iter().all(meets_all_ranks),
+        _ => false,
+    }
+}
+
 /// A lock guard on a communicator. Its holder is the one thread that may call NCCL with the handle.
 #[derive(Debug)]
 #[doc(alias = "CommGuard")]
 pub struct Entered<'a> {
     comm: &'a CommHandle,
+    /// It is atomic only so that the guard is `Sync`.
+    is_group_open: AtomicBool,
     _lock: MutexGuard<'a, ()>,
 }
 
-impl Entered<'_> {
+impl<'a> Entered<'a> {
+    #[inline]
+    fn new(comm: &'a CommHandle, lock: MutexGuard<'a, ()>) -> Self {
+        Self { comm, is_group_open: AtomicBool::new(false), _lock: lock }
+    }
+
     /// The library that the communicator belongs to.
     pub fn library(&self) -> &Library {
         &self.comm.context.library
@@ -250,7 +267,28 @@ impl Entered<'_> {
     #[inline]
     #[doc(alias = "wait_ready")]
     pub fn settle(&self, call: &str, status: ncclResult_t) -> Result<()> {
+        // Nothing progresses before `ncclGroupEnd`, so polling for an unfinished call would never end.
+        if status == ncclResult_t::ncclInProgress && self.is_group_open.load(Relaxed) {
+            return self.comm.check_open();
+        }
         self.poll_while_in_progress(call, status, &self.comm.is_closed)
+    }
+
+    /// Has NCCL launch the calls that `add_calls` makes together.
+    #[inline]
+    pub(crate) fn in_group(&self, add_calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: this takes no arguments, and the group that it opens is closed below.
+        self.library().check("ncclGroupStart", unsafe { self.api().ncclGroupStart() })?;
+        // An error must not return before `ncclGroupEnd`. The group would stay open, and this thread's
+        // later calls, on any communicator, would report success without being launched.
+        self.is_group_open.store(true, Relaxed);
+        let added = add_calls();
+        self.is_group_open.store(false, Relaxed);
+        // SAFETY: this closes the group that this thread opened above.
+        let end_status = unsafe { self.api().ncclGroupEnd() };
+        added?;
+        // Before NCCL 2.24 this can report success while still in progress, so it is polled in any case.
+        self.confirm("ncclGroupEnd", end_status)
     }
 
     /// Like [`settle`](Self::settle), but this polls even after `ncclSuccess`. Use it for a call that

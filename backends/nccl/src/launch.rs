@@ -40,8 +40,8 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
             let status = unsafe {
                 comm.api().$function(send, recv, counted.len(), dtype, $($extra,)* comm.handle(), stream)
             };
-            // This fails if an abort came meanwhile. Otherwise it waits out `ncclInProgress`, and checks
-            // the status.
+            // This fails if an abort came meanwhile. Otherwise it checks the status, after waiting out
+            // `ncclInProgress` unless a group is open.
             comm.settle(stringify!($function), status)
         }};
     }
@@ -91,8 +91,19 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
         Op::Scatter { input, output, parts: Parts::Even(_), root } => {
             collective!(ncclScatter(input, output, count_of: output, root as c_int))
         }
-        // SAFETY: the caller keeps the transfers' buffers valid until the stream is done with them.
-        Op::Transfers(transfers) => unsafe { enqueue_transfers(comm, transfers, stream) },
+        Op::Transfers(transfers) => {
+            // SAFETY: the caller keeps the transfers' buffers valid until the stream is done with them.
+            comm.in_group(|| unsafe { add_transfers(comm, transfers, stream) })
+        }
+        Op::Coalesced(calls) => comm.in_group(|| {
+            let mut one = *launch;
+            for call in calls {
+                one.op = call;
+                // SAFETY: each of the launch's calls is a valid operation that `info` lists.
+                unsafe { enqueue(comm, &one) }?;
+            }
+            Ok(())
+        }),
         Op::Native(call) => {
             // SAFETY: the handle is an `ncclComm_t`, as `info` says. `comm` holds the call lock, which
             // keeps other threads out and makes an abort wait before it frees the handle.
@@ -104,34 +115,12 @@ pub unsafe fn enqueue(comm: &Entered<'_>, launch: &Launch<'_>) -> Result<()> {
     }
 }
 
-/// Queues `transfers` as one NCCL group, so that they progress together.
-///
-/// # Safety
-/// The stream is live, and the buffers stay valid until it is done with them.
-unsafe fn enqueue_transfers(
-    comm: &Entered<'_>,
-    transfers: &[Transfer],
-    stream: cudaStream_t,
-) -> Result<()> {
-    // SAFETY: this takes no arguments, and the group that it opens is closed below.
-    comm.library().check("ncclGroupStart", unsafe { comm.api().ncclGroupStart() })?;
-    // An error must not return before `ncclGroupEnd`. The group would stay open, and this thread's
-    // later calls, on any communicator, would report success without being launched.
-    // SAFETY: the caller promises a live stream and valid buffers.
-    let added = unsafe { add_to_group(comm, transfers, stream) };
-    // SAFETY: this closes the group that this thread opened above.
-    let end_status = unsafe { comm.api().ncclGroupEnd() };
-    added?;
-    // Before NCCL 2.24 this can report success while still in progress, so it is polled in any case.
-    comm.confirm("ncclGroupEnd", end_status)
-}
-
 /// Calls `ncclSend` or `ncclRecv` for each transfer, within an open NCCL group.
 ///
 /// # Safety
 /// The stream is live, and the buffers stay valid until it is done with them.
 #[inline]
-unsafe fn add_to_group(
+unsafe fn add_transfers(
     comm: &Entered<'_>,
     transfers: &[Transfer],
     stream: cudaStream_t,
@@ -158,10 +147,7 @@ unsafe fn add_to_group(
                 }
             }
         };
-        // Nothing progresses before `ncclGroupEnd`, so polling for an unfinished call would never end.
-        if status != ncclResult_t::ncclInProgress {
-            comm.settle(call, status)?;
-        }
+        comm.settle(call, status)?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use nccl_sys::ncclComm_t;
-use rankwise_backend::{BackendInfo, DeviceRuntime, Dump, Error, Launch, Result};
+use rankwise_backend::{BackendInfo, DeviceRuntime, Dump, Error, Launch, OpKind, Result};
 use rankwise_cuda::Cuda;
 
 use crate::handle::Entered;
@@ -45,12 +45,17 @@ pub trait Variant: Sized + Send + Sync + 'static {
     /// Whether the library also has the pre-multiplied sum and the reductions of 8-bit floats, wherever
     /// NVIDIA's NCCL of the same version does. [`launch`](Self::launch) then gets those too.
     const HAS_ALL_REDUCTIONS: bool = false;
+    /// Whether to use the library's `ncclMemAlloc` and its registration, where it has them.
+    const HAS_REGISTERED_MEMORY: bool = false;
 
     /// Looks up the extra functions, or says why `library` is not of this kind.
     fn recognize(library: &Library) -> Result<Self>;
 
     /// Amends the backend's info, for example with its vendor, its device, or the operations and
     /// extensions that it adds.
+    ///
+    /// Add [`OpKind::Coalesced`] to have such calls go in one NCCL group. They are then all standard NCCL calls,
+    /// unless [`launch`](Self::launch) takes the whole list.
     fn describe(&self, info: BackendInfo) -> BackendInfo {
         info
     }
@@ -97,8 +102,13 @@ impl Variant for Stock {
     const NAME: &'static str = "nccl";
     const HOW_TO_INSTALL: &'static str = "`pip install nvidia-nccl-cu12`, or the libnccl2 package";
     const HAS_ALL_REDUCTIONS: bool = true;
+    const HAS_REGISTERED_MEMORY: bool = true;
 
     fn recognize(_: &Library) -> Result<Self> {
         Ok(Self)
+    }
+
+    fn describe(&self, info: BackendInfo) -> BackendInfo {
+        info.with_ops([OpKind::Coalesced])
     }
 }

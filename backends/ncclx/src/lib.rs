@@ -6,7 +6,7 @@
 
 use std::ffi::c_void;
 
-use rankwise_backend::{Dump, Error, ErrorKind, Result};
+use rankwise_backend::{BackendInfo, Dump, Error, ErrorKind, OpKind, Result};
 use rankwise_nccl::{Library, NcclBased, Variant, ncclComm_t, ncclResult_t};
 
 rankwise_backend::export_backend!(NcclBased<Ncclx>);
@@ -53,6 +53,10 @@ impl Variant for Ncclx {
         // SAFETY: the mangled name encodes the arguments of `CommDump`, and NCCLX's header gives its
         // return type.
         Ok(Self { get_unique_hash, comm_dump: unsafe { library.function(COMM_DUMP_SYMBOL) } })
+    }
+
+    fn describe(&self, info: BackendInfo) -> BackendInfo {
+        info.with_ops([OpKind::Coalesced])
     }
 
     unsafe fn dump(&self, library: &Library, comm: ncclComm_t) -> Result<Dump> {

@@ -20,7 +20,7 @@ impl Copier {
     /// The copier for reading pieces of `input`.
     #[inline]
     pub fn for_input(input: RawBuffer) -> Self {
-        if input.byte_len() < UNCACHED_BYTES { Self::Plain } else { Self::Interleaved }
+        if input.byte_len() < UNCACHED_BYTES || is_amd() { Self::Plain } else { Self::Interleaved }
     }
 
     /// The copier for writing pieces of `output`.
@@ -65,6 +65,14 @@ impl Copier {
         // SAFETY: both sides are valid for `to.byte_len()` bytes, and are equal or disjoint.
         unsafe { self.copy(to.ptr(), from, to.byte_len()) }
     }
+}
+
+/// On Zen 5, the interleaved loop takes up to four times as long as `memcpy`. Only AMD's processors have SSE4a.
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// The two copy loops for x86-64.

@@ -86,8 +86,8 @@ impl Layout {
     pub fn new(ranks: usize) -> Self {
         // All the lanes that a rank holds should fit in its L2 cache together.
         let lane_capacity = ((512 << 10) / ranks.next_power_of_two()).max(2 << 10);
-        let chunk_bytes = lane_capacity.min(64 << 10);
-        let pipe_chunk_bytes = chunk_bytes / 2;
+        let chunk_bytes = lane_capacity.min(128 << 10);
+        let pipe_chunk_bytes = (chunk_bytes / 2).min(32 << 10);
 
         let ordered_pairs = ranks * (ranks - 1);
         let broadcast_buffers = if ranks > 2 { 2 * ranks } else { 0 };

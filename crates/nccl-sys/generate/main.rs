@@ -6,6 +6,7 @@ use std::error::Error;
 const FUNCTIONS: &str = "nccl(Get(Version|UniqueId|ErrorString|LastError)\
     |Comm(InitRank|InitRankConfig|Finalize|Destroy|Abort|Revoke|Split|Shrink|GetAsyncError)\
     |Reduce|Broadcast|AllReduce|ReduceScatter|AllGather|AlltoAll|Gather|Scatter\
+    |Mem(Alloc|Free)|Comm(Register|Deregister|WindowRegister|WindowDeregister)\
     |RedOp(CreatePreMulSum|Destroy)|Send|Recv|GroupStart|GroupEnd)";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -14,7 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .header(header)
         .clang_arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/generate/include"))
         .allowlist_function(FUNCTIONS)
-        .allowlist_var("NCCL_(VERSION_CODE|SPLIT_NOCOLOR|API_MAGIC|SHRINK_.*)")
+        .allowlist_var("NCCL_(VERSION_CODE|SPLIT_NOCOLOR|API_MAGIC|SHRINK_.*|WIN_COLL_SYMMETRIC)")
         .dynamic_library_name("Nccl")
         // A newer library may return values that this header lacks, which a Rust enum forbids.
         .newtype_enum(".*")

@@ -3,6 +3,7 @@
 pub const NCCL_VERSION_CODE: u32 = 23207;
 pub const NCCL_SPLIT_NOCOLOR: i32 = -1;
 pub const NCCL_API_MAGIC: u32 = 3405692655;
+pub const NCCL_WIN_COLL_SYMMETRIC: u32 = 1;
 pub const NCCL_SHRINK_DEFAULT: u32 = 0;
 pub const NCCL_SHRINK_ABORT: u32 = 1;
 #[repr(C)]
@@ -17,6 +18,12 @@ pub struct ncclComm {
     _unused: [u8; 0],
 }
 pub type ncclComm_t = *mut ncclComm;
+#[repr(C)]
+#[derive(Debug)]
+pub struct ncclWindow_vidmem {
+    _unused: [u8; 0],
+}
+pub type ncclWindow_t = *mut ncclWindow_vidmem;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ncclUniqueId {
@@ -112,6 +119,14 @@ impl ncclScalarResidence_t {
 pub struct ncclScalarResidence_t(pub ::std::os::raw::c_uint);
 pub struct Nccl {
     __library: ::libloading::Library,
+    pub ncclMemAlloc: Result<
+        unsafe extern "C" fn(ptr: *mut *mut ::std::os::raw::c_void, size: usize) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclMemFree: Result<
+        unsafe extern "C" fn(ptr: *mut ::std::os::raw::c_void) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclGetVersion: Result<
         unsafe extern "C" fn(version: *mut ::std::os::raw::c_int) -> ncclResult_t,
         ::libloading::Error,
@@ -180,6 +195,33 @@ pub struct Nccl {
     >,
     pub ncclCommGetAsyncError: Result<
         unsafe extern "C" fn(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommRegister: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            buff: *mut ::std::os::raw::c_void,
+            size: usize,
+            handle: *mut *mut ::std::os::raw::c_void,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommDeregister: Result<
+        unsafe extern "C" fn(comm: ncclComm_t, handle: *mut ::std::os::raw::c_void) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommWindowRegister: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            buff: *mut ::std::os::raw::c_void,
+            size: usize,
+            win: *mut ncclWindow_t,
+            winFlags: ::std::os::raw::c_int,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommWindowDeregister: Result<
+        unsafe extern "C" fn(comm: ncclComm_t, win: ncclWindow_t) -> ncclResult_t,
         ::libloading::Error,
     >,
     pub ncclRedOpCreatePreMulSum: Result<
@@ -330,6 +372,8 @@ impl Nccl {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let ncclMemAlloc = unsafe { __library.get(b"ncclMemAlloc\0") }.map(|sym| *sym);
+        let ncclMemFree = unsafe { __library.get(b"ncclMemFree\0") }.map(|sym| *sym);
         let ncclGetVersion = unsafe { __library.get(b"ncclGetVersion\0") }.map(|sym| *sym);
         let ncclGetUniqueId = unsafe { __library.get(b"ncclGetUniqueId\0") }.map(|sym| *sym);
         let ncclCommInitRankConfig =
@@ -345,6 +389,12 @@ impl Nccl {
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
             unsafe { __library.get(b"ncclCommGetAsyncError\0") }.map(|sym| *sym);
+        let ncclCommRegister = unsafe { __library.get(b"ncclCommRegister\0") }.map(|sym| *sym);
+        let ncclCommDeregister = unsafe { __library.get(b"ncclCommDeregister\0") }.map(|sym| *sym);
+        let ncclCommWindowRegister =
+            unsafe { __library.get(b"ncclCommWindowRegister\0") }.map(|sym| *sym);
+        let ncclCommWindowDeregister =
+            unsafe { __library.get(b"ncclCommWindowDeregister\0") }.map(|sym| *sym);
         let ncclRedOpCreatePreMulSum =
             unsafe { __library.get(b"ncclRedOpCreatePreMulSum\0") }.map(|sym| *sym);
         let ncclRedOpDestroy = unsafe { __library.get(b"ncclRedOpDestroy\0") }.map(|sym| *sym);
@@ -362,6 +412,8 @@ impl Nccl {
         let ncclGroupEnd = unsafe { __library.get(b"ncclGroupEnd\0") }.map(|sym| *sym);
         Ok(Nccl {
             __library,
+            ncclMemAlloc,
+            ncclMemFree,
             ncclGetVersion,
             ncclGetUniqueId,
             ncclCommInitRankConfig,
@@ -375,6 +427,10 @@ impl Nccl {
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
+            ncclCommRegister,
+            ncclCommDeregister,
+            ncclCommWindowRegister,
+            ncclCommWindowDeregister,
             ncclRedOpCreatePreMulSum,
             ncclRedOpDestroy,
             ncclReduce,
@@ -390,6 +446,16 @@ impl Nccl {
             ncclGroupStart,
             ncclGroupEnd,
         })
+    }
+    pub unsafe fn ncclMemAlloc(
+        &self,
+        ptr: *mut *mut ::std::os::raw::c_void,
+        size: usize,
+    ) -> ncclResult_t {
+        unsafe { (self.ncclMemAlloc.as_ref().expect("Expected function, got error."))(ptr, size) }
+    }
+    pub unsafe fn ncclMemFree(&self, ptr: *mut ::std::os::raw::c_void) -> ncclResult_t {
+        unsafe { (self.ncclMemFree.as_ref().expect("Expected function, got error."))(ptr) }
     }
     pub unsafe fn ncclGetVersion(&self, version: *mut ::std::os::raw::c_int) -> ncclResult_t {
         unsafe { (self.ncclGetVersion.as_ref().expect("Expected function, got error."))(version) }
@@ -495,6 +561,53 @@ impl Nccl {
         unsafe {
             (self.ncclCommGetAsyncError.as_ref().expect("Expected function, got error."))(
                 comm, asyncError,
+            )
+        }
+    }
+    pub unsafe fn ncclCommRegister(
+        &self,
+        comm: ncclComm_t,
+        buff: *mut ::std::os::raw::c_void,
+        size: usize,
+        handle: *mut *mut ::std::os::raw::c_void,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommRegister.as_ref().expect("Expected function, got error."))(
+                comm, buff, size, handle,
+            )
+        }
+    }
+    pub unsafe fn ncclCommDeregister(
+        &self,
+        comm: ncclComm_t,
+        handle: *mut ::std::os::raw::c_void,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommDeregister.as_ref().expect("Expected function, got error."))(comm, handle)
+        }
+    }
+    pub unsafe fn ncclCommWindowRegister(
+        &self,
+        comm: ncclComm_t,
+        buff: *mut ::std::os::raw::c_void,
+        size: usize,
+        win: *mut ncclWindow_t,
+        winFlags: ::std::os::raw::c_int,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommWindowRegister.as_ref().expect("Expected function, got error."))(
+                comm, buff, size, win, winFlags,
+            )
+        }
+    }
+    pub unsafe fn ncclCommWindowDeregister(
+        &self,
+        comm: ncclComm_t,
+        win: ncclWindow_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommWindowDeregister.as_ref().expect("Expected function, got error."))(
+                comm, win,
             )
         }
     }

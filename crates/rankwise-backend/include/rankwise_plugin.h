@@ -83,6 +83,9 @@
 // Since 1.1. A plugin gets it if its info names a native handle.
 #define RANKWISE_OP_NATIVE 16
 
+// Since 1.1. Collectives in one launch. A plugin gets it if its info's `ops` has it.
+#define RANKWISE_OP_COALESCED 17
+
 #define RANKWISE_DTYPE_I8 0
 
 #define RANKWISE_DTYPE_U8 1
@@ -443,6 +446,9 @@ typedef struct RankwiseLaunch {
     size_t line;
     // Since 1.1. The call's label. Its `ptr` is null if there is none.
     struct RankwiseBytes label;
+    // Since 1.1. The collectives of `RANKWISE_OP_COALESCED`. Each has the stream and the deadline of this launch.
+    const struct RankwiseLaunch *const *calls;
+    size_t call_count;
 } RankwiseLaunch;
 
 // A plugin's `destroy` or `health`.
@@ -472,6 +478,17 @@ typedef RankwiseStatus (*RankwiseDerive)(void *backend,
                                          const struct RankwiseSplit *split,
                                          void **comm,
                                          struct RankwiseReport *report);
+
+// Memory from a plugin's `alloc`.
+typedef struct RankwiseMemory {
+    // Aligned to 64 bytes; or null, to have the host allocate ordinary memory.
+    void *ptr;
+    size_t bytes;
+    // The argument of `free`.
+    void *context;
+    // The host calls it once, before `close`. The communicator may have been freed by then.
+    void (*free)(void *context);
+} RankwiseMemory;
 
 // What a plugin offers: the methods of the `CommBackend` trait. It lasts as long as the process.
 typedef struct RankwisePlugin {
@@ -510,6 +527,15 @@ typedef struct RankwisePlugin {
                              size_t ordinal,
                              const struct RankwiseDevice **device,
                              struct RankwiseReport *report);
+    // Since 1.1. Whether `peer` is already inside the receive that matches this rank's next send to it.
+    bool (*is_receive_posted)(void *backend, void *comm, size_t peer);
+    // Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros.
+    RankwiseStatus (*alloc)(void *backend,
+                            void *comm,
+                            size_t bytes,
+                            const struct RankwiseDeadline *deadline,
+                            struct RankwiseMemory *memory,
+                            struct RankwiseReport *report);
 } RankwisePlugin;
 
 // The functions that the host program offers. This table lasts as long as the process, and any

@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::ops::Range;
 
-use rankwise::{Buffer, BufferMut, DType, Device, DeviceBuffer, Memory, Result};
+use rankwise::{
+    Buffer, BufferMut, CommBackend, Device, DeviceBuffer, Memory, ProcessGroup, Result,
+};
 
 use crate::error::invalid_argument;
 use crate::math::{self, SliceMut};
@@ -73,12 +75,13 @@ impl Bucket {
     }
 }
 
-/// Allocates buckets for parameters with these shapes, which are in the order of the forward pass.
+/// Allocates buckets in registered memory, for parameters with these shapes, which are in the order of the forward pass.
 ///
 /// The buckets are filled from the last parameter, whose gradient is ready first. Each is closed once
 /// it holds at least `bucket_bytes`.
+#[track_caller]
 pub(crate) fn allocate_buckets(
-    device: &Device,
+    group: &ProcessGroup<impl CommBackend>,
     shapes: Vec<Vec<usize>>,
     bucket_bytes: usize,
 ) -> Result<Vec<Bucket>> {
@@ -98,7 +101,7 @@ pub(crate) fn allocate_buckets(
                 index: buckets.len(),
                 step: 0,
                 parts: std::mem::take(&mut parts),
-                values: DeviceBuffer::zeroed(device, DType::F32, len)?,
+                values: group.alloc::<f32>(len)?,
                 hook_state: None,
             });
             len = 0;

@@ -163,7 +163,7 @@ impl<B: CommBackend> Builder<B> {
         let hashes = self.group.all_gather_bytes(&hash_layout(&shapes, self.bucket_bytes))?;
         check_same_layout(&hashes, self.group.members())?;
 
-        let buckets = allocate_buckets(self.group.device(), shapes, self.bucket_bytes)?;
+        let buckets = allocate_buckets(&self.group, shapes, self.bucket_bytes)?;
         let reducer = Reducer::new(buckets);
         Ok(DataParallel { group: self.group, hook: self.hook, reducer, failure: None })
     }

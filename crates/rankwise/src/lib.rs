@@ -69,6 +69,7 @@ pub use work::{Awaitable, Chain, Rejected, Sequential, Work};
 /// For rankwise's other crates; no part of the API.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::config::limits::MAX_COALESCED_CALLS;
     pub use crate::config::{
         HINTS_VARIABLE, Hint, check_hint, check_settings, resolve_hints, start_logging,
     };

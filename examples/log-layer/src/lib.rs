@@ -75,6 +75,7 @@ fn describe(op: &Op<'_>) -> String {
     let input = op.input();
     match op {
         Op::Transfers(transfers) => format!("{} transfers", transfers.len()),
+        Op::Coalesced(calls) => format!("{} coalesced calls", calls.len()),
         Op::Extension { call, .. } => call.to_string(),
         _ if input.is_empty() => op.kind().to_string(),
         _ => format!("{} {}[{}]", op.kind(), input.dtype(), input.len()),

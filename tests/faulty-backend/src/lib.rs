@@ -4,10 +4,11 @@
 mod peer_faults;
 
 use std::ffi::OsStr;
+use std::sync::{Arc, OnceLock};
 
 use rankwise_backend::{
     BackendInfo, CommBackend, DType, Deadline, Dump, Error, ErrorKind, Init, Launch, Op, Parts,
-    RawBuffer, ReduceOp, Result, Split, Transfer,
+    RawBuffer, ReduceOp, RegisteredMemory, Result, Split, Transfer,
 };
 use rankwise_shm::{Shm, ShmComm};
 
@@ -25,6 +26,7 @@ struct Comm {
     processes: Processes,
     /// How it was made, for the dump.
     origin: String,
+    first_memory: OnceLock<Arc<RegisteredMemory>>,
 }
 
 impl Faulty {
@@ -47,7 +49,7 @@ impl Faulty {
             return Err(Error::new(ErrorKind::InvalidConfig, "no launcher has started this"));
         }
         let processes = Processes::exchange(&self.bug, init)?;
-        Ok(Comm { shm: self.shm.create(init)?, processes, origin })
+        Ok(Comm { shm: self.shm.create(init)?, processes, origin, first_memory: OnceLock::new() })
     }
 
     /// The operation that the selected bug runs in place of `op`.
@@ -79,6 +81,7 @@ impl Faulty {
                 Op::AllReduce { input, output: input, op }
             }
             ("skips-uneven", Op::AllGather { parts: Parts::Uneven(_), .. }) => Op::Barrier,
+            ("drops-a-coalesced-call", Op::Coalesced([rest @ .., _])) => Op::Coalesced(rest),
             ("barrier-does-not-wait", Op::Barrier) => Op::Transfers(&[]),
             _ => op,
         }
@@ -157,6 +160,32 @@ impl CommBackend for Faulty {
 
     fn health(&self, comm: &Comm) -> Result<()> {
         self.shm.health(&comm.shm).or_else(|error| mishandle(&self.bug, error))
+    }
+
+    fn is_receive_posted(&self, comm: &Comm, peer: usize) -> bool {
+        self.bug == "always-posted" || self.shm.is_receive_posted(&comm.shm, peer)
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &Comm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        // SAFETY: `shm` has this method's conditions, and gets the same arguments.
+        let memory = unsafe { self.shm.alloc(&comm.shm, bytes, deadline) }?;
+        if self.bug != "reuses-registered-memory" {
+            return Ok(memory);
+        }
+        let Some(first) = memory.map(|memory| comm.first_memory.get_or_init(|| Arc::new(memory)))
+        else {
+            return Ok(None);
+        };
+        // SAFETY: the memory lives as long as its owner. Giving it out twice is the bug, and the case that
+        // catches it uses one buffer at a time.
+        Ok(Some(unsafe {
+            RegisteredMemory::new(first.bytes().ptr(), first.bytes().len(), Arc::clone(first))
+        }))
     }
 
     unsafe fn launch(&self, comm: &Comm, launch: &Launch<'_>) -> Result<()> {

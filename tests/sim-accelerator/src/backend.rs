@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rankwise_backend::{
     BackendInfo, CommBackend, Deadline, DeviceId, DeviceRuntime, Error, ErrorKind, Init, Launch,
-    Op, OpKind, Result, Stream, Transfer,
+    Op, OpKind, RegisteredMemory, Result, Stream, Transfer,
 };
 use rankwise_shm::{Shm, ShmComm};
 
@@ -35,6 +35,10 @@ struct State {
     failure: OnceLock<Error>,
     is_aborted: AtomicBool,
 }
+
+#[derive(Clone)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
 
 /// An operation that outlives its launch.
 enum Kernel {
@@ -114,6 +118,18 @@ impl CommBackend for Sim {
 
     fn health(&self, comm: &SimComm) -> Result<()> {
         comm.0.check()
+    }
+
+    unsafe fn alloc(
+        &self,
+        _: &SimComm,
+        bytes: usize,
+        _: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        let mut lines = vec![CacheLine([0x9a; 64]); bytes.div_ceil(64)];
+        // SAFETY: this device's memory is host memory. The vector is aligned and long enough, and does not move
+        // its elements.
+        Ok(Some(unsafe { RegisteredMemory::new(lines.as_mut_ptr().cast(), bytes, lines) }))
     }
 
     unsafe fn launch(&self, comm: &SimComm, launch: &Launch<'_>) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
+use rankwise::__private::MAX_COALESCED_CALLS;
 use rankwise::{DType, Env, ReduceOp, Result};
 use rankwise_conformance::workload::{Form, Operation};
 
@@ -44,12 +45,21 @@ pub struct Args {
     /// The reduction: sum, prod, min, max, avg, all of those, band, bor, bxor or premul_sum
     #[arg(short = 'o', long, value_name = "OP", default_value = "sum", value_parser = parse_one_or_all::<ReduceOp>)]
     op: OneOrAll<ReduceOp>,
-    /// The root [default: 0; a broadcast's rotates, so that calls cannot pipeline]
+    /// The root [default: 0; a plain broadcast's rotates, so that calls cannot pipeline]
     #[arg(short = 'r', long, value_name = "RANK", value_parser = parse_whole_number)]
     pub root: Option<usize>,
     /// Time only one placement
     #[arg(long, value_enum, ignore_case = true)]
     placement: Option<Placement>,
+    /// Coalesce this many calls, each on buffers of its own; the time is still that of one
+    #[arg(short = 'm', long, alias = "agg_iters", value_name = "N", value_parser = parse_positive)]
+    pub agg_iters: Option<usize>,
+    /// 1 or 2 takes the buffers from the group's alloc, which chooses how to register them
+    #[arg(short = 'R', long, alias = "local_register", value_name = "0|1|2", default_value = "0", value_parser = clap::value_parser!(u8).range(0..=2))]
+    pub local_register: u8,
+    /// Start each call and then wait for it
+    #[arg(long)]
+    pub started: bool,
     /// Also draw latency and bandwidth against size, into this file
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
@@ -107,6 +117,17 @@ impl Args {
         if self.forms().is_empty() {
             let name = self.operation.name();
             return Err(usage_error(format!("{name} does not have that placement")));
+        }
+        if let Some(calls) = self.agg_iters {
+            if !self.operation.can_coalesce() {
+                let name = self.operation.name();
+                return Err(usage_error(format!("{name} cannot be coalesced; leave -m out")));
+            }
+            if calls > MAX_COALESCED_CALLS {
+                return Err(usage_error(format!(
+                    "-m takes up to {MAX_COALESCED_CALLS} calls, not {calls}"
+                )));
+            }
         }
         if let Some(file) = &self.plot {
             self.validate_plot(file)?;
@@ -211,6 +232,9 @@ impl Args {
     /// Whether each call has a different root. With a fixed root, broadcasts would pipeline, and the
     /// benchmark would show their throughput and not their latency.
     pub fn rotates_root(&self) -> bool {
-        self.operation == Operation::Broadcast && self.root.is_none()
+        self.operation == Operation::Broadcast
+            && self.root.is_none()
+            && self.agg_iters.is_none()
+            && !self.started
     }
 }

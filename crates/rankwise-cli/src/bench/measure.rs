@@ -22,7 +22,7 @@ const MAX_SAMPLES: usize = 2001;
 pub struct Measurement {
     pub form: Form,
     pub median_us: f64,
-    /// The host's time to enqueue one call. It is only measured on a device.
+    /// The host's time to enqueue one call. It is only measured on a device, and not for started calls.
     pub enqueue_us: Option<f64>,
     /// The number of wrong elements, summed over all ranks.
     pub wrong: u64,
@@ -40,39 +40,49 @@ struct Sample {
 
 struct Benchmark<'a> {
     group: &'a ProcessGroup,
-    trial: Trial,
+    /// There are several only if the calls are coalesced.
+    trials: Vec<Trial>,
+    is_coalesced: bool,
+    is_started: bool,
+    /// The root that the results are checked with.
+    first_root: usize,
     root: usize,
     rotates_root: bool,
 }
 
 pub fn measure(group: &ProcessGroup, workload: Workload, args: &Args) -> Result<Measurement> {
+    let calls_per_launch = args.agg_iters.unwrap_or(1);
     let mut benchmark = Benchmark {
         group,
-        trial: workload.prepare(group)?,
+        trials: (0..calls_per_launch).map(|_| workload.prepare(group)).collect::<Result<_>>()?,
+        is_coalesced: args.agg_iters.is_some(),
+        is_started: args.started,
+        first_root: workload.root,
         root: workload.root,
         rotates_root: args.rotates_root(),
     };
     let wrong_before = benchmark.count_wrong_elements()?;
-    benchmark.trial.zero_output()?;
+    benchmark.trials.iter_mut().try_for_each(Trial::zero_output)?;
     benchmark.run_calls(args.warmup_iters)?;
     let batch = match args.iters {
         Some(calls) => calls,
         None => benchmark.choose_batch_size()?,
     };
     let samples = benchmark.collect_samples(batch)?;
-    benchmark.trial.reset()?;
+    benchmark.trials.iter_mut().try_for_each(Trial::reset)?;
     let wrong_after = benchmark.count_wrong_elements()?;
 
     let median_us_per_call = |seconds_of: fn(&Sample) -> f64| {
         let mut seconds: Vec<_> = samples.iter().map(seconds_of).collect();
         seconds.sort_by(f64::total_cmp);
-        seconds[seconds.len() / 2] / batch as f64 * 1e6
+        seconds[seconds.len() / 2] / (batch * calls_per_launch) as f64 * 1e6
     };
     let is_on_device = !group.device().is_host();
     Ok(Measurement {
         form: workload.form,
         median_us: median_us_per_call(|sample| sample.complete_seconds),
-        enqueue_us: is_on_device.then(|| median_us_per_call(|sample| sample.enqueue_seconds)),
+        enqueue_us: (is_on_device && !args.started)
+            .then(|| median_us_per_call(|sample| sample.enqueue_seconds)),
         wrong: wrong_before.max(wrong_after),
     })
 }
@@ -80,11 +90,32 @@ pub fn measure(group: &ProcessGroup, workload: Workload, args: &Args) -> Result<
 impl Benchmark<'_> {
     /// Makes one call, and counts the wrong elements of all ranks.
     fn count_wrong_elements(&mut self) -> Result<u64> {
-        self.trial.call(self.group)?;
-        let [wrong_outputs, changed_inputs] = self.trial.wrong(self.group)?;
-        let on_this_rank = wrong_outputs.len() + changed_inputs.len();
+        self.launch(self.first_root)?;
+        let mut on_this_rank = 0;
+        for trial in &self.trials {
+            let [wrong_outputs, changed_inputs] = trial.wrong(self.group)?;
+            on_this_rank += wrong_outputs.len() + changed_inputs.len();
+        }
         let [total] = self.all_reduce([on_this_rank as f64], ReduceOp::Sum)?;
         Ok(total as u64)
+    }
+
+    /// Only a plain call takes another `root` than the workload's.
+    #[inline]
+    fn launch(&mut self, root: usize) -> Result<()> {
+        let Self { group, trials, .. } = self;
+        match (self.is_coalesced, self.is_started) {
+            (false, false) => trials[0].call_with_root(group, root)?,
+            (false, true) => {
+                let trial = trials.remove(0).start_and_wait(group)?;
+                trials.push(trial);
+            }
+            (true, false) => Trial::call_coalesced(trials, group)?,
+            (true, true) => {
+                *trials = Trial::start_coalesced_and_wait(std::mem::take(trials), group)?
+            }
+        }
+        Ok(())
     }
 
     fn run_calls(&mut self, count: usize) -> Result<()> {
@@ -93,7 +124,7 @@ impl Benchmark<'_> {
                 // This loop is timed, so it avoids the division that `%` would cost.
                 self.root = if self.root + 1 == self.group.size() { 0 } else { self.root + 1 };
             }
-            self.trial.call_with_root(self.group, self.root)?;
+            self.launch(self.root)?;
         }
         Ok(())
     }

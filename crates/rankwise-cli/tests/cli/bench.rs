@@ -74,3 +74,23 @@ fn the_plot_has_a_point_for_each_result_in_both_panels() {
         assert!(svg.contains(text), "no {text:?} in {svg}");
     }
 }
+
+#[test]
+fn started_coalesced_and_registered_calls_verify() {
+    for flags in ["--started", "-m 3", "-R 1", "--started --agg_iters 2 --local_register 2"] {
+        for op in ["all_reduce", "broadcast", "scatter"] {
+            let output =
+                rankwise(&format!("bench {op} --ranks 2 -b 64K -e 64K -n 2 --json {flags}"), &[]);
+            assert_eq!(output.code, Some(0), "{op} {flags}: {}", output.stderr);
+            assert_eq!(output.json()[0]["wrong"], 0);
+        }
+    }
+    for (arguments, problem) in [
+        ("sendrecv -m 2", "sendrecv cannot be coalesced"),
+        ("all_reduce -m 1025", "up to 1024 calls"),
+        ("all_reduce -R 3", "0..=2"),
+    ] {
+        let output = rankwise(&format!("bench {arguments}"), &[]);
+        assert!(output.code == Some(2) && output.stderr.contains(problem), "{}", output.stderr);
+    }
+}

@@ -27,22 +27,23 @@ use crate::workload::Operation::{self, AllGather, AllReduce, SendRecv};
 pub fn cases(child_command: Option<&ChildCommand>) -> Vec<Case> {
     let mut cases = vec![Case::new("abort/amid_traffic", 2, |context| {
         let mut traffic = Traffic::connect(context)?;
-        traffic.warm_up(context, AllReduce)?;
+        traffic.warm_up(context, AllReduce, false)?;
         traffic.run_into(context, Fault::Abort)?;
         context.store_barrier()
     })];
-    for (prefix, fault, operation) in [
-        ("kill", Fault::Kill, AllReduce),
-        ("kill", Fault::Kill, AllGather),
-        ("kill", Fault::Kill, SendRecv),
-        ("freeze", Fault::Freeze, AllReduce),
-        ("freeze", Fault::Freeze, SendRecv),
+    for (name, fault, operation) in [
+        ("kill/all_reduce", Fault::Kill, AllReduce),
+        ("kill/all_gather", Fault::Kill, AllGather),
+        ("kill/sendrecv", Fault::Kill, SendRecv),
+        ("kill/registered", Fault::Kill, AllReduce),
+        ("freeze/all_reduce", Fault::Freeze, AllReduce),
+        ("freeze/sendrecv", Fault::Freeze, SendRecv),
     ] {
-        let name = format!("{prefix}/{}", operation.name());
+        let is_registered = name.ends_with("/registered");
         cases.push(match child_command.cloned() {
-            Some(command) => {
-                Case::new(name, 2, move |context| supervise(context, &command, fault, operation))
-            }
+            Some(command) => Case::new(name, 2, move |context| {
+                supervise(context, &command, fault, operation, is_registered)
+            }),
             None => Case::skipped(name, "it needs processes to signal; run `rankwise check`"),
         });
     }
@@ -62,6 +63,7 @@ struct Plan {
     hints: Vec<(String, String)>,
     fault: Fault,
     operation: String,
+    is_registered: bool,
 }
 
 impl Plan {
@@ -87,6 +89,7 @@ fn supervise(
     command: &ChildCommand,
     fault: Fault,
     operation: Operation,
+    is_registered: bool,
 ) -> CaseResult {
     let info = &context.info;
     let plan = Plan {
@@ -99,6 +102,7 @@ fn supervise(
         hints: info.hints.clone(),
         fault,
         operation: operation.name().into(),
+        is_registered,
     };
     let mut child = ChildProcess::start(command, &plan, Arc::clone(&info.store))?;
     if let Err(reason) =
@@ -168,7 +172,9 @@ pub fn run_child(open_backend: impl FnOnce() -> Result<AnyBackend>) -> Result<()
         Err(failure) => return report(plan.connected_key(), Err(failure)),
     };
     report(plan.connected_key(), Ok(()))?;
-    if let Err(failure) = traffic.warm_up(&context, operation_named(&plan.operation)?) {
+    if let Err(failure) =
+        traffic.warm_up(&context, operation_named(&plan.operation)?, plan.is_registered)
+    {
         return report(plan.ready_key(), Err(failure));
     }
     report(plan.ready_key(), Ok(()))?;

@@ -12,6 +12,7 @@ use crate::failure::{CaseResult, ensure};
 pub fn cases() -> Vec<Case> {
     vec![
         Case::new("mismatch/collective", 2, collective),
+        Case::new("mismatch/coalesced", 2, coalesced),
         Case::new("mismatch/transfer", 2, transfer),
         Case::new("mismatch/call_after_a_peers_destroy", 2, call_after_a_peers_destroy),
     ]
@@ -24,6 +25,18 @@ fn collective(context: &Context) -> CaseResult {
     let op = if group.rank() == 0 { ReduceOp::Max } else { ReduceOp::Sum };
     let mut buffer = context.upload(&[1.0_f32; 4])?;
     let result = group.all_reduce(&mut buffer, op);
+    check_mismatch_is_reported(&group, result)
+}
+
+fn coalesced(context: &Context) -> CaseResult {
+    let group = connected_group(context)?;
+    let last_op = if group.rank() == 0 { ReduceOp::Max } else { ReduceOp::Sum };
+    let mut first = context.upload(&[1.0_f32; 4])?;
+    let mut last = context.upload(&[1.0_f32; 4])?;
+    let result = group.coalesce(|calls| {
+        calls.all_reduce(&mut first, ReduceOp::Sum);
+        calls.all_reduce(&mut last, last_op);
+    });
     check_mismatch_is_reported(&group, result)
 }
 

@@ -2,12 +2,14 @@
 
 mod case;
 mod checks;
+mod coalesced;
 mod collectives;
 mod faults;
 mod groups;
 mod large;
 mod lifecycle;
 mod mismatches;
+mod registered;
 mod release;
 mod traffic;
 mod transfers;
@@ -21,6 +23,8 @@ pub fn all(child_command: Option<&ChildCommand>) -> Vec<Case> {
     let lists = [
         collectives::cases(),
         transfers::cases(),
+        coalesced::cases(),
+        registered::cases(),
         groups::cases(),
         large::cases(),
         lifecycle::cases(),

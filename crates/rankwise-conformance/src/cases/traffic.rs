@@ -106,12 +106,17 @@ impl Traffic {
     }
 
     /// Takes step 1.
-    pub fn warm_up(&mut self, context: &Context, operation: Operation) -> CaseResult {
+    pub fn warm_up(
+        &mut self,
+        context: &Context,
+        operation: Operation,
+        is_registered: bool,
+    ) -> CaseResult {
         let group = &self.group;
         let count = if operation.divides() { COUNT / group.size() } else { COUNT };
         let workload = context.workload(operation, Form::OutOfPlace, DType::F32, count);
         for seed in 0..2 {
-            let workload = Workload { seed, ..workload };
+            let workload = Workload { seed, is_registered, ..workload };
             self.calls.push(Call { workload, trial: workload.prepare(group)? });
         }
         for call in &mut self.calls {

@@ -151,6 +151,13 @@ fn both_send_first(context: &Context) -> CaseResult {
         check_buffer("the second message", &buffer, &message(peer, me, 9))?;
         second.wait()?;
         link.synchronize()?;
+
+        // Only a link that is connected and idle asks the backend whether the receive is posted.
+        link.send(&context.upload(&message(me, peer, LONG_LEN))?)?;
+        let mut buffer = recv_buffer(context, LONG_LEN)?;
+        link.recv(&mut buffer)?;
+        check_buffer("the third message", &buffer, &message(peer, me, LONG_LEN))?;
+        link.synchronize()?;
     }
     context.store_barrier()
 }

@@ -3,6 +3,7 @@
 //! A [`Workload`] describes a call, and is the same on all ranks. [`Workload::prepare`] gives a
 //! [`Trial`], which holds one rank's buffers, makes the call, and checks the result.
 
+mod coalesce;
 mod layout;
 mod operation;
 mod pattern;

@@ -83,6 +83,11 @@ impl Operation {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
     }
 
+    /// Whether the operation can be one of several in `coalesce`.
+    pub fn can_coalesce(self) -> bool {
+        !matches!(self, Self::SendRecv | Self::Barrier)
+    }
+
     /// Whether the operation takes a root.
     pub fn has_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)

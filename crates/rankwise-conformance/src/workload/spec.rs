@@ -30,13 +30,26 @@ pub struct Workload {
     pub seed: usize,
     /// The error that a floating-point reduction may have, as `Suite::tolerance` defines it.
     pub tolerance: f64,
+    /// Whether the buffers that are equally long on all ranks come from `alloc`. All ranks must then
+    /// [`prepare`](Self::prepare) together.
+    pub is_registered: bool,
 }
 
 impl Workload {
     /// A workload whose reduction is a sum and whose root is 0. Assign to the fields to change those.
     pub fn new(operation: Operation, form: Form, dtype: DType, count: usize) -> Self {
         let reduction = ReduceOp::Sum;
-        Self { operation, form, dtype, count, reduction, root: 0, seed: count, tolerance: 0.0 }
+        Self {
+            operation,
+            form,
+            dtype,
+            count,
+            reduction,
+            root: 0,
+            seed: count,
+            tolerance: 0.0,
+            is_registered: false,
+        }
     }
 
     /// Whether a group on `backend` refuses this call, since it can be neither launched nor composed.
@@ -60,6 +73,9 @@ impl fmt::Display for Workload {
         }
         if self.operation.has_root() {
             write!(f, ", root {}", self.root)?;
+        }
+        if self.is_registered {
+            f.write_str(", registered")?;
         }
         Ok(())
     }

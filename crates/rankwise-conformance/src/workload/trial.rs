@@ -1,8 +1,6 @@
 //! One rank's buffers for a workload, the call on them, and the check of the result.
 
-use rankwise::{
-    CommBackend, Device, DeviceBuffer, ProcessGroup, RecvFrom, ReduceOp, Result, SendTo,
-};
+use rankwise::{CommBackend, DeviceBuffer, ProcessGroup, RecvFrom, ReduceOp, Result, SendTo};
 
 use super::layout::Layout;
 use super::operation::Form::{InPlace, Uneven};
@@ -13,28 +11,39 @@ use super::spec::Workload;
 /// A [`Workload`] with one rank's buffers.
 #[derive(Debug)]
 pub struct Trial {
-    workload: Workload,
+    pub(super) workload: Workload,
     pattern: Pattern,
-    layout: Layout,
-    input: DeviceBuffer,
-    output: DeviceBuffer,
+    pub(super) layout: Layout,
+    pub(super) input: DeviceBuffer,
+    pub(super) output: DeviceBuffer,
 }
 
 impl Workload {
     /// Allocates and fills this rank's buffers.
     pub fn prepare<B: CommBackend>(&self, group: &ProcessGroup<B>) -> Result<Trial> {
-        Trial::new(*self, group.device(), group.rank(), group.size())
+        Trial::new(*self, group)
     }
 }
 
 impl Trial {
-    fn new(workload: Workload, device: &Device, rank: usize, size: usize) -> Result<Self> {
+    fn new<B: CommBackend>(workload: Workload, group: &ProcessGroup<B>) -> Result<Self> {
+        let size = group.size();
         let reduction = workload.operation.reduces().then_some(workload.reduction);
         let Workload { dtype, seed, tolerance, .. } = workload;
         let pattern = Pattern { dtype, reduction, ranks: size, seed, tolerance };
-        let layout = Layout::new(&workload, rank, size);
-        let input = filled_buffer(device, &pattern, &layout.input)?;
-        let output = filled_buffer(device, &pattern, &layout.output_before)?;
+        let layout = Layout::new(&workload, group.rank(), size);
+        let Workload { operation, form, is_registered, .. } = workload;
+        let registers = is_registered && form != Uneven;
+        let only_root_has_input = operation == Scatter;
+        let only_root_has_output = matches!(operation, Reduce | Gather) && form != InPlace;
+        let input =
+            filled_buffer(group, registers && !only_root_has_input, &pattern, &layout.input)?;
+        let output = filled_buffer(
+            group,
+            registers && !only_root_has_output,
+            &pattern,
+            &layout.output_before,
+        )?;
         Ok(Self { workload, pattern, layout, input, output })
     }
 
@@ -174,10 +183,19 @@ impl Trial {
     }
 }
 
-fn filled_buffer(device: &Device, pattern: &Pattern, segments: &[Segment]) -> Result<DeviceBuffer> {
+fn filled_buffer<B: CommBackend>(
+    group: &ProcessGroup<B>,
+    is_registered: bool,
+    pattern: &Pattern,
+    segments: &[Segment],
+) -> Result<DeviceBuffer> {
     // The sum saturates and the buffer is allocated first, so that an absurd size gives an error.
     let len = segments.iter().map(|segment| segment.len).fold(0, usize::saturating_add);
-    let mut buffer = DeviceBuffer::zeroed(device, pattern.dtype, len)?;
+    let mut buffer = if is_registered {
+        group.alloc_dtype(pattern.dtype, len)?
+    } else {
+        DeviceBuffer::zeroed(group.device(), pattern.dtype, len)?
+    };
     buffer.write_bytes(&pattern.bytes(segments))?;
     Ok(buffer)
 }

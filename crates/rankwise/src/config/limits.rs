@@ -10,4 +10,4 @@ pub(crate) const MAX_LOCAL_RANKS: usize = 1 << 16;
 pub(crate) const MAX_TRANSFERS: usize = 4096;
 
 /// The same holds for coalesced calls, each of which may have two buffers.
-pub(crate) const MAX_COALESCED_CALLS: usize = 1024;
+pub const MAX_COALESCED_CALLS: usize = 1024;

@@ -2,11 +2,7 @@
 
 use rankwise_backend::{Dump, ErrorKind};
 
-use crate::op::Summary;
-use crate::record::{
-    CallDump, Channel, ChannelDump, DUMP_VERSION, GroupDump, OperationDump, OperationState,
-    OwnFailure, Position, Record,
-};
+use crate::record::{DUMP_VERSION, GroupDump, OperationDump, OperationState, OwnFailure, Record};
 use crate::state::{ErrorOrigin, GroupState, Lifecycle};
 use crate::store::WireError;
 use crate::util::clock::{self, Calibration};
@@ -30,7 +26,7 @@ pub(super) fn dump_from(group: &GroupState, first_sequence: u64) -> GroupDump {
 
     let mut channels = Vec::new();
     if !group.call_log.has_desync_check() {
-        channels.push(collectives_from_recorder(group, records.last()));
+        channels = group.latest_calls.dump(records.last(), group.recorder.collective_count());
     }
     channels.extend(group.call_log.dump());
 
@@ -84,12 +80,7 @@ fn operation(record: &Record, progress: &Progress, calibration: &Calibration) ->
         OperationState::Queued
     };
     let number = record.number_in_channel;
-    let transfer = match record.summary {
-        Summary::Transfer { direction, peer, .. } => {
-            Some(Position { channel: Channel::transfers(direction, peer), number })
-        }
-        _ => None,
-    };
+    let transfer = record.position().filter(|_| !record.summary.is_collective());
     OperationDump {
         sequence: record.sequence,
         collective: record.summary.is_collective().then_some(number),
@@ -116,25 +107,4 @@ fn own_failure(lifecycle: &Lifecycle) -> Option<OwnFailure> {
         is_cause: first.origin == ErrorOrigin::Cause,
         unix_ns: first.unix_ns,
     })
-}
-
-/// Without a desync check the call log has no collectives. A backend that compares them itself stops
-/// at the one that differs, so the last record is all that a diagnosis needs.
-fn collectives_from_recorder(group: &GroupState, last: Option<&Record>) -> ChannelDump {
-    let count = group.recorder.collective_count();
-    let mut dump =
-        ChannelDump { channel: Channel::Collectives, count, latest: Vec::new(), calls: Vec::new() };
-    let Some(last) = last.filter(|last| last.summary.is_collective()) else { return dump };
-    let calls = if let Summary::Coalesced { .. } = last.summary {
-        group.call_log.dump_latest_coalesced()
-    } else {
-        let text = last.summary.to_string();
-        vec![CallDump::new(last.fingerprint, text, last.label.as_deref(), last.location)]
-    };
-    // Another collective may have been counted since that record was read.
-    if last.number_in_channel + calls.len() as u64 == count + 1 {
-        dump.latest.extend(0..calls.len());
-        dump.calls = calls;
-    }
-    dump
 }

@@ -13,8 +13,8 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
 use rankwise_backend::Result;
@@ -32,7 +32,8 @@ type Task = Box<dyn FnOnce() + Send>;
 /// The thread starts when it is first needed, and ends when the queue is dropped.
 #[derive(Default)]
 pub(crate) struct HostQueue {
-    has_thread: parking_lot::Mutex<bool>,
+    /// It is set under the lock.
+    has_thread: AtomicBool,
     shared: Arc<Shared>,
 }
 
@@ -98,11 +99,14 @@ impl HostQueue {
     /// Starts the thread unless it is running. This is apart from [`push`](Self::push) so that a
     /// caller still has its buffers if it fails.
     pub fn start_thread(&self) -> Result<()> {
-        let mut has_thread = self.has_thread.lock();
-        if !*has_thread {
+        if self.has_thread.load(Relaxed) {
+            return Ok(());
+        }
+        let _state = self.shared.state.lock();
+        if !self.has_thread.load(Relaxed) {
             let shared = Arc::clone(&self.shared);
             thread::spawn("work", move || shared.run_worker())?;
-            *has_thread = true;
+            self.has_thread.store(true, Relaxed);
         }
         Ok(())
     }

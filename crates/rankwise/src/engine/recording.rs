@@ -46,7 +46,14 @@ impl LaunchGuard<'_> {
         let packed = summary.pack();
         let mut fingerprint = fingerprint::of_op(op, packed, call.label_hash());
         let number_in_channel = if let Op::Transfers(transfers) = op {
-            state.call_log.add_transfers(transfers, call)
+            if let [transfer] = transfers {
+                fingerprint = transfer.fingerprint;
+            }
+            if state.call_log.has_desync_check() {
+                state.call_log.add_transfers(transfers, call)
+            } else {
+                state.latest_calls.add_transfers(transfers, call)
+            }
         } else {
             // Without the check, the flight recorder has all that is needed to explain a mismatch.
             if state.call_log.has_desync_check() {
@@ -97,9 +104,12 @@ impl LaunchGuard<'_> {
             state.call_log.add_uneven_parts(op, &inner_call);
         }
         let fingerprint = logged.iter().fold(0, |hash, entry| mix(hash, entry.fingerprint));
-        let entry_count = logged.len() as u64;
-        state.call_log.add_coalesced(logged);
-        let number_in_channel = state.recorder.count_collectives(entry_count);
+        let number_in_channel = state.recorder.count_collectives(logged.len() as u64);
+        if state.call_log.has_desync_check() {
+            state.call_log.add_coalesced(logged);
+        } else {
+            state.latest_calls.add_coalesced(logged, number_in_channel);
+        }
         RecordedOp {
             call,
             op: validated.op(),

@@ -3,7 +3,7 @@
 use rankwise_backend::{CommBackend, DType, Result};
 
 use super::{GroupHandle, ProcessGroup};
-use crate::op::{Collective, Composite, OutOfPlace, Transfers};
+use crate::op::{Collective, Composite, OutOfPlace, RecvFrom, SendTo};
 
 /// # Byte strings
 ///
@@ -63,8 +63,8 @@ impl GroupHandle {
     fn send_bytes(&self, bytes: &[u8], to: usize) -> Result<()> {
         let peer_check = self.comm.rank_info.check_other_rank(to);
         self.run_composite(Composite::SendBytes, peer_check, |call| {
-            call.run(&mut Transfers::send(call.upload(&[bytes.len() as u64])?, to))?;
-            call.run(&mut Transfers::send(call.upload(bytes)?, to))?;
+            call.run(&mut SendTo(call.upload(&[bytes.len() as u64])?, to))?;
+            call.run(&mut SendTo(call.upload(bytes)?, to))?;
             call.guard.synchronize()
         })
     }
@@ -74,10 +74,10 @@ impl GroupHandle {
         let peer_check = self.comm.rank_info.check_other_rank(from);
         self.run_composite(Composite::RecvBytes, peer_check, |call| {
             let mut len = call.upload(&[0_u64])?;
-            call.run(&mut Transfers::recv(&mut len, from))?;
+            call.run(&mut RecvFrom(&mut len, from))?;
             let len = call.download::<u64>(&len)?[0] as usize;
             let mut data = call.scratch(DType::U8, len)?;
-            call.run(&mut Transfers::recv(&mut data, from))?;
+            call.run(&mut RecvFrom(&mut data, from))?;
             call.download(&data)
         })
     }

@@ -10,7 +10,7 @@ use super::link_connect::{RECEIVER, SENDER};
 use super::link_state::LinkState;
 use super::{GroupHandle, ProcessGroup};
 use crate::memory::{Buffer, BufferMut, DeviceBuffer};
-use crate::op::{CallOptions, Transfers};
+use crate::op::{CallOptions, RecvFrom, SendTo};
 use crate::work::{Rejected, Work, restore_type};
 
 /// A connection to one other rank, from [`ProcessGroup::link`].
@@ -64,7 +64,7 @@ impl LinkHandle {
         let call = self.options.call();
         let copy = copy.map_err(|error| call.add_context("send", error))?;
         // Dropping the work does not stop the send.
-        drop(self.state.outgoing.start(&call, Box::new(Transfers::send(copy, RECEIVER)))?);
+        drop(self.state.outgoing.start(&call, Box::new(SendTo(copy, RECEIVER)))?);
         Ok(())
     }
 }
@@ -83,7 +83,7 @@ impl<B: CommBackend> Link<B> {
     pub fn send(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
         let LinkHandle { state, options } = &self.handle;
         state.check_not_inherited()?;
-        if state.outgoing.send_if_posted(&options.call(), &mut Transfers::send(buffer, RECEIVER))? {
+        if state.outgoing.send_if_posted(&options.call(), &mut SendTo(buffer, RECEIVER))? {
             return Ok(());
         }
         let copy = buffer.with_raw(|memory| DeviceBuffer::copy_of(&options.device, memory));
@@ -98,7 +98,7 @@ impl<B: CommBackend> Link<B> {
     #[track_caller]
     pub fn recv(&self, buffer: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let LinkHandle { state, options } = &self.handle;
-        state.incoming.run(&options.call(), &mut Transfers::recv(buffer, SENDER))
+        state.incoming.run(&options.call(), &mut RecvFrom(buffer, SENDER))
     }
 
     /// Sends and receives that take their buffers and run in the background.
@@ -122,7 +122,7 @@ impl<B: CommBackend> LinkStart<'_, B> {
     #[track_caller]
     pub fn send<T: Buffer + Send + 'static>(self, buffer: T) -> Result<Work<T>, Rejected<T>> {
         let LinkHandle { state, options } = &self.0.handle;
-        let request = Box::new(Transfers::send(buffer, RECEIVER));
+        let request = Box::new(SendTo(buffer, RECEIVER));
         restore_type(state.outgoing.start(&options.call(), request))
     }
 
@@ -130,7 +130,7 @@ impl<B: CommBackend> LinkStart<'_, B> {
     #[track_caller]
     pub fn recv<T: BufferMut + Send + 'static>(self, buffer: T) -> Result<Work<T>, Rejected<T>> {
         let LinkHandle { state, options } = &self.0.handle;
-        let request = Box::new(Transfers::recv(buffer, SENDER));
+        let request = Box::new(RecvFrom(buffer, SENDER));
         restore_type(state.incoming.start(&options.call(), request))
     }
 }

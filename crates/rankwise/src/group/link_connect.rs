@@ -17,7 +17,7 @@ use crate::config::timeouts::{LAST_LINK_CONNECT_DELAY, MAX_UNUSED_LINK_POLL_PERI
 use crate::dump::DepartureRecord;
 use crate::engine::OwnedComm;
 use crate::memory::DeviceBuffer;
-use crate::op::{CallOptions, Transfers};
+use crate::op::{CallOptions, RecvFrom, SendTo};
 use crate::record::SetupWaitGuard;
 use crate::rendezvous::{JoinConfig, Round, WaitChecks};
 use crate::state::{CallError, CallResult, GroupState};
@@ -168,8 +168,8 @@ impl ConnectTask {
         let guard = self.comm.lock_from_host_queue()?;
         let call = self.options.call();
         match self.comm.rank_info.rank {
-            SENDER => guard.run(&call, &mut Transfers::send(byte, RECEIVER)),
-            _ => guard.run(&call, &mut Transfers::recv(byte, SENDER)),
+            SENDER => guard.run(&call, &mut SendTo(byte, RECEIVER)),
+            _ => guard.run(&call, &mut RecvFrom(byte, SENDER)),
         }
     }
 }

@@ -4,7 +4,9 @@ use rankwise_backend::{CommBackend, ReduceOp, Result};
 
 use super::ProcessGroup;
 use crate::memory::{Buffer, BufferMut};
-use crate::op::{Barrier, Batch, Collective, Counts, InPlace, OutOfPlace, Transfers};
+use crate::op::{
+    Barrier, Batch, Collective, Counts, InPlace, OutOfPlace, RecvFrom, SendTo, Transfers,
+};
 
 fn uneven(counts: &[usize]) -> Counts<'_> {
     Some(counts.into())
@@ -247,13 +249,13 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// each other need a [`batch`](Self::batch) or a [`link`](Self::link).
     #[track_caller]
     pub fn send(&self, buffer: &(impl Buffer + ?Sized), to: usize) -> Result<()> {
-        self.handle.run(&mut Transfers::send(buffer, to))
+        self.handle.run(&mut SendTo(buffer, to))
     }
 
     /// Fills `buffer` from the next send of rank `from`, which must have the same type and length.
     #[track_caller]
     pub fn recv(&self, buffer: &mut (impl BufferMut + ?Sized), from: usize) -> Result<()> {
-        self.handle.run(&mut Transfers::recv(buffer, from))
+        self.handle.run(&mut RecvFrom(buffer, from))
     }
 
     /// Runs sends and receives that progress together. A rank may send to itself here.
@@ -273,6 +275,6 @@ impl<B: CommBackend> ProcessGroup<B> {
     #[track_caller]
     #[doc(alias = "batch_isend_irecv")]
     pub fn batch(&self, transfers: impl Batch) -> Result<()> {
-        self.handle.run(&mut Transfers::batch(transfers))
+        self.handle.run(&mut Transfers(transfers))
     }
 }

@@ -4,7 +4,9 @@ use rankwise_backend::{AnyBackend, CommBackend, ReduceOp, Result};
 
 use super::ProcessGroup;
 use crate::memory::{Buffer, BufferMut};
-use crate::op::{Barrier, Batch, Collective, InPlace, OutOfPlace, Transfers, owned_counts};
+use crate::op::{
+    Barrier, Batch, Collective, InPlace, OutOfPlace, RecvFrom, SendTo, Transfers, owned_counts,
+};
 use crate::work::{Rejected, Work, restore_type};
 
 /// Starts an operation in the background; from [`ProcessGroup::start`].
@@ -102,8 +104,8 @@ impl<B: CommBackend> Start<'_, B> {
         ) -> (I, O) = OutOfPlace::new(Collective::Scatter { root, counts: owned_counts(counts) }, input, output);
 
         barrier<>() -> () = Barrier;
-        send<T: Buffer>(buffer: T, to: usize) -> T = Transfers::send(buffer, to);
-        recv<T: BufferMut>(buffer: T, from: usize) -> T = Transfers::recv(buffer, from);
-        batch<T: Batch>(transfers: T) -> T = Transfers::batch(transfers);
+        send<T: Buffer>(buffer: T, to: usize) -> T = SendTo(buffer, to);
+        recv<T: BufferMut>(buffer: T, from: usize) -> T = RecvFrom(buffer, from);
+        batch<T: Batch>(transfers: T) -> T = Transfers(transfers);
     }
 }

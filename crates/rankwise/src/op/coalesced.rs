@@ -22,28 +22,24 @@ use crate::util::error::invalid_argument;
 /// borrowed. The arguments are checked when all calls have been added.
 pub struct Coalesced<'a> {
     calls: Vec<AddedCall>,
-    /// One entry for each call.
+    /// This and the next have one entry for each call.
+    call_sites: Vec<&'static Location<'static>>,
     buffers: Vec<Box<dyn CallBuffers + Send + 'a>>,
 }
 
 struct AddedCall {
     collective: Collective<'static>,
-    location: &'static Location<'static>,
-}
-
-/// The memory of one call's buffers.
-#[derive(Clone, Copy)]
-struct CallMemory {
-    /// `None` for a call in place.
-    input: Option<Memory>,
-    output: Memory,
+    is_in_place: bool,
 }
 
 /// The rest of the work, which runs while the buffers so far are borrowed.
-type Rest<'a> = &'a mut dyn FnMut(CallMemory) -> Result<()>;
+type Rest<'a> = &'a mut dyn FnMut(&mut Vec<Memory>) -> Result<()>;
 
 trait CallBuffers {
-    fn borrow(&mut self, rest: Rest<'_>) -> Result<()>;
+    fn is_in_place(&self) -> bool;
+
+    /// Adds the memory of the input, if there is one, and of the output to `list`. Then it calls `rest`.
+    fn borrow(&mut self, list: &mut Vec<Memory>, rest: Rest<'_>) -> Result<()>;
 
     /// Calls [`Buffer::follow`] on the buffers, and returns whether all of them could.
     fn follow(&mut self, device: &Device) -> Result<bool>;
@@ -52,8 +48,15 @@ trait CallBuffers {
 struct OneBuffer<'a, B: ?Sized>(&'a mut B);
 
 impl<B: BufferMut + ?Sized> CallBuffers for OneBuffer<'_, B> {
-    fn borrow(&mut self, rest: Rest<'_>) -> Result<()> {
-        self.0.with_raw_mut(|output| rest(CallMemory { input: None, output }))
+    fn is_in_place(&self) -> bool {
+        true
+    }
+
+    fn borrow(&mut self, list: &mut Vec<Memory>, rest: Rest<'_>) -> Result<()> {
+        self.0.with_raw_mut(|buffer| {
+            list.push(buffer);
+            rest(list)
+        })
     }
 
     fn follow(&mut self, device: &Device) -> Result<bool> {
@@ -67,9 +70,17 @@ struct TwoBuffers<'a, I: ?Sized, O: ?Sized> {
 }
 
 impl<I: Buffer + ?Sized, O: BufferMut + ?Sized> CallBuffers for TwoBuffers<'_, I, O> {
-    fn borrow(&mut self, rest: Rest<'_>) -> Result<()> {
+    fn is_in_place(&self) -> bool {
+        false
+    }
+
+    fn borrow(&mut self, list: &mut Vec<Memory>, rest: Rest<'_>) -> Result<()> {
         self.input.with_raw(|input| {
-            self.output.with_raw_mut(|output| rest(CallMemory { input: Some(input), output }))
+            list.push(input);
+            self.output.with_raw_mut(|output| {
+                list.push(output);
+                rest(list)
+            })
         })
     }
 
@@ -91,12 +102,13 @@ macro_rules! methods {
 
 impl<'a> Coalesced<'a> {
     pub(crate) fn new() -> Self {
-        Self { calls: Vec::new(), buffers: Vec::new() }
+        Self { calls: Vec::new(), call_sites: Vec::new(), buffers: Vec::new() }
     }
 
     #[track_caller]
     fn add(&mut self, collective: Collective<'static>, buffers: Box<dyn CallBuffers + Send + 'a>) {
-        self.calls.push(AddedCall { collective, location: Location::caller() });
+        self.calls.push(AddedCall { collective, is_in_place: buffers.is_in_place() });
+        self.call_sites.push(Location::caller());
         self.buffers.push(buffers);
     }
 
@@ -167,9 +179,9 @@ impl Request for Coalesced<'_> {
                 "it takes up to {MAX_COALESCED_CALLS} calls, not {count}; split them"
             )));
         }
-        let mut borrowed = Vec::with_capacity(count);
+        let mut borrowed = Vec::with_capacity(2 * count);
         borrow_all(&mut self.buffers, &mut borrowed, &mut |borrowed| {
-            validate(&self.calls, borrowed, group, use_op)
+            validate(&self.calls, &self.call_sites, borrowed, group, use_op)
         })
     }
 
@@ -183,67 +195,65 @@ impl Request for Coalesced<'_> {
     }
 }
 
-/// Adds the memory of all `buffers` to `borrowed`, and calls `finish` while they are borrowed.
+/// Adds the memory of all `buffers` to `list`, and calls `rest` while they are borrowed.
 fn borrow_all(
     buffers: &mut [Box<dyn CallBuffers + Send + '_>],
-    borrowed: &mut Vec<CallMemory>,
-    finish: &mut dyn FnMut(&[CallMemory]) -> Result<()>,
+    list: &mut Vec<Memory>,
+    rest: Rest<'_>,
 ) -> Result<()> {
-    let [first, others @ ..] = buffers else { return finish(borrowed) };
-    first.borrow(&mut |memory| {
-        borrowed.push(memory);
-        borrow_all(others, borrowed, finish)
-    })
+    let [first, others @ ..] = buffers else { return rest(list) };
+    first.borrow(list, &mut |list| borrow_all(others, list, rest))
 }
 
+#[inline(never)]
 fn validate(
     calls: &[AddedCall],
-    borrowed: &[CallMemory],
+    call_sites: &[&'static Location<'static>],
+    borrowed: &[Memory],
     group: &RankInfo,
     use_op: UseOp<'_>,
 ) -> Result<()> {
     let mut ops = Vec::with_capacity(calls.len());
-    let mut accesses = Vec::with_capacity(2 * calls.len());
-    let mut owner_streams = SmallVec::<[Option<Stream>; 4]>::new();
-    for (index, (call, memory)) in calls.iter().zip(borrowed).enumerate() {
-        let op =
-            validate_call(&call.collective, memory, group, &mut accesses).map_err(|error| {
-                let AddedCall { collective, location } = call;
-                let place =
-                    format!("{} at {}:{}", collective.name(), location.file(), location.line());
-                error.context(format_args!("call {} of {}, {place}", index + 1, calls.len()))
-            })?;
-        ops.push(op);
-        for buffer in memory.input.iter().chain([&memory.output]) {
-            if !owner_streams.contains(&buffer.owner_stream()) {
-                owner_streams.push(buffer.owner_stream());
-            }
-        }
+    let mut accesses = Vec::with_capacity(borrowed.len());
+    for (index, (call, site)) in calls.iter().zip(call_sites).enumerate() {
+        // Each buffer adds one access, so those so far say where this call's buffers begin.
+        let buffers = &borrowed[accesses.len()..];
+        add_op(call, buffers, group, &mut ops, &mut accesses).map_err(|error| {
+            let place = format!("{} at {}:{}", call.collective.name(), site.file(), site.line());
+            error.context(format_args!("call {} of {}, {place}", index + 1, calls.len()))
+        })?;
     }
     if is_written_memory_shared(&mut accesses) {
         return Err(invalid_argument(
             "one call's output overlaps a buffer of another; make such calls one after the other",
         ));
     }
-    let call_sites: Vec<_> = calls.iter().map(|call| call.location).collect();
-    use_op(&ValidatedOp {
-        op: Op::Coalesced(&ops),
-        owner_streams: &owner_streams,
-        call_sites: &call_sites,
-    })
+    let mut owner_streams = SmallVec::<[Option<Stream>; 4]>::new();
+    for memory in borrowed {
+        if !owner_streams.contains(&memory.owner_stream()) {
+            owner_streams.push(memory.owner_stream());
+        }
+    }
+    use_op(&ValidatedOp { op: Op::Coalesced(&ops), owner_streams: &owner_streams, call_sites })
 }
 
-/// Builds one call's operation, and adds its buffers to `accesses`.
-fn validate_call<'a>(
-    collective: &'a Collective<'_>,
-    memory: &CallMemory,
+/// Validates a call whose buffers are the first of `buffers`, and adds it to both lists.
+#[inline(always)]
+fn add_op<'a>(
+    call: &'a AddedCall,
+    buffers: &[Memory],
     group: &RankInfo,
+    ops: &mut Vec<Op<'a>>,
     accesses: &mut Vec<Access>,
-) -> Result<Op<'a>> {
-    let output = *memory.output.check(group.device)?;
-    accesses.push(Access { buffer: output, is_written: true });
-    let Some(input) = &memory.input else { return collective.in_place_op(group, output) };
-    let input = *input.check(group.device)?;
-    accesses.push(Access { buffer: input, is_written: false });
-    out_of_place_op(collective, group, input, output)
+) -> Result<()> {
+    let first = *buffers[0].check(group.device)?;
+    accesses.push(Access::new(first, call.is_in_place));
+    if call.is_in_place {
+        ops.push(call.collective.in_place_op(group, first)?);
+        return Ok(());
+    }
+    let output = *buffers[1].check(group.device)?;
+    accesses.push(Access::new(output, true));
+    ops.push(out_of_place_op(&call.collective, group, first, output)?);
+    Ok(())
 }

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use rankwise_backend::{Direction, Op, OpKind, Parts, RawBuffer, Transfer};
 use serde::{Deserialize, Serialize};
 
-use super::{CallDump, Channel, ChannelDump, LoggedCall, Within};
+use super::{Channel, ChannelDump, LoggedCall, Within};
+use crate::config::limits::MAX_COALESCED_CALLS;
 use crate::op::fingerprint::{self, NO_COLLECTIVE};
 use crate::op::{Call, Shape, Summary};
 use crate::util::hash::mix;
@@ -21,9 +22,9 @@ const MAX_UNVERIFIED_CALLS: usize = 1 << 15;
 const HIGH_WATER_MARK: usize = MAX_UNVERIFIED_CALLS / 4 * 3;
 /// Below this many, the caller goes on.
 const LOW_WATER_MARK: usize = MAX_UNVERIFIED_CALLS / 2;
-/// How many calls a channel keeps if there is no desync check. A backend that compares calls itself
-/// fails the very call that differs, so only the transfers of one batch are needed to explain that.
-const MAX_CALLS_WITHOUT_CHECK: usize = 64;
+/// How many uneven parts a channel keeps if there is no desync check. A backend that compares calls itself
+/// fails the very launch that differs, so only the parts of one launch are needed to explain that.
+const MAX_CALLS_WITHOUT_CHECK: usize = MAX_COALESCED_CALLS;
 
 /// How far a channel has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,7 +65,6 @@ struct Channels {
     /// It is not in the map, since a lookup would be a good part of a small collective's cost.
     collectives: ChannelLog,
     others: BTreeMap<Channel, ChannelLog>,
-    latest_coalesced: Vec<LoggedCall>,
 }
 
 impl Channels {
@@ -102,7 +102,7 @@ impl CallLog {
         }
     }
 
-    /// Whether the monitor compares these calls. If not, they serve only to explain a failure.
+    /// Whether the monitor compares these calls. If not, it keeps only uneven parts, to explain a failure.
     #[inline]
     pub fn has_desync_check(&self) -> bool {
         self.has_desync_check
@@ -114,36 +114,21 @@ impl CallLog {
         self.append(&mut self.channels.lock().collectives, call);
     }
 
-    /// Logs the entries of one launch of coalesced calls.
+    /// Logs the entries of one launch of coalesced calls for the desync check.
     pub fn add_coalesced(&self, calls: Vec<LoggedCall>) {
         let mut channels = self.channels.lock();
-        if !self.has_desync_check {
-            channels.latest_coalesced = calls;
-            return;
-        }
         for call in calls {
             self.append(&mut channels.collectives, call);
         }
     }
 
-    /// Without a desync check, the entries of the latest coalesced calls.
-    pub fn dump_latest_coalesced(&self) -> Vec<CallDump> {
-        self.channels.lock().latest_coalesced.iter().map(LoggedCall::dump).collect()
-    }
-
-    /// Logs each transfer in its own channel, and returns the last one's number there.
+    /// Logs each transfer in its own channel for the desync check, and returns the last one's number there.
     pub fn add_transfers(&self, transfers: &[Transfer], call: &Call<'_>) -> u64 {
-        let composite = call.composite;
         let mut channels = self.channels.lock();
         let mut number = 0;
-        for &Transfer { direction, peer, buffer, fingerprint, .. } in transfers {
-            if peer == self.rank {
-                continue;
-            }
-            let summary =
-                Summary::Transfer { direction, peer, shape: Shape::of(buffer), composite };
-            let log = channels.get(Channel::transfers(direction, peer));
-            self.append(log, LoggedCall::new(summary.pack(), fingerprint, call));
+        for transfer in transfers.iter().filter(|transfer| transfer.peer != self.rank) {
+            let log = channels.get(Channel::transfers(transfer.direction, transfer.peer));
+            self.append(log, LoggedCall::of_transfer(transfer, call));
             number = log.head.count;
         }
         number

@@ -4,10 +4,10 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use rankwise_backend::OpKind;
+use rankwise_backend::{OpKind, Transfer};
 
 use super::CallDump;
-use crate::op::{Call, PackedSummary};
+use crate::op::{Call, PackedSummary, Shape, Summary};
 use crate::util::hash::mix;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -75,6 +75,18 @@ impl LoggedCall {
             origins: BufferOrigins::ORDINARY,
             within: None,
         }
+    }
+
+    #[inline]
+    pub fn of_transfer(transfer: &Transfer, call: &Call<'_>) -> Self {
+        let &Transfer { direction, peer, buffer, fingerprint, .. } = transfer;
+        let summary = Summary::Transfer {
+            direction,
+            peer,
+            shape: Shape::of(buffer),
+            composite: call.composite,
+        };
+        Self::new(summary.pack(), fingerprint, call)
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::{Channel, Position};
 use crate::op::{Call, PackedSummary, Summary};
 use crate::util::clock::{Calibration, Clock};
 
@@ -40,12 +41,25 @@ pub(crate) struct Record {
     /// Its number among the collectives, or among the transfers with its peer in its direction.
     pub number_in_channel: u64,
     pub summary: Summary,
+    /// For a lone transfer, it is the one that both ends have.
     pub fingerprint: u64,
     pub started_ticks: u64,
     pub returned_ticks: Option<u64>,
     pub location: &'static Location<'static>,
     pub label: Option<Arc<str>>,
     pub timeout: Option<Duration>,
+}
+
+impl Record {
+    /// Its channel and its number there, unless it is a batch or a destroy.
+    pub fn position(&self) -> Option<Position> {
+        let channel = match self.summary {
+            Summary::Transfer { direction, peer, .. } => Channel::transfers(direction, peer),
+            summary if summary.is_collective() => Channel::Collectives,
+            _ => return None,
+        };
+        Some(Position { channel, number: self.number_in_channel })
+    }
 }
 
 impl fmt::Display for Record {

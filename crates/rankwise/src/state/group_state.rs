@@ -16,7 +16,7 @@ use crate::config::timeouts::{
 };
 use crate::diagnosis::unweighed;
 use crate::job::JobState;
-use crate::record::{CallLog, FlightRecorder, SetupWait};
+use crate::record::{CallLog, FlightRecorder, LatestCalls, SetupWait};
 use crate::store;
 use crate::util::error::left_after;
 use crate::util::fork::OwningProcess;
@@ -40,6 +40,7 @@ pub(crate) struct GroupState {
     pub job: Arc<JobState>,
     pub recorder: FlightRecorder,
     pub call_log: CallLog,
+    pub latest_calls: LatestCalls,
     pub control: Weak<dyn CommControl>,
     pub owning_process: OwningProcess,
     start_dumps: StartDumps,
@@ -80,6 +81,7 @@ impl GroupState {
         start_dumps: StartDumps,
     ) -> Self {
         Self {
+            latest_calls: LatestCalls::new(info.rank, info.size()),
             info,
             job,
             recorder: FlightRecorder::new(),

@@ -31,8 +31,9 @@ pub(super) struct ContinuationStreams {
 
 /// Dropping it moves the output to its group's stash, since the device may still be using that.
 pub(super) struct Launched {
-    /// It is empty only once it has been moved out, on the way to this value's drop.
-    output: Option<Output>,
+    /// It is empty only once it has been moved out, on the way to this value's drop. The box keeps the many
+    /// moves of a `Launched` cheap.
+    output: Option<Box<Output>>,
     pub in_flight: Vec<InFlight>,
     /// `None` if the work involves no group.
     pub streams: Option<ContinuationStreams>,
@@ -42,7 +43,7 @@ const HAS_OUTPUT: &str = "only methods that consume a `Launched` take its output
 
 impl Launched {
     pub fn new(output: Output) -> Self {
-        Self { output: Some(output), in_flight: Vec::new(), streams: None }
+        Self { output: Some(Box::new(output)), in_flight: Vec::new(), streams: None }
     }
 
     /// Work that is complete when all of `parts` are. Its output is the list of theirs.
@@ -51,7 +52,7 @@ impl Launched {
         let mut in_flight = Vec::new();
         let mut streams: Option<ContinuationStreams> = None;
         for mut part in parts {
-            outputs.push(part.output.take().expect(HAS_OUTPUT));
+            outputs.push(*part.output.take().expect(HAS_OUTPUT));
             in_flight.append(&mut part.in_flight);
             // A continuation of the whole runs on the first device that any part has.
             let has_device = streams.as_ref().is_some_and(|streams| !streams.dedicated.is_host());
@@ -59,7 +60,7 @@ impl Launched {
                 streams = part.streams.take();
             }
         }
-        Self { output: Some(Output::list(outputs)), in_flight, streams }
+        Self { output: Some(Box::new(Output::list(outputs))), in_flight, streams }
     }
 
     pub fn output(&mut self) -> &mut Output {
@@ -117,7 +118,7 @@ impl Drop for Launched {
             && let Some(output) = self.output.take()
         {
             let ends = self.in_flight.iter().map(|part| Arc::clone(&part.end.event)).collect();
-            first.comm.stash.keep(Box::new(output), ends);
+            first.comm.stash.keep(output, ends);
         }
     }
 }

@@ -57,7 +57,7 @@ pub(crate) fn submit(
     let stage = if is_on_device && (is_captured || comm.host_queue.is_idle()) {
         operation.launch_now(is_captured)?
     } else {
-        operation.push_to_host_queue()?
+        operation.push_to_host_queue(comm)?
     };
     Ok(ErasedWork::new(stage, is_on_device))
 }
@@ -99,7 +99,7 @@ impl StartedOp {
         started.map_err(|refused| refused.reject(accepted.err().unwrap_or_else(never_accessed)))
     }
 
-    fn push_to_host_queue(mut self) -> Result<Stage, Rejected<AnyValue>> {
+    fn push_to_host_queue(mut self, comm: &OwnedComm) -> Result<Stage, Rejected<AnyValue>> {
         let mut inputs = DeferredInputs::default();
         let accepted = self.comm.with_validated(
             &self.options.call_at(self.location),
@@ -116,7 +116,6 @@ impl StartedOp {
             return Err(self.reject(error));
         }
 
-        let comm = Arc::clone(&self.comm);
         let deferred =
             (!self.options.device.is_host()).then(|| comm.context.deferred_launches.add());
         let slot = Arc::new(Slot::new(Arc::clone(&comm.state)));

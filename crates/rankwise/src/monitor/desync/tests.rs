@@ -1,9 +1,9 @@
-use rankwise_backend::{DType, Direction, Op, RawBuffer, Transfer};
+use rankwise_backend::{DType, Direction, RawBuffer, Transfer};
 
 use super::protocol::{DesyncProtocol, FAN_OUT, Finding, PublishedHeads};
 use crate::memory::Device;
 use crate::op::{CallOptions, Summary};
-use crate::record::{CallLog, Channel};
+use crate::record::{CallLog, Channel, LoggedCall};
 
 /// A group of three levels: rank 0, its eight children, and their children.
 const THREE_LEVELS: usize = 30;
@@ -40,12 +40,11 @@ impl Group {
 
     fn collectives(&self, rank: usize, fingerprints: &[u64]) {
         for &fingerprint in fingerprints {
-            self.0[rank].log.add_collective(
-                &Op::Barrier,
+            self.0[rank].log.add_collective(LoggedCall::new(
                 Summary::Barrier.pack(),
                 fingerprint,
                 &OPTIONS.call(),
-            );
+            ));
         }
     }
 

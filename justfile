@@ -2,6 +2,8 @@
 tools := justfile_directory() / "target/tools"
 nccl_oldest := "2.18.3"
 nccl_newest := "2.32.7"
+# With these variables, NCCL's own transport serves ranks that are threads on one GPU.
+threads_on_one_gpu := "NCCL_HOME=" + quote(tools / "nccl" / nccl_newest / "nvidia/nccl") + " NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_NVLS_ENABLE=0 CUDA_DEVICE_MAX_CONNECTIONS=32"
 
 [private]
 default:
@@ -148,10 +150,10 @@ bench-link: mpi-plugins
 bench-scale ranks="128 1024": torch
     cargo run --release --bin scale -- "{{ tools }}/torch/bin/python" {{ ranks }}
 
-# Compare the host's cost on a GPU with bare NCCL, cudarc and PyTorch; python3 must have PyTorch
-bench-gpu *flags:
-    cargo build --release --bin rankwise --bin gpu-overhead
-    python3 benches/gpu.py target/release {{ flags }}
+# Compare the host's cost and the latency on a GPU with bare NCCL, cudarc and PyTorch; python3 must have PyTorch
+bench-gpu *flags: (wheel nccl_newest)
+    cargo build --release --bin rankwise --bin gpu-overhead --bin gpu-latency
+    python3 benches/gpu.py target/release {{ flags }}; status=$?; {{ threads_on_one_gpu }} target/release/gpu-latency && exit $status
 
 # Compare cuda-ipc with Gloo, NCCL and a bare prototype; needs nvcc, and python3 must have PyTorch
 bench-shared-gpu *flags:
@@ -161,8 +163,7 @@ bench-shared-gpu *flags:
 # A link's GPU memory and bandwidth at several sizes, with ranks that share a GPU
 bench-gpu-link: (wheel nccl_newest)
     cargo build --release --bin rankwise --bin gpu-link --lib -p rankwise-cli -p rankwise-benches -p rankwise-cuda-ipc
-    for ctas in 1 2 4 8 64; do echo link_max_ctas=$ctas $(NCCL_HOME="{{ tools }}/nccl/{{ nccl_newest }}/nvidia/nccl" \
-        NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_NVLS_ENABLE=0 CUDA_DEVICE_MAX_CONNECTIONS=32 target/release/gpu-link link_max_ctas=$ctas); done
+    for ctas in 1 2 4 8 64; do echo link_max_ctas=$ctas $({{ threads_on_one_gpu }} target/release/gpu-link link_max_ctas=$ctas); done
     for mib in 16 64 128 256; do echo link_staging_mib=$mib $(target/release/rankwise run --ranks 2 --backend cuda-ipc target/release/gpu-link link_staging_mib=$mib); done
 
 # What a hook costs a step, and each hook's bytes and loss

@@ -103,8 +103,7 @@ class Bench:
     def time_pattern(self, pattern: str, size: int) -> float:
         launcher = [self.rankwise, "run", "--ranks", 2, "--backend", "shm"]
         line = run([*launcher, self.rankwise.with_name("patterns"), pattern, size])
-        # The launcher puts the rank before the line.
-        return float(json.loads(line[line.index("{") :])["median_us"])
+        return float(json.loads(line)["median_us"])
 
     def time(self, contender: str, op: str, size: int, ranks: int) -> float:
         if contender not in TITLES:

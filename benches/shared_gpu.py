@@ -18,6 +18,8 @@ from host import PEERS, run
 # By size, the least speed-up over the faster of Gloo and NCCL.
 TARGETS = {1 << 10: 1.5, 1 << 20: 2.5, 1 << 26: 50}
 MAX_RATIO_TO_PROTOTYPE = 1.5
+# The least speed-up of 100 coalesced all-reduces of 4 KiB over the same one by one.
+MIN_COALESCING_GAIN = 20
 
 
 def time(command: Sequence[object]) -> dict[int, float]:
@@ -44,6 +46,7 @@ def main() -> int:
             "NCCL": [*pytorch, "nccl"],
         }
         rounds = [{name: time(how) for name, how in contenders.items()} for _ in range(args.rounds)]
+        many = json.loads(run([*contenders["cuda-ipc"], "--many"]))
 
     print(f"| Bytes | {' | '.join(contenders)} | Speed-up | Times the prototype |")
     is_met = True
@@ -55,7 +58,14 @@ def main() -> int:
         times = " | ".join(f"{each:.0f} us" for each in us.values())
         print(f"| {size} | {times} | {gain:.1f} | {cost:.2f} |{'' if holds else ' MISSED'}")
         is_met &= holds
-    return int(not is_met)
+
+    gain = many["apart_us"] / many["coalesced_us"]
+    holds = gain >= MIN_COALESCING_GAIN
+    print(
+        f"100 of 4 KiB: {many['apart_us']:.0f} us apart, {many['coalesced_us']:.0f} us coalesced;"
+        f" speed-up {gain:.1f}{'' if holds else ' MISSED'}"
+    )
+    return int(not (is_met and holds))
 
 
 if __name__ == "__main__":

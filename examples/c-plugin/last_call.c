@@ -85,7 +85,8 @@ static void free_(void *backend, void *comm) {
     free(comm);
 }
 
-/* With no `split` and no `shrink`, the host makes every communicator with `create`. */
+/* With no `split` and no `shrink`, the host makes every communicator with `create`. With no `alloc`, it
+ * allocates ordinary memory. */
 static const RankwisePlugin table = {
     .size = sizeof table, .open = open_, .info = info, .close = close_, .device = device, .create = create,
     .launch = launch, .dump = dump, .destroy = destroy, .health = health, .abort = abort_, .free = free_};

@@ -1,8 +1,9 @@
 //! Registered memory and coalesced calls on the `nccl` backend, against the stand-in library.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rankwise::ErrorKind::{Aborted, Backend, Mismatch};
+use rankwise::ErrorKind::{Aborted, Backend, InvalidArgument, Mismatch, Timeout};
 use rankwise::ReduceOp::{Max, Sum};
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, Result};
 use rankwise_backend::{DeviceRuntime, Init, Launch, Layer, LayerComm, Layered, Op};
@@ -45,6 +46,8 @@ unsafe impl Layer for Echo {
     }
 }
 
+const WITH_WINDOWS: &str = "-DVERSION=22907";
+
 type Group = ProcessGroup<Layered<Echo>>;
 
 fn two_ranks(nccl: &StandIn) -> [Group; 2] {
@@ -59,12 +62,13 @@ fn calls(nccl: &StandIn) -> String {
 
 #[test]
 fn memory_is_registered_in_the_best_way_that_the_version_has() {
-    for (version, expected) in [
-        ("-DVERSION=22703", "alloc 40; window 40 flags=1"),
-        ("-DVERSION=22304", "alloc 40; register 40"),
+    for (flags, expected) in [
+        (&[WITH_WINDOWS][..], "alloc 40; window 40 flags=1"),
+        (&[WITH_WINDOWS, "-DDECLINES_WINDOWS"], "alloc 40; window 40 flags=1; register 40"),
+        (&["-DVERSION=22809"], "alloc 40; register 40"),
     ] {
         for is_nonblocking in [false, true] {
-            let nccl = StandIn::new(&[version]);
+            let nccl = StandIn::new(flags);
             let [group, _peer] = two_ranks(&nccl);
             if is_nonblocking {
                 nccl.inject("window", IN_PROGRESS);
@@ -86,7 +90,7 @@ fn a_version_without_the_allocator_gives_ordinary_memory() {
 
 #[test]
 fn dropped_memory_is_freed_by_the_next_alloc_and_no_sooner() {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
     let [group, _peer] = two_ranks(&nccl);
     let _kept = group.alloc::<u8>(1).unwrap();
     drop(group.alloc::<u8>(2).unwrap());
@@ -104,7 +108,7 @@ fn dropped_memory_is_freed_by_the_next_alloc_and_no_sooner() {
 
 #[test]
 fn memory_that_outlives_its_group_is_deregistered_before_the_finalize_and_freed_with_its_buffer() {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
     let [group, peer] = two_ranks(&nccl);
     let buffers = [group.alloc::<u8>(7).unwrap(), peer.alloc::<u8>(7).unwrap()];
     group.destroy().unwrap();
@@ -114,12 +118,12 @@ fn memory_that_outlives_its_group_is_deregistered_before_the_finalize_and_freed_
     );
     assert_eq!(buffers[0].to_vec::<u8>().unwrap(), [0; 7]);
     drop(buffers);
-    assert!(calls(&nccl).ends_with("destroy; free 7; free 7"), "{}", calls(&nccl));
+    wait_until(|| calls(&nccl).ends_with("destroy; free 7; free 7"));
 }
 
 #[test]
 fn after_an_abort_memory_is_freed_without_touching_the_communicator() {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
     let [group, peer] = two_ranks(&nccl);
     let buffer = group.alloc::<u8>(7).unwrap();
     group.abort("on purpose");
@@ -129,8 +133,31 @@ fn after_an_abort_memory_is_freed_without_touching_the_communicator() {
 }
 
 #[test]
+fn the_buffers_of_a_failed_group_can_be_read_but_no_other_group_takes_them() {
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
+    let [group, _peer] = two_ranks(&nccl);
+    let mut buffer = group.alloc::<u8>(7).unwrap();
+    group.abort("on purpose");
+    assert_error(group.all_reduce(&mut buffer, Sum), Aborted, "on purpose");
+    let other = nccl.solo();
+    assert_error(other.all_reduce(&mut buffer, Sum), InvalidArgument, "a group that has failed");
+    assert_eq!((buffer.to_vec::<u8>().unwrap(), other.check()), (vec![0; 7], Ok(())));
+}
+
+#[test]
+fn freeing_in_an_alloc_is_held_to_the_timeout() {
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
+    let [group, _peer] = two_ranks(&nccl);
+    drop(group.alloc::<u8>(7).unwrap());
+    floats(&group, 1).to_vec::<f32>().unwrap();
+    nccl.inject("deregister", BLOCK);
+    assert_error(group.with_timeout(Duration::from_secs(1)).alloc::<u8>(0), Timeout, "");
+    nccl.wait_for("abort");
+}
+
+#[test]
 fn an_abort_releases_a_registration_that_waits_for_a_peer() {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
     let [group, _peer] = two_ranks(&nccl);
     nccl.inject("window", BLOCK);
     std::thread::scope(|scope| {
@@ -144,7 +171,7 @@ fn an_abort_releases_a_registration_that_waits_for_a_peer() {
 
 #[test]
 fn a_failed_registration_names_the_call() {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
     let [group, _peer] = two_ranks(&nccl);
     nccl.inject("window", 3);
     let error = assert_error(group.alloc::<u8>(7), Backend, "ncclCommWindowRegister");
@@ -153,7 +180,7 @@ fn a_failed_registration_names_the_call() {
 
 #[test]
 fn buffers_from_different_allocs_are_a_mismatch() {
-    let nccl = StandIn::new(&[]);
+    let nccl = StandIn::new(&[WITH_WINDOWS]);
     let [group, peer] = two_ranks(&nccl);
     let mut own = [(); 2].map(|()| group.alloc::<f32>(4).unwrap());
     let mut peers = [(); 2].map(|()| peer.alloc::<f32>(4).unwrap());

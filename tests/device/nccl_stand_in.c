@@ -299,6 +299,9 @@ int ncclCommDeregister(Comm *comm, Allocation *allocation) {
 #if VERSION >= 22703
 int ncclCommWindowRegister(Comm *comm, void *memory, size_t bytes, void **window, int flags) {
     log_call("window %zu flags=%d\n", bytes, flags);
+#ifdef DECLINES_WINDOWS
+    return SUCCESS;
+#endif
     return register_memory("window", comm, memory, window);
 }
 int ncclCommWindowDeregister(Comm *comm, Allocation *window) { return ncclCommDeregister(comm, window); }

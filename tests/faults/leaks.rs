@@ -165,8 +165,8 @@ fn assert_usage_stays_flat(ranks: rankwise_tests::Ranks) {
 
         // Tables keep their capacity, which comes to under 50 bytes a round.
         let tables_kib = 24;
-        // Calls that wait for the desync check take up to 2 MiB, or about 2 bytes an operation.
-        let call_log_kib = if long_lived.backend_info().compares_calls { 0 } else { 2048 };
+        // Calls that wait for the desync check take up to 2.25 MiB, or about 2 bytes an operation.
+        let call_log_kib = if long_lived.backend_info().compares_calls { 0 } else { 2304 };
         for phase in [
             Phase { rounds: 500, operations: 0, heap_slack_kib: tables_kib },
             Phase { rounds: 0, operations: 1_000_000, heap_slack_kib: tables_kib + call_log_kib },

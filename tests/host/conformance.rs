@@ -65,7 +65,7 @@ fn shm_conforms_between_threads() {
 #[test]
 fn a_test_program_is_told_that_only_check_kills_processes() {
     let report = Suite::new(Shm::default()).only("kill/").run_threads(2).unwrap();
-    assert_eq!((report.is_success(), report.skipped()), (false, 3));
+    assert_eq!((report.is_success(), report.skipped()), (false, 4));
     assert!(report.to_string().contains("run `rankwise check`"), "{report}");
 }
 

@@ -61,19 +61,23 @@ fn work_outlives_its_group() {
 
 #[test]
 fn a_buffer_that_panics_in_the_background_fails_the_group() {
-    struct PanicsInBackground;
+    /// Its first use is the check in `start`.
+    #[derive(Default)]
+    struct PanicsInBackground {
+        was_used: std::cell::Cell<bool>,
+    }
     // SAFETY: the memory that `access` gets is an array that outlives the call, and the panic
     // comes before any memory is handed out.
     unsafe impl Buffer for PanicsInBackground {
         fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-            assert_ne!(std::thread::current().name(), Some("rankwise-work"));
+            assert!(!self.was_used.replace(true));
             [0_u8].with_raw(access)
         }
     }
     threads(Shm::default(), 2, |group| {
         if group.rank() == 0 {
             assert_error(
-                group.start().send(PanicsInBackground, 1).unwrap().wait(),
+                group.start().send(PanicsInBackground::default(), 1).unwrap().wait(),
                 ErrorKind::Panicked,
                 "panicked",
             );

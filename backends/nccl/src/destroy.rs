@@ -60,7 +60,10 @@ fn finalize_and_free(comm: &CommHandle) -> Result<()> {
     for registration in registrations {
         // SAFETY: this thread holds the call lock of the open communicator, whose work is complete.
         let status = unsafe { registration.deregister(&library.api, comm.raw()) };
-        entered.settle("deregistering memory", status)?;
+        if let Err(error) = entered.settle("deregistering memory", status) {
+            comm.check_open()?;
+            tracing::warn!("{error}");
+        }
     }
     comm.is_finalizing.store(true, SeqCst);
     // SAFETY: this thread holds the call lock, and `enter` found the communicator open.

@@ -25,6 +25,8 @@ impl Version {
     pub const IMPLICIT_LAUNCH_ORDER: Self = Self(22600);
     /// The config has `commName`.
     pub const COMM_NAME: Self = Self(22700);
+    /// An abort stops the symmetric kernels, and releases the windows that are still registered.
+    pub const ABORTABLE_WINDOWS: Self = Self(22907);
     /// The one release of NCCLX whose own fields of the config are known.
     pub const NCCLX_LAYOUT: Self = Self(23000);
     /// `ncclCommFinalize` waits for the other ranks of the machine.

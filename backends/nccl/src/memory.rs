@@ -1,13 +1,14 @@
 //! Memory from NCCL's allocator, registered with one communicator.
 
+use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rankwise_backend::{Deadline, RegisteredMemory, Result};
 
-use crate::exit::TeardownGuard;
-use crate::handle::CommHandle;
+use crate::exit::{TeardownGuard, is_exiting};
+use crate::handle::{CommHandle, Entered};
 use crate::helper_thread::run_on_helper_thread;
 use crate::registration::{Method, Registration};
 
@@ -20,7 +21,7 @@ pub unsafe fn alloc(
     bytes: usize,
     deadline: &Deadline<'_>,
 ) -> Result<Option<RegisteredMemory>> {
-    let Some(method) = Method::of(&comm.context.library.api).filter(|_| comm.size > 1) else {
+    let Some(method) = Method::of(&comm.context.library).filter(|_| comm.size > 1) else {
         return Ok(None);
     };
     let check = || {
@@ -49,20 +50,37 @@ fn allocate_and_register(
     library.check("ncclMemAlloc", unsafe { library.api.ncclMemAlloc(&mut memory, bytes) })?;
     let allocation = Allocation { comm, address: memory.expose_provenance() };
 
-    let entered = allocation.comm.enter()?;
-    let registration = Registration::new(method, memory);
-    // SAFETY: `Method::of` has found the functions, `entered` holds the call lock of an open communicator, and
-    // the memory is new.
-    let status = unsafe { registration.register(entered.api(), entered.handle(), bytes) };
-    if let Err(error) = entered.confirm(method.call_name(), status) {
-        drop(entered);
+    let registered = allocation.comm.enter().and_then(|entered| {
+        // SAFETY: `Method::of` has found the functions, and the memory is new.
+        let mut registration = unsafe { register(&entered, method, memory, bytes) }?;
+        if method == Method::Window && registration.was_declined() {
+            // SAFETY: `Method::of` requires this method too, and the memory is still not registered.
+            registration = unsafe { register(&entered, Method::Local, memory, bytes) }?;
+        }
+        allocation.comm.registrations.lock().push(registration);
+        Ok(())
+    });
+    if let Err(error) = registered {
         // NCCL may have registered it in part, and the communicator has yet to be aborted.
         std::mem::forget(allocation);
         return Err(error);
     }
-    allocation.comm.registrations.lock().push(registration);
-    drop(entered);
     Ok(allocation)
+}
+
+/// # Safety
+/// The library has the method. The memory is `bytes` from `ncclMemAlloc`, and is not registered yet.
+unsafe fn register(
+    comm: &Entered<'_>,
+    method: Method,
+    memory: *mut c_void,
+    bytes: usize,
+) -> Result<Registration> {
+    let registration = Registration::new(method, memory);
+    // SAFETY: `comm` holds the call lock of an open communicator, and the caller meets the other conditions.
+    let status = unsafe { registration.register(comm.api(), comm.handle(), bytes) };
+    comm.confirm(method.call_name(), status)?;
+    Ok(registration)
 }
 
 struct Allocation {
@@ -87,7 +105,8 @@ impl Allocation {
         // SAFETY: `entered` holds the call lock of the open communicator that it is registered with. The memory is
         // being dropped, so no operation uses it.
         let status = unsafe { registration.deregister(entered.api(), entered.handle()) };
-        entered.settle("deregistering memory", status).is_ok()
+        let result = entered.settle("deregistering memory", status);
+        result.inspect_err(|error| tracing::warn!("{error}")).is_ok()
     }
 }
 
@@ -98,7 +117,11 @@ impl Drop for Allocation {
         if !is_unused {
             return;
         }
+        // An exit waits for the guard, unless it has begun already.
         let _teardown = TeardownGuard::begin();
+        if is_exiting() {
+            return;
+        }
         let library = &self.comm.context.library;
         // SAFETY: the memory is from this library's `ncclMemAlloc`, and nothing uses it any more.
         let status =

@@ -3,30 +3,33 @@
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use nccl_sys::{NCCL_WIN_COLL_SYMMETRIC, Nccl, ncclComm_t, ncclResult_t};
 
-#[derive(Clone, Copy, Debug)]
+use crate::library::{Library, Version};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
-    /// From 2.27. All ranks register together, and collectives may then use symmetric kernels.
+    /// All ranks register together, and collectives may then use symmetric kernels.
     Window,
-    /// From 2.19. Each rank registers by itself, which lets the transports skip their own buffers.
+    /// Each rank registers by itself, which lets the transports skip their own buffers.
     Local,
 }
 
 impl Method {
-    /// The best one that the library has, if it has any and also the allocator.
-    pub fn of(api: &Nccl) -> Option<Self> {
-        if api.ncclMemAlloc.is_err() || api.ncclMemFree.is_err() {
-            None
-        } else if api.ncclCommWindowRegister.is_ok() && api.ncclCommWindowDeregister.is_ok() {
-            Some(Self::Window)
-        } else if api.ncclCommRegister.is_ok() && api.ncclCommDeregister.is_ok() {
-            Some(Self::Local)
-        } else {
-            None
-        }
+    /// The best one that the library has. All came with the allocator or after it.
+    pub fn of(library: &Library) -> Option<Self> {
+        let api = &library.api;
+        let has_local = api.ncclMemAlloc.is_ok()
+            && api.ncclMemFree.is_ok()
+            && api.ncclCommRegister.is_ok()
+            && api.ncclCommDeregister.is_ok();
+        // Windows exist from 2.27, but a kernel on them could then outlast an abort.
+        let has_windows = library.version >= Version::ABORTABLE_WINDOWS
+            && api.ncclCommWindowRegister.is_ok()
+            && api.ncclCommWindowDeregister.is_ok();
+        has_local.then_some(if has_windows { Self::Window } else { Self::Local })
     }
 
     pub fn call_name(self) -> &'static str {
@@ -71,6 +74,11 @@ impl Registration {
         }
     }
 
+    /// A communicator that cannot use the method reports success, and gives no handle.
+    pub fn was_declined(&self) -> bool {
+        self.handle.load(Relaxed).is_null()
+    }
+
     /// # Safety
     /// It was registered with `comm`, and that call has finished. The caller holds the call lock of `comm`, which is
     /// open, and no operation uses the memory any more.
@@ -79,7 +87,6 @@ impl Registration {
         // SAFETY: the caller meets NCCL's conditions, and the library has the method's second function.
         unsafe {
             match self.method {
-                // A communicator that cannot use the memory reports success, and gives no handle.
                 _ if handle.is_null() => ncclResult_t::ncclSuccess,
                 Method::Window => api.ncclCommWindowDeregister(comm, handle.cast()),
                 Method::Local => api.ncclCommDeregister(comm, handle),

@@ -197,6 +197,15 @@ impl Exchange<'_> {
         if all_agree { Ok(()) } else { Err(self.mismatch_error()) }
     }
 
+    /// Whether a peer has arrived at the latest swap with another fingerprint, even if that swap has failed.
+    pub fn has_peer_in_another_call(&self) -> bool {
+        let swaps = self.lanes.swaps();
+        self.peers.iter().any(|peer| {
+            self.header(peer, swaps).handoff_count.load(Acquire) == swaps
+                && self.fingerprint_of(peer) != self.fingerprint
+        })
+    }
+
     /// The fingerprint that `peer` sent with the latest swap.
     #[inline]
     fn fingerprint_of(&self, peer: usize) -> u64 {

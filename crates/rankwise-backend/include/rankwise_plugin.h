@@ -527,8 +527,9 @@ typedef struct RankwisePlugin {
                              size_t ordinal,
                              const struct RankwiseDevice **device,
                              struct RankwiseReport *report);
-    // Since 1.1. Whether `peer` is already inside the receive that matches this rank's next send to it.
-    bool (*is_receive_posted)(void *backend, void *comm, size_t peer);
+    // Since 1.1. Sets whether `peer` is already inside the receive that matches this rank's next send to it.
+    // Returns false if the backend can never tell.
+    bool (*is_receive_posted)(void *backend, void *comm, size_t peer, bool *is_posted);
     // Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros.
     RankwiseStatus (*alloc)(void *backend,
                             void *comm,

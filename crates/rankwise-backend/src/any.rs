@@ -109,7 +109,7 @@ impl CommBackend for AnyBackend {
         comm.0.health()
     }
 
-    fn is_receive_posted(&self, comm: &AnyComm, peer: usize) -> bool {
+    fn is_receive_posted(&self, comm: &AnyComm, peer: usize) -> Option<bool> {
         comm.0.is_receive_posted(peer)
     }
 

@@ -78,10 +78,11 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
     }
 
     /// Whether `peer` is already inside the receive that matches this rank's next send to it. A link on the
-    /// host then sends at once, without a copy or a thread. It is polled, so it must be quick.
+    /// host then sends at once, without a copy or a thread. It is polled, so it must be quick. By default it
+    /// gives `None`, which means that the backend can never tell.
     #[doc(alias = "MPI_Rsend")]
-    fn is_receive_posted(&self, _comm: &Self::Comm, _peer: usize) -> bool {
-        false
+    fn is_receive_posted(&self, _comm: &Self::Comm, _peer: usize) -> Option<bool> {
+        None
     }
 
     /// Allocates at least `bytes` that operations on `comm` can use faster than other memory. By default it

@@ -135,7 +135,7 @@ pub unsafe trait Layer: Sized + Send + Sync + 'static {
         inner: &AnyBackend,
         comm: &LayerComm<Self::State>,
         peer: usize,
-    ) -> bool {
+    ) -> Option<bool> {
         inner.is_receive_posted(&comm.inner, peer)
     }
 
@@ -263,7 +263,7 @@ impl<L: Layer> CommBackend for Layered<L> {
         self.layer.health(&self.inner, comm)
     }
 
-    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> bool {
+    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> Option<bool> {
         self.layer.is_receive_posted(&self.inner, comm, peer)
     }
 

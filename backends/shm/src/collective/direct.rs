@@ -13,7 +13,7 @@
 use std::sync::Arc;
 
 use rankwise_backend::reduce::Reducer;
-use rankwise_backend::{ErrorKind, Op, Parts, RawBuffer, ReduceOp, Result};
+use rankwise_backend::{Op, Parts, RawBuffer, ReduceOp, Result};
 
 use super::chunks::elements_in;
 use super::plan::{Pieces, Plan};
@@ -25,13 +25,13 @@ use crate::windows::{Window, Windows};
 /// Shorter pieces are staged, since that takes only one swap.
 const MIN_PIECE_BYTES: usize = 16 << 10;
 
-/// The message of the first swap. Windows count from 1, so zeros stand for ordinary memory.
+/// The message of the first swap. Windows count from 1, so 0 stands for none.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Placement {
     input_window: u64,
     input_offset: usize,
-    /// It is set only for an all-reduce, whose output has to be a whole buffer.
+    /// The window that peers may write. Only an all-reduce whose output is a whole buffer has one.
     output_window: u64,
 }
 
@@ -69,8 +69,8 @@ pub unsafe fn try_run(exchange: &Exchange<'_>, windows: &Windows, op: &Op<'_>) -
         // SAFETY: this rank holds the lane, whose payload is aligned and has room for the message.
         unsafe { exchange.message_in_lane::<Placement>(peer).write(own) };
     }
-    // All ranks see a mismatch, so none of them begins then.
-    exchange.swap().inspect_err(|error| guard.is_armed = error.kind() != ErrorKind::Mismatch)?;
+    // If two ranks differ, every rank differs from one of them, and none begins.
+    exchange.swap().inspect_err(|_| guard.is_armed = !exchange.has_peer_in_another_call())?;
     // SAFETY: until the next swap, this rank holds the lane in which `peer` wrote a `Placement`.
     let placement_of = |peer| unsafe { exchange.message_in_lane::<Placement>(peer).read() };
     let all_agree = exchange.peers.iter().map(placement_of).all(|theirs| {
@@ -88,7 +88,9 @@ pub unsafe fn try_run(exchange: &Exchange<'_>, windows: &Windows, op: &Op<'_>) -
         (op, Some(inputs), _) if all_agree && !matches!(op, Op::AllReduce { .. }) => {
             // A divided input is divided alike on all ranks.
             let piece_offset = match plan.sent {
-                Pieces::Divided(input, _) => plan.sent.of(rank).ptr().addr() - input.ptr().addr(),
+                Pieces::Divided { buffer: input, .. } => {
+                    plan.sent.of(rank).ptr().addr() - input.ptr().addr()
+                }
                 _ => 0,
             };
             let piece_from = |peer| {

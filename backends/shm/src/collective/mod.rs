@@ -45,22 +45,22 @@ pub unsafe fn run(exchange: &Exchange<'_>, windows: &Windows, op: &Op<'_>) -> Re
                 movement::all_gather(exchange, input, output, parts)
             }
             Op::AllToAll { input, input_parts, output, output_parts } => {
-                let sent_to = Divided(input, input_parts);
-                let received_from = Divided(output, output_parts);
+                let sent_to = Divided { buffer: input, parts: input_parts };
+                let received_from = Divided { buffer: output, parts: output_parts };
                 let count = even_count(input_parts);
                 movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
             // A gather is an all-to-all in which only the root receives.
             Op::Gather { input, output, parts, root } => {
-                let sent_to = OnlyFor(root, input);
-                let received_from = Divided(output, parts);
+                let sent_to = OnlyFor { rank: root, buffer: input };
+                let received_from = Divided { buffer: output, parts };
                 let count = even_count(parts);
                 movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }
             // A scatter is an all-to-all in which only the root sends.
             Op::Scatter { input, output, parts, root } => {
-                let sent_to = Divided(input, parts);
-                let received_from = OnlyFor(root, output);
+                let sent_to = Divided { buffer: input, parts };
+                let received_from = OnlyFor { rank: root, buffer: output };
                 let count = even_count(parts);
                 movement::all_to_all(exchange, sent_to, received_from, input, output, count)
             }

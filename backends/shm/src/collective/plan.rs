@@ -15,8 +15,14 @@ pub enum Pieces<'a> {
     /// All of it, for every rank.
     Whole(RawBuffer),
     /// All of it for this rank, and nothing for the others.
-    OnlyFor(usize, RawBuffer),
-    Divided(RawBuffer, Parts<'a>),
+    OnlyFor {
+        rank: usize,
+        buffer: RawBuffer,
+    },
+    Divided {
+        buffer: RawBuffer,
+        parts: Parts<'a>,
+    },
 }
 
 impl Pieces<'_> {
@@ -24,9 +30,9 @@ impl Pieces<'_> {
     pub fn of(self, rank: usize) -> RawBuffer {
         match self {
             Self::Whole(buffer) => buffer,
-            Self::OnlyFor(only, buffer) if only == rank => buffer,
-            Self::OnlyFor(_, buffer) => RawBuffer::empty(buffer.dtype()),
-            Self::Divided(buffer, parts) => parts.of(buffer, rank),
+            Self::OnlyFor { rank: only, buffer } if only == rank => buffer,
+            Self::OnlyFor { buffer, .. } => RawBuffer::empty(buffer.dtype()),
+            Self::Divided { buffer, parts } => parts.of(buffer, rank),
         }
     }
 }
@@ -34,7 +40,7 @@ impl Pieces<'_> {
 #[derive(Clone, Copy)]
 enum Received<'a> {
     Copied(Pieces<'a>),
-    Reduced(RawBuffer, ReduceOp),
+    Reduced { output: RawBuffer, op: ReduceOp },
 }
 
 #[derive(Clone, Copy)]
@@ -56,30 +62,36 @@ impl<'a> Plan<'a> {
         };
         match *op {
             Op::AllReduce { input, output, op } => {
-                plan(Whole(input), Reduced(output, op), input.len())
+                plan(Whole(input), Reduced { output, op }, input.len())
             }
             Op::Reduce { input, output, op, root } => {
-                plan(OnlyFor(root, input), Reduced(output, op), input.len())
+                plan(OnlyFor { rank: root, buffer: input }, Reduced { output, op }, input.len())
             }
             Op::ReduceScatter { input, output, parts, op } => {
-                plan(Divided(input, parts), Reduced(output, op), parts.longest())
+                plan(Divided { buffer: input, parts }, Reduced { output, op }, parts.longest())
             }
             Op::Broadcast { buffer, root } => {
                 let sent = if rank == root { buffer } else { buffer.slice(0..0) };
-                plan(Whole(sent), Copied(OnlyFor(root, buffer)), buffer.len())
+                plan(Whole(sent), Copied(OnlyFor { rank: root, buffer }), buffer.len())
             }
             Op::AllGather { input, output, parts } => {
-                plan(Whole(input), Copied(Divided(output, parts)), parts.longest())
+                plan(Whole(input), Copied(Divided { buffer: output, parts }), parts.longest())
             }
-            Op::AllToAll { input, input_parts: parts @ Parts::Even(count), output, .. } => {
-                plan(Divided(input, parts), Copied(Divided(output, parts)), count)
-            }
-            Op::Gather { input, output, parts: parts @ Parts::Even(count), root } => {
-                plan(OnlyFor(root, input), Copied(Divided(output, parts)), count)
-            }
-            Op::Scatter { input, output, parts: parts @ Parts::Even(count), root } => {
-                plan(Divided(input, parts), Copied(OnlyFor(root, output)), count)
-            }
+            Op::AllToAll { input, input_parts: parts @ Parts::Even(count), output, .. } => plan(
+                Divided { buffer: input, parts },
+                Copied(Divided { buffer: output, parts }),
+                count,
+            ),
+            Op::Gather { input, output, parts: parts @ Parts::Even(count), root } => plan(
+                OnlyFor { rank: root, buffer: input },
+                Copied(Divided { buffer: output, parts }),
+                count,
+            ),
+            Op::Scatter { input, output, parts: parts @ Parts::Even(count), root } => plan(
+                Divided { buffer: input, parts },
+                Copied(OnlyFor { rank: root, buffer: output }),
+                count,
+            ),
             _ => None,
         }
     }
@@ -98,7 +110,7 @@ impl<'a> Plan<'a> {
         let rank = exchange.peers.rank();
         let own_piece = self.sent.of(rank);
         match self.received {
-            Received::Reduced(output, op) => {
+            Received::Reduced { output, op } => {
                 let reducer = Reducer::new(output.dtype(), op)?;
                 // SAFETY: all pieces for this rank are as long as its output, which is equal to its own piece
                 // or disjoint from it. They are all empty on a rank that gets no result.

@@ -112,7 +112,7 @@ impl<B: CommBackend> CommBackend for Complete<B> {
         self.backend.health(&comm.comm)
     }
 
-    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> bool {
+    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> Option<bool> {
         self.backend.is_receive_posted(&comm.comm, peer)
     }
 

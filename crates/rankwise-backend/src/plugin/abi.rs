@@ -604,9 +604,16 @@ pub struct RankwisePlugin {
             report: *mut RankwiseReport,
         ) -> RankwiseStatus,
     >,
-    /// Since 1.1. Whether `peer` is already inside the receive that matches this rank's next send to it.
-    pub is_receive_posted:
-        Option<unsafe extern "C" fn(backend: *mut c_void, comm: *mut c_void, peer: usize) -> bool>,
+    /// Since 1.1. Sets whether `peer` is already inside the receive that matches this rank's next send to it.
+    /// Returns false if the backend can never tell.
+    pub is_receive_posted: Option<
+        unsafe extern "C" fn(
+            backend: *mut c_void,
+            comm: *mut c_void,
+            peer: usize,
+            is_posted: *mut bool,
+        ) -> bool,
+    >,
     /// Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros.
     pub alloc: Option<
         unsafe extern "C" fn(

@@ -167,10 +167,13 @@ unsafe extern "C" fn is_receive_posted<B: CommBackend>(
     backend: Handle,
     comm: Handle,
     peer: usize,
+    is_posted_out: *mut bool,
 ) -> bool {
-    // SAFETY: both handles are live (handle rule).
+    // SAFETY: both handles are live (handle rule), and `is_posted_out` is valid during this call (borrow rule).
     catch_and_log(|| unsafe {
-        as_backend::<B>(backend).is_receive_posted(as_comm::<B>(comm), peer)
+        let answer = as_backend::<B>(backend).is_receive_posted(as_comm::<B>(comm), peer);
+        is_posted_out.write(answer == Some(true));
+        answer.is_some()
     })
 }
 

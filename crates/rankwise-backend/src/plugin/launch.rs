@@ -15,8 +15,8 @@ use super::extension::{
 };
 use crate::operands::Operands;
 use crate::{
-    CallSite, DType, Direction, Error, Launch, NativeCall, Op, OpKind, Parts, RawBuffer, ReduceOp,
-    Result, Stream, Transfer,
+    CallSite, DType, Direction, Error, ErrorKind, Launch, NativeCall, Op, OpKind, Parts, RawBuffer,
+    ReduceOp, Result, Stream, Transfer,
 };
 
 /// A list of up to this many transfers is kept on the stack.
@@ -207,6 +207,10 @@ unsafe fn import_operands<'a>(raw: &RankwiseLaunch) -> Result<Operands<'a>> {
 /// # Safety
 /// `raw` has `call_count` pointers to launches, whose counts stay valid during `'a`.
 unsafe fn import_calls<'a>(raw: &RankwiseLaunch) -> Result<Vec<Op<'a>>> {
+    if raw.call_count == 0 {
+        let message = "coalesced calls have lost their list; a layer that lists them must pass on all of a launch";
+        return Err(Error::new(ErrorKind::Backend, message));
+    }
     let mut calls = Vec::with_capacity(raw.call_count);
     // SAFETY: the caller promises that many pointers.
     for &call in unsafe { slice_or_empty(raw.calls, raw.call_count) } {

@@ -249,11 +249,13 @@ impl CommBackend for Plugin {
         call_plugin!(comm.backend, health(comm.handle))
     }
 
-    fn is_receive_posted(&self, comm: &PluginComm, peer: usize) -> bool {
-        let Some(is_posted) = comm.backend.table.is_receive_posted else { return false };
+    fn is_receive_posted(&self, comm: &PluginComm, peer: usize) -> Option<bool> {
+        let ask = comm.backend.table.is_receive_posted.filter(|_| peer < comm.size)?;
+        let mut is_posted = false;
         // SAFETY: `comm` keeps both handles live (handle rule), this call may overlap any other (thread rule),
         // and the plugin gets only a rank that it has.
-        peer < comm.size && unsafe { is_posted(comm.backend.handle, comm.handle, peer) }
+        let can_tell = unsafe { ask(comm.backend.handle, comm.handle, peer, &mut is_posted) };
+        can_tell.then_some(is_posted)
     }
 
     unsafe fn alloc(

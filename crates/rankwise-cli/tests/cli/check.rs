@@ -29,12 +29,12 @@ fn a_case_that_is_left_out_shows_as_skipped() {
     let output = rankwise("check mismatch/ --skip transfer --skip destroy --ranks 2", &[]);
     assert_eq!(output.code, Some(0), "{}", output.stderr);
     assert!(output.stdout.contains("skipped mismatch/transfer: it was left out on request"));
-    assert!(output.stdout.ends_with("1 passed, 0 failed, 2 skipped\n"), "{}", output.stdout);
+    assert!(output.stdout.ends_with("2 passed, 0 failed, 2 skipped\n"), "{}", output.stdout);
 }
 
 /// `tests/host` runs the suite's other cases on `tcp`, but cannot run these.
 #[test]
 fn tcp_passes_the_cases_that_kill_a_process() {
     let output = rankwise("check kill/ --backend tcp --ranks 3", &[]);
-    assert!(output.stdout.ends_with("3 passed, 0 failed, 0 skipped\n"), "{}", output.stdout);
+    assert!(output.stdout.ends_with("4 passed, 0 failed, 0 skipped\n"), "{}", output.stdout);
 }

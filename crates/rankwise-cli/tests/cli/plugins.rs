@@ -101,7 +101,11 @@ fn each_planted_bug_is_caught() {
         ("barrier-does-not-wait", "barrier/waits", "a barrier ended before"),
         ("reverses-batches", "batch/all_pairs", "disagree"),
         ("drops-a-coalesced-call", "coalesce/many_tensors", "f32[1199]"),
-        ("reuses-registered-memory", "registered/dropped_at_different_times", "wrong data"),
+        (
+            "reuses-registered-memory",
+            "registered/dropped_at_different_times",
+            "buffer from alloc 2",
+        ),
         ("always-posted", "link/both_send_first", "it hung"),
         ("claims-to-compare", "mismatch/coalesced", "do not claim compares_calls"),
         ("split-ignores-keys", "split/reversed_keys", "wrong data"),

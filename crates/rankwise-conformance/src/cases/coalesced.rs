@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("coalesce/every_collective", 1, |context| borrowed(context, every_collective)),
         Case::new("coalesce/every_reduction", 1, |context| borrowed(context, every_reduction)),
         Case::new("coalesce/many_tensors", 1, |context| borrowed(context, many_tensors)),
-        Case::new("coalesce/nothing", 1, |context| borrowed(context, |_| Vec::new())),
+        Case::new("coalesce/no_calls", 1, |context| borrowed(context, |_| Vec::new())),
         Case::new("coalesce/started", 1, started),
     ]
 }

@@ -10,7 +10,7 @@ use rankwise_backend::{DType, Error, ErrorKind, Op, OpKind, RawBuffer, Registere
 use crate::memory::{Device, DeviceBuffer, Registration};
 use crate::record::BufferOrigins;
 
-/// Only the holder of the group's launch lock uses this.
+/// Only the holder of the group's launch lock adds to it or takes from it.
 #[derive(Default)]
 pub(crate) struct Allocations {
     /// How many there have been. It is the same on all ranks.
@@ -71,8 +71,15 @@ impl Allocations {
         bits
     }
 
-    /// Frees the allocations whose bits are set, which must be among those of [`unused_bits`](Self::unused_bits).
-    pub fn release(&self, bits: &[u64]) {
+    /// Keeps the buffers on a device from being used in other groups.
+    pub fn note_group_failure(&self) {
+        for registration in self.entries.lock().iter().filter_map(|entry| entry.kept.as_ref()) {
+            registration.note_group_failure();
+        }
+    }
+
+    /// Takes out the allocations whose bits are set, which must be among those of [`unused_bits`](Self::unused_bits).
+    pub fn take(&self, bits: &[u64]) -> Vec<Registration> {
         let mut released = Vec::new();
         let mut entries = self.entries.lock();
         for (index, entry) in entries.iter_mut().filter(|entry| entry.kept.is_some()).enumerate() {
@@ -80,8 +87,7 @@ impl Allocations {
                 released.extend(entry.kept.take().and_then(Arc::into_inner));
             }
         }
-        drop(entries);
-        released.into_iter().for_each(Registration::free_now);
+        released
     }
 
     /// Which allocations those buffers of `op` lie in that every rank has.

@@ -12,7 +12,10 @@ use crate::util::{log, thread};
 impl CommControl for Communicator {
     fn spread_failure(&self) {
         if let Some(queue) = &self.device_queue {
-            self.has_spread_failure.call_once(|| self.mark_dependent_groups(queue));
+            self.has_spread_failure.call_once(|| {
+                self.allocations.note_group_failure();
+                self.mark_dependent_groups(queue);
+            });
         }
     }
 

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::dependents::sends;
 use super::device_queue::{DeviceQueue, QueuePosition, QueuedOp};
-use super::recording::RecordedOp;
+use super::launch::RecordedOp;
 use super::{LaunchGuard, LaunchOutcome, OperationEnd};
 use crate::op::ValidatedOp;
 use crate::state::CallResult;

@@ -11,14 +11,13 @@
 //! 6. `LaunchGuard::finish` records the return. An error from step 4 on fails the group.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
 use rankwise_backend::__private::{Composer, check_can_run};
 use rankwise_backend::{AnyComm, Deadline, Error, ErrorKind, Launch, Op, Result, Stream};
 
-use super::recording::RecordedOp;
 use super::{Communicator, LaunchOutcome, OperationEnd, nan};
 use crate::config::timeouts::WATCHDOG_PERIOD;
 use crate::op::{Call, Request, ValidatedOp};
@@ -32,6 +31,18 @@ pub(crate) struct LaunchGuard<'a> {
     backend_comm: &'a AnyComm,
     _launch_lock: MutexGuard<'a, ()>,
     _replay_lock: Option<RwLockReadGuard<'a, ()>>,
+}
+
+/// An operation that has been recorded, and is on its way to the backend.
+pub(super) struct RecordedOp<'a> {
+    pub call: &'a Call<'a>,
+    pub op: &'a Op<'a>,
+    pub sequence: u64,
+    pub fingerprint: u64,
+    pub is_collective: bool,
+    /// Whether to record when the backend returns. A second reading of the clock would cost a small call
+    /// a tenth of its time, so a small call does that only if it has had to wait.
+    pub needs_end_time: AtomicBool,
 }
 
 impl Communicator {
@@ -73,7 +84,11 @@ impl Communicator {
             // A buffer's `with_raw` can fail after `use_op`, as when it cannot record an event of its own.
             // That does not fail the group.
             Err(error) if was_used => Err(error.into()),
-            Err(error) => Err(call.add_context(request.method(), error).into()),
+            Err(error) => {
+                // The group's own failure is why its registered buffers are refused.
+                self.state.check_not_ended()?;
+                Err(call.add_context(request.method(), error).into())
+            }
         }
     }
 

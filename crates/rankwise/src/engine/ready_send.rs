@@ -29,15 +29,22 @@ impl Communicator {
     /// It looks for a moment, since a peer that has just sent is often about to receive the answer.
     #[inline]
     fn lock_once_posted(&self, peer: usize, bytes: usize) -> Option<LaunchGuard<'_>> {
+        let backend_comm = self.backend_comm.get()?;
+        // After a panic the launch will meet the same trouble, and explain it.
+        let is_posted = || {
+            let ask = || Ok(self.context.backend.is_receive_posted(backend_comm, peer));
+            catch_backend_panic::<_, Error>(ask).ok()?
+        };
         let mut start = None;
         loop {
-            if let Some(guard) = self.try_lock_on_host() {
-                let is_posted =
-                    || Ok(self.context.backend.is_receive_posted(guard.backend_comm(), peer));
-                // After a panic the launch will meet the same trouble, and explain it.
-                if catch_backend_panic::<_, Error>(is_posted).ok()? {
-                    return Some(guard);
-                }
+            // Without the lock, the answer may be about a send that is still under way.
+            let guard = self.try_lock_on_host();
+            if is_posted()? && guard.is_some() {
+                return guard;
+            }
+            drop(guard);
+            if self.state.has_ended() {
+                return None;
             }
             let elapsed = start.get_or_insert_with(Instant::now).elapsed();
             if elapsed >= POSTED_RECEIVE_WAIT {

@@ -4,22 +4,10 @@ use std::sync::atomic::AtomicBool;
 
 use rankwise_backend::Op;
 
-use super::LaunchGuard;
+use super::launch::{LaunchGuard, RecordedOp};
 use crate::op::{Call, PackedSummary, Summary, ValidatedOp, fingerprint};
 use crate::record::{BufferOrigins, LoggedCall, NewRecord, Within};
 use crate::util::hash::mix;
-
-/// An operation that has been recorded, and is on its way to the backend.
-pub(super) struct RecordedOp<'a> {
-    pub call: &'a Call<'a>,
-    pub op: &'a Op<'a>,
-    pub sequence: u64,
-    pub fingerprint: u64,
-    pub is_collective: bool,
-    /// Whether to record when the backend returns. A second reading of the clock would cost a small call
-    /// a tenth of its time, so a small call does that only if it has had to wait.
-    pub needs_end_time: AtomicBool,
-}
 
 impl LaunchGuard<'_> {
     #[inline]

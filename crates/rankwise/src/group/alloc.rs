@@ -5,22 +5,24 @@ use rankwise_util::strict_plurality;
 
 use super::composite::CompositeCall;
 use super::{GroupHandle, ProcessGroup};
-use crate::memory::DeviceBuffer;
+use crate::config::timeouts::DEFAULT_TIMEOUT;
+use crate::memory::{DeviceBuffer, Registration};
 use crate::op::Composite;
 use crate::state::CallResult;
 use crate::util::error::invalid_argument;
 use crate::util::panic::catch_backend_panic;
+use crate::util::thread;
 
 impl<B: CommBackend> ProcessGroup<B> {
-    /// `len` zeros in memory that this group's backend can use without staging it, or in ordinary memory if the
-    /// backend has no such thing. All ranks call this, with the same size. It blocks the host and is slow, so
+    /// `len` zeros in memory that this group's backend has registered, or in ordinary memory if the backend
+    /// has no such thing. All ranks call this, with the same size. It blocks the host and is slow, so
     /// keep the buffer.
     ///
-    /// A collective is faster if all ranks pass it the buffers that one call of `alloc` gave them. Any other
-    /// mix works on the host, but is a [mismatch](ErrorKind::Mismatch) on NCCL.
+    /// A backend can spare a collective its staging if all ranks pass the buffers that one call of `alloc` gave
+    /// them. Any other mix works on `shm`, but is a [mismatch](ErrorKind::Mismatch) on NCCL.
     ///
     /// The buffer may outlive the group. On a device, its memory is freed by the next `alloc` after all ranks
-    /// have dropped it, or else with the group.
+    /// have dropped it, or else with the group; and if the group fails, no other takes the buffer.
     ///
     /// ```
     /// use rankwise::{Device, ReduceOp};
@@ -101,11 +103,25 @@ impl GroupHandle {
         if sizes.iter().any(|&size| size != bytes as u64) {
             return Err(size_mismatch(&sizes, &self.comm.state.info.members).into());
         }
-        self.options.device.bind()?;
-        Ok(catch_backend_panic(|| -> Result<()> {
-            self.comm.allocations.release(&unused);
-            Ok(())
-        })?)
+        Ok(self.free_in_order(self.comm.allocations.take(&unused))?)
+    }
+
+    /// Freeing may wait for a peer or for the device, so it runs on a thread that can be left behind.
+    fn free_in_order(&self, unused: Vec<Registration>) -> Result<()> {
+        if unused.is_empty() {
+            return Ok(());
+        }
+        let device = self.options.device.clone();
+        let free = move || {
+            catch_backend_panic(|| {
+                device.bind()?;
+                unused.into_iter().for_each(Registration::free_now);
+                Ok(())
+            })
+        };
+        let timeout = self.options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let result = thread::run_with_timeout("free", timeout, free)?;
+        result.unwrap_or_else(|| Err(Error::timed_out(timeout).context("freeing dropped buffers")))
     }
 }
 

@@ -79,6 +79,8 @@ impl<B: CommBackend> Link<B> {
     ///
     /// It copies the buffer and sends the copy in the background, unless the peer is known to be in its
     /// receive already. Copies pile up if the peer falls behind. [`start`](Self::start) never makes one.
+    ///
+    /// A long send without a copy waits while the peer's process is suspended in that receive.
     #[track_caller]
     pub fn send(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
         let LinkHandle { state, options } = &self.handle;

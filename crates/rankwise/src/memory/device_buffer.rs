@@ -269,6 +269,14 @@ impl DeviceBuffer {
     }
 
     #[inline]
+    fn lend<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
+        if let Some(registration) = &self.registration {
+            registration.check_not_exposed()?;
+        }
+        self.on_owner_stream(|| access(self.memory()))
+    }
+
+    #[inline]
     fn memory(&self) -> Memory {
         Memory::new(self.raw, self.device.id()).with_stream(self.device.stream())
     }
@@ -300,7 +308,7 @@ impl Drop for DeviceBuffer {
 unsafe impl Buffer for DeviceBuffer {
     #[inline]
     fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-        self.on_owner_stream(|| access(self.memory()))
+        self.lend(access)
     }
 
     fn follow(&self, device: &Device) -> Result<bool> {
@@ -316,7 +324,7 @@ unsafe impl Buffer for DeviceBuffer {
 unsafe impl BufferMut for DeviceBuffer {
     #[inline]
     fn with_raw_mut<R>(&mut self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {
-        self.on_owner_stream(|| access(self.memory()))
+        self.lend(access)
     }
 
     fn follow_mut(&mut self, device: &Device) -> Result<bool> {

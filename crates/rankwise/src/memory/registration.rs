@@ -1,12 +1,15 @@
 //! Keeps registered memory until the device has finished with it.
 
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use rankwise_backend::{RegisteredMemory, Result};
 
 use super::{Device, Event};
-use crate::config::timeouts::{DEFAULT_TIMEOUT, FREE_TIMEOUT, TEARDOWN_POLL_PERIOD};
+use crate::config::timeouts::{DEFAULT_TIMEOUT, TEARDOWN_POLL_PERIOD};
+use crate::util::error::invalid_argument;
 use crate::util::thread;
 
 /// The memory behind a buffer from `alloc`. On a device the buffer shares it with its group, since the ranks
@@ -19,11 +22,33 @@ pub(crate) struct Registration {
     /// The end of the buffer's owner stream when the buffer was dropped. Unlike other device memory, this is
     /// not freed in the order of a stream.
     last_use: OnceLock<Event>,
+    has_group_failed: AtomicBool,
 }
 
 impl Registration {
     pub fn new(memory: RegisteredMemory, device: &Device) -> Self {
-        Self { memory: Some(memory), device: device.clone(), last_use: OnceLock::new() }
+        Self {
+            memory: Some(memory),
+            device: device.clone(),
+            last_use: OnceLock::new(),
+            has_group_failed: AtomicBool::new(false),
+        }
+    }
+
+    /// On a device, an abort does not stop a late peer's kernel from writing the memory.
+    pub fn note_group_failure(&self) {
+        self.has_group_failed.store(true, Relaxed);
+    }
+
+    /// Fails if the memory's contents could change at any time.
+    pub(super) fn check_not_exposed(&self) -> Result<()> {
+        if !self.has_group_failed.load(Relaxed) {
+            return Ok(());
+        }
+        Err(invalid_argument(
+            "a buffer is from the alloc of a group that has failed, whose late ranks may still write it; \
+             allocate a new one",
+        ))
     }
 
     /// Notes that only the work that is now in the owner stream may still use the memory. If this fails or is
@@ -58,12 +83,10 @@ impl Drop for Registration {
             return drop(memory);
         }
         let Some(last_use) = self.last_use.take() else { return std::mem::forget(memory) };
-        let pending = PendingFree { memory, device: self.device.clone(), last_use };
-        if let Err(not_started) =
-            thread::finish_on_thread("free", FREE_TIMEOUT, pending, PendingFree::run)
-        {
-            std::mem::forget(not_started.value.memory);
-        }
+        // If no thread can be started, the closure is dropped unrun, and the memory is leaked.
+        let pending =
+            ManuallyDrop::new(PendingFree { memory, device: self.device.clone(), last_use });
+        let _ = thread::spawn("free", move || ManuallyDrop::into_inner(pending).run());
     }
 }
 

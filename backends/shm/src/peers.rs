@@ -220,7 +220,7 @@ impl Peers {
 
     /// Fails if what this rank has read from its peers' buffers may have been changed too early.
     pub fn check_not_abandoned(&self, deadline: &Deadline<'_>) -> Result<()> {
-        fence(SeqCst);
+        fence(Acquire);
         let word = self.segment.control().abandoned_by.load(Relaxed);
         let Some(peer) = word.checked_sub(1) else { return Ok(()) };
         // That peer is about to abort, and this rank then gets the same error as all others.

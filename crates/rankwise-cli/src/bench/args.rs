@@ -24,7 +24,7 @@ pub struct Args {
     /// The smallest size, such as 8, 64K or 1MiB: a rank's largest buffer [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = parse_size)]
     minbytes: Option<usize>,
-    /// The largest size [default: 64M]
+    /// The largest size [default: 64M, divided by -m]
     #[arg(short = 'e', long, value_name = "SIZE", value_parser = parse_size)]
     maxbytes: Option<usize>,
     /// Multiply the size by this at each step
@@ -33,10 +33,10 @@ pub struct Args {
     /// Add this to the size at each step instead
     #[arg(short = 'i', long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "stepfactor")]
     stepbytes: Option<usize>,
-    /// Calls per sample [default: enough for 500 us]
+    /// Launches per sample [default: enough for 500 us]
     #[arg(short = 'n', long, value_name = "N", value_parser = parse_positive)]
     pub iters: Option<usize>,
-    /// Calls before the timing
+    /// Launches before the timing
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value = "1", value_parser = parse_whole_number)]
     pub warmup_iters: usize,
     /// The element type, such as f32, float, bf16 or f8e4m3; all is the ten that every backend has
@@ -45,18 +45,18 @@ pub struct Args {
     /// The reduction: sum, prod, min, max, avg, all of those, band, bor, bxor or premul_sum
     #[arg(short = 'o', long, value_name = "OP", default_value = "sum", value_parser = parse_one_or_all::<ReduceOp>)]
     op: OneOrAll<ReduceOp>,
-    /// The root [default: 0; a plain broadcast's rotates, so that calls cannot pipeline]
+    /// The root [default: 0; without -m and --started a broadcast's rotates, so that calls cannot pipeline]
     #[arg(short = 'r', long, value_name = "RANK", value_parser = parse_whole_number)]
     pub root: Option<usize>,
     /// Time only one placement
     #[arg(long, value_enum, ignore_case = true)]
     placement: Option<Placement>,
-    /// Coalesce this many calls, each on buffers of its own; the time is still that of one
-    #[arg(short = 'm', long, alias = "agg_iters", value_name = "N", value_parser = parse_positive)]
-    pub agg_iters: Option<usize>,
+    /// Coalesce up to 1024 calls in each launch, on buffers of their own; times are for each call
+    #[arg(short = 'm', long, aliases = ["agg_iters", "coalesce"], value_name = "N", default_value = "1", allow_negative_numbers = true, value_parser = parse_positive)]
+    pub agg_iters: usize,
     /// 1 or 2 takes the buffers from the group's alloc, which chooses how to register them
-    #[arg(short = 'R', long, alias = "local_register", value_name = "0|1|2", default_value = "0", value_parser = clap::value_parser!(u8).range(0..=2))]
-    pub local_register: u8,
+    #[arg(short = 'R', long, alias = "local_register", value_name = "MODE", default_value = "0", allow_negative_numbers = true, value_parser = ["0", "1", "2"])]
+    local_register: String,
     /// Start each call and then wait for it
     #[arg(long)]
     pub started: bool,
@@ -90,6 +90,15 @@ pub struct Series {
 impl Args {
     /// Checks the flags against each other, and against the number of ranks.
     pub fn validate(&self, ranks: usize) -> Result<()> {
+        if self.is_coalesced() && !self.operation.can_coalesce() {
+            let name = self.operation.name();
+            return Err(usage_error(format!("{name} cannot be coalesced; leave -m out")));
+        }
+        if self.agg_iters > MAX_COALESCED_CALLS {
+            let message =
+                format!("-m takes up to {MAX_COALESCED_CALLS} calls, not {}", self.agg_iters);
+            return Err(usage_error(message));
+        }
         let min_bytes = self.min_bytes();
         let max_bytes = self.max_bytes();
         if min_bytes > max_bytes {
@@ -117,17 +126,6 @@ impl Args {
         if self.forms().is_empty() {
             let name = self.operation.name();
             return Err(usage_error(format!("{name} does not have that placement")));
-        }
-        if let Some(calls) = self.agg_iters {
-            if !self.operation.can_coalesce() {
-                let name = self.operation.name();
-                return Err(usage_error(format!("{name} cannot be coalesced; leave -m out")));
-            }
-            if calls > MAX_COALESCED_CALLS {
-                return Err(usage_error(format!(
-                    "-m takes up to {MAX_COALESCED_CALLS} calls, not {calls}"
-                )));
-            }
         }
         if let Some(file) = &self.plot {
             self.validate_plot(file)?;
@@ -181,7 +179,9 @@ impl Args {
         if self.operation == Operation::Barrier {
             return 0;
         }
-        self.maxbytes.unwrap_or(DEFAULT_MAX_BYTES.max(self.minbytes.unwrap_or(0)))
+        // Each coalesced call has buffers of its own, and together they must still fit in memory.
+        let default_bytes = DEFAULT_MAX_BYTES / self.agg_iters;
+        self.maxbytes.unwrap_or(default_bytes.max(self.minbytes.unwrap_or(0)))
     }
 
     /// The sizes to measure, in bytes.
@@ -229,12 +229,36 @@ impl Args {
         forms
     }
 
+    pub fn is_coalesced(&self) -> bool {
+        self.agg_iters > 1
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.local_register != "0"
+    }
+
+    /// The operation and how it is called, such as "all_reduce (started)".
+    pub fn title(&self) -> String {
+        let mut notes = Vec::new();
+        if self.is_coalesced() {
+            notes.push(format!("{} coalesced", self.agg_iters));
+        }
+        if self.is_registered() {
+            notes.push("buffers from alloc".to_owned());
+        }
+        if self.started {
+            notes.push("started".to_owned());
+        }
+        let name = self.operation.name();
+        if notes.is_empty() { name.to_owned() } else { format!("{name} ({})", notes.join(", ")) }
+    }
+
     /// Whether each call has a different root. With a fixed root, broadcasts would pipeline, and the
     /// benchmark would show their throughput and not their latency.
     pub fn rotates_root(&self) -> bool {
         self.operation == Operation::Broadcast
             && self.root.is_none()
-            && self.agg_iters.is_none()
+            && !self.is_coalesced()
             && !self.started
     }
 }

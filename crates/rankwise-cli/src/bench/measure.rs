@@ -51,11 +51,11 @@ struct Benchmark<'a> {
 }
 
 pub fn measure(group: &ProcessGroup, workload: Workload, args: &Args) -> Result<Measurement> {
-    let calls_per_launch = args.agg_iters.unwrap_or(1);
+    let calls_per_launch = args.agg_iters;
     let mut benchmark = Benchmark {
         group,
         trials: (0..calls_per_launch).map(|_| workload.prepare(group)).collect::<Result<_>>()?,
-        is_coalesced: args.agg_iters.is_some(),
+        is_coalesced: args.is_coalesced(),
         is_started: args.started,
         first_root: workload.root,
         root: workload.root,

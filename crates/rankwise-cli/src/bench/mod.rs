@@ -47,7 +47,7 @@ fn bench(args: &Args, context: RankContext) -> Result<bool> {
                 let mut workload = Workload::new(args.operation, form, series.dtype, count);
                 workload.reduction = series.reduction;
                 workload.root = args.root.unwrap_or(0);
-                workload.is_registered = args.local_register > 0;
+                workload.is_registered = args.is_registered();
                 row.measurements.push(measure::measure(&group, workload, args)?);
             }
             reporter.add_row(&row)?;

@@ -33,6 +33,9 @@ struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     redop: Option<String>,
     in_place: bool,
+    calls_per_launch: usize,
+    registered: bool,
+    started: bool,
     median_us: f64,
     algbw_gbps: f64,
     busbw_gbps: f64,
@@ -55,7 +58,7 @@ impl<'a> Reporter<'a> {
     }
 
     pub fn print_header(&self) -> Result<()> {
-        let name = self.args.operation.name();
+        let name = self.args.title();
         let ranks = self.group.size();
         let device = self.group.device().id();
         let info = self.group.backend_info();
@@ -120,6 +123,9 @@ impl<'a> Reporter<'a> {
             dtype: row.series.dtype.to_string(),
             redop: self.reduction_name(row),
             in_place: measurement.form == Form::InPlace,
+            calls_per_launch: self.args.agg_iters,
+            registered: self.args.is_registered(),
+            started: self.args.started,
             median_us: measurement.median_us,
             algbw_gbps,
             busbw_gbps: algbw_gbps * bus_factor(self.args.operation, self.group.size()),
@@ -143,7 +149,7 @@ impl<'a> Reporter<'a> {
     }
 
     fn write_plot(&self, file: &Path) -> Result<()> {
-        let name = self.args.operation.name();
+        let name = self.args.title();
         let info = self.group.backend_info();
         let title = format!("{name}, {} ranks, {} {}", self.group.size(), info.name, info.version);
         let svg = plot::draw(&title, &self.points).map_err(|cause| Error::system("draw", cause))?;

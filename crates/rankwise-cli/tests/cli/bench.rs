@@ -88,9 +88,31 @@ fn started_coalesced_and_registered_calls_verify() {
     for (arguments, problem) in [
         ("sendrecv -m 2", "sendrecv cannot be coalesced"),
         ("all_reduce -m 1025", "up to 1024 calls"),
-        ("all_reduce -R 3", "0..=2"),
+        ("all_reduce -m -1", "a whole number above 0"),
+        ("all_reduce -R true", "0, 1, 2"),
     ] {
         let output = rankwise(&format!("bench {arguments}"), &[]);
         assert!(output.code == Some(2) && output.stderr.contains(problem), "{}", output.stderr);
     }
+}
+
+#[test]
+fn results_say_how_the_calls_were_made() {
+    let command = "bench all_reduce --ranks 2 -b 1K -e 1K -n 1 -m 4 -R 1 --started";
+    let table = rankwise(command, &[]).stdout;
+    assert!(table.contains("all_reduce (4 coalesced, buffers from alloc, started)"), "{table}");
+    let line = &rankwise(command, &["--json"]).json()[0];
+    assert_eq!(line["calls_per_launch"], 4);
+    assert!(line["registered"] == true && line["started"] == true, "{line}");
+
+    let line = &rankwise("bench sendrecv --ranks 2 -b 1K -e 1K -n 1 -m 1 --json", &[]).json()[0];
+    assert_eq!(line["calls_per_launch"], 1);
+    assert!(line["registered"] == false && line["started"] == false, "{line}");
+}
+
+#[test]
+fn coalesced_calls_share_the_default_largest_size() {
+    let output = rankwise("bench broadcast --ranks 1 -b 1K -f 64 -n 1 -m 1024 --json", &[]);
+    let sizes: Vec<_> = output.json().iter().map(|line| line["bytes"].clone()).collect();
+    assert_eq!(sizes, [1 << 10, 64 << 10], "{}", output.stderr);
 }

@@ -19,7 +19,10 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// keep the buffer.
     ///
     /// A backend can spare a collective its staging if all ranks pass the buffers that one call of `alloc` gave
-    /// them. Any other mix works on `shm`, but is a [mismatch](ErrorKind::Mismatch) on NCCL.
+    /// them. Any other mix works on `shm`, but is a [mismatch](ErrorKind::Mismatch) on NCCL. On `shm`,
+    /// an all-reduce is spared only if its output is a whole buffer.
+    ///
+    /// In a job with PyTorch ranks, it involves no other rank and gives ordinary memory.
     ///
     /// The buffer may outlive the group. On a device, its memory is freed by the next `alloc` after all ranks
     /// have dropped it, or else with the group; and if the group fails, no other takes the buffer.

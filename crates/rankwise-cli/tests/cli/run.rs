@@ -81,9 +81,10 @@ fn signal_the_launcher_with(
     script: &'static str,
     signal: Signal,
 ) -> (Option<i32>, String) {
-    let mut command = Command::new(PROGRAM);
+    // The tests may themselves run under `nohup`, and a signal that is ignored stays so in a child.
+    let mut command = Command::new("env");
     command
-        .args(["run", "--ranks", "2"])
+        .args(["--default-signal", PROGRAM, "run", "--ranks", "2"])
         .args(flags)
         .args(["sh", "-c", script])
         .stdin(Stdio::null());

@@ -38,8 +38,8 @@ fn the_mpi_backend_conforms() {
         let script = format!(r#"{} {} -n 3 "$BIN/rankwise" check"#, mpi.backend(), mpi.run());
         let output = run(&script).succeeded();
         // The cases that kill and freeze need child processes, and those are no part of the MPI job.
-        output.assert_count(" passed, 0 failed, 5 skipped", 1);
-        output.assert_count("are not as many processes of one MPI job", 5);
+        output.assert_count(" passed, 0 failed, 6 skipped", 1);
+        output.assert_count("are not as many processes of one MPI job", 6);
     }
 }
 

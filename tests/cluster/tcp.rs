@@ -163,3 +163,20 @@ fn one_broken_connection_is_blamed_on_both_its_ends() {
     }
     run_with_fault("RANKWISE_HEARTBEAT_TIMEOUT=10", "cut-between a c").assert_count("1 passed", 3);
 }
+
+#[test]
+#[ignore = "`just test-cluster` runs it"]
+fn an_end_of_a_broken_connection_that_is_in_no_call_is_not_taken_for_cut_off() {
+    if is_rank() {
+        let group = ProcessGroup::from_env(Device::host()).unwrap();
+        // This connects every pair of ranks.
+        group.all_to_all(&[0_u8; 3 << 16][..], &mut [0_u8; 3 << 16][..]).unwrap();
+        std::fs::write(format!("working-{}", group.rank()), "").unwrap();
+        if group.rank() != 2 {
+            rankwise_tests::wait_until(|| group.check().is_err());
+        }
+        let error = group.recv(&mut [0_u8], (group.rank() + 1) % 3).unwrap_err();
+        return assert_eq!(error.ranks(), [0, 2], "{error}");
+    }
+    run_with_fault("RANKWISE_HEARTBEAT_TIMEOUT=4", "cut-between a c").assert_count("1 passed", 3);
+}

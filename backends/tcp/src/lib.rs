@@ -81,6 +81,10 @@ impl CommBackend for Tcp {
         Ok(comm.dump())
     }
 
+    fn health(&self, comm: &TcpComm) -> Result<()> {
+        comm.health()
+    }
+
     unsafe fn launch(&self, comm: &TcpComm, launch: &Launch<'_>) -> Result<()> {
         let Op::Transfers(transfers) = launch.op else {
             return Err(Error::unsupported(launch.op.kind()));

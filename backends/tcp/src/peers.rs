@@ -25,6 +25,8 @@ pub struct Peers {
     pub wakeup: Wakeup,
     /// Why this rank will transfer nothing more.
     pub own_failure: OnceLock<Error>,
+    /// The error for the first peer that has said that it aborted.
+    peer_failure: OnceLock<Error>,
     /// Why the connector could not accept the last connection.
     pub accept_error: Mutex<Option<Error>>,
     close_reason: Mutex<CloseState>,
@@ -109,6 +111,7 @@ impl Peers {
             all: (0..size).map(|_| Peer::default()).collect(),
             wakeup: Wakeup::new()?,
             own_failure: OnceLock::new(),
+            peer_failure: OnceLock::new(),
             accept_error: Mutex::default(),
             close_reason: Mutex::default(),
         })
@@ -117,6 +120,21 @@ impl Peers {
     /// Fails once this rank has failed or aborted.
     pub fn check_not_failed(&self) -> Result<()> {
         self.own_failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Fails once any connected peer has aborted, whether or not this rank waits for that one.
+    ///
+    /// A rank that a peer cannot reach thus shows the group's diagnosis that it still hears from others.
+    pub fn check_no_peer_aborted(&self) -> Result<()> {
+        self.peer_failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Notes why nothing more can be sent to `peer`. Only the first end counts.
+    pub fn set_end(&self, peer: usize, end: End) {
+        let end = self.all[peer].end.get_or_init(|| end);
+        if let End::CloseReason(CloseReason::Aborted { .. } | CloseReason::Lost { .. }) = end {
+            self.peer_failure.get_or_init(|| end.to_error(peer, None));
+        }
     }
 
     /// Fails this rank's launch and those that wait for it. If this rank is only the victim of another,

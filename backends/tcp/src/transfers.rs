@@ -95,6 +95,7 @@ impl<'a> Batch<'a> {
             } else if now - *last_progress.get_or_insert(now) < SPIN_TIMEOUT {
                 std::thread::yield_now();
             } else {
+                self.peers.check_no_peer_aborted()?;
                 self.check_deadline(deadline)?;
                 self.sleep()?;
             }

@@ -107,6 +107,10 @@ impl TcpComm {
         self.peers.abort();
     }
 
+    pub(crate) fn health(&self) -> Result<()> {
+        self.peers.check_no_peer_aborted()
+    }
+
     /// Leaves, and waits until the peers' machines have what this rank has sent.
     pub(crate) fn destroy(&self) {
         self.leave();

@@ -167,6 +167,16 @@ fn an_abort_is_passed_on_with_the_rank_that_began_it() {
 }
 
 #[test]
+fn an_abort_reaches_a_rank_that_waits_for_another_peer_or_for_none() {
+    let [first, second, _silent] = comms();
+    pass(&first, &second);
+    assert_eq!(second.health(), Ok(()));
+    first.abort();
+    let error = assert_recv_fails(&second, 2, ErrorKind::Aborted, &[0]);
+    assert_eq!(second.health(), Err(error));
+}
+
+#[test]
 fn a_rank_that_refuses_is_lost_and_its_victim_is_not_blamed() {
     let [first, second, third] = comms();
     drop(first);

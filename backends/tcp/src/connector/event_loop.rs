@@ -156,7 +156,7 @@ impl<'a> EventLoop<'a> {
                 let token = Source::Peer(peer).token();
                 self.poll.registry().register(source, token, Interest::READABLE)?;
             }
-            shared.end.get_or_init(|| end);
+            self.peers.set_end(peer, end);
         }
         if let Some(data) = shared.data.get()
             && shared.end.get().is_some_and(End::may_still_deliver)

@@ -152,7 +152,7 @@ pub(crate) const RANK_REPORT_TIMEOUT: Duration = Duration::from_millis(1200);
 
 /// How long a rank that a peer has lost may hold its answer back, to see whether its own backend fails too.
 /// The coordinator then waits this much longer. Scaled.
-pub(crate) const ACCUSED_RANK_GRACE: Duration = Duration::from_millis(300);
+pub(crate) const ACCUSED_RANK_GRACE: Duration = Duration::from_millis(500);
 
 /// A rank that a backend has lost counts as dead once it has been silent in the store for this long. Scaled.
 pub(crate) const VANISHED_RANK_TIMEOUT: Duration = Duration::from_secs(2);

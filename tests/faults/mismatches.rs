@@ -40,8 +40,12 @@ fn assert_mismatch(ranks: Ranks, usual: Call, odd: Call, blamed: &[usize], texts
         if is_checked_at_once && !is_bystander {
             assert!(result.is_err());
         }
-        if result.is_ok() {
-            result = if is_bystander { group.barrier() } else { group.destroy() };
+        if result.is_ok() && is_bystander {
+            // A collective here would be a second fault, since the sender goes on to leave.
+            rankwise_tests::wait_until(|| group.check().is_err());
+            result = group.check();
+        } else if result.is_ok() {
+            result = group.destroy();
         }
         let error = assert_blames(result, Mismatch, blamed, texts);
         assert_eq!(error.message().matches("at tests/faults/mismatches.rs:").count(), 2, "{error}");

@@ -93,14 +93,11 @@ fn a_subgroup_that_times_out_blames_the_rank_that_its_missing_member_waits_for()
 #[test]
 fn two_orders_of_one_subgroup_are_reported_as_a_cycle() {
     shm(2).run(|| {
-        let group = world().with_timeout(SHORT_TIMEOUT);
+        // The first rank to time out blames the other, which passes that on. With equal timeouts, chance
+        // would decide which that is.
+        let group = world().with_timeout(SHORT_TIMEOUT * [1, 3][rank()]);
         let result = group.subgroup(&[rank(), 1 - rank()]);
-        assert_blames(
-            result,
-            Timeout,
-            &[1 - rank()],
-            &["in a cycle", "world/[0,1]", "world/[1,0]"],
-        );
+        assert_blames(result, Timeout, &[1], &["in a cycle", "world/[0,1]", "world/[1,0]"]);
         file_barrier("checked");
         assert_eq!(sum(&group, 1), Ok(2));
     });

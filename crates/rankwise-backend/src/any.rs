@@ -39,6 +39,13 @@ impl AnyBackend {
         Self { erased: Arc::new(backend), is_unnamed_default: false }
     }
 
+    /// The host's default, even if `RANKWISE_BACKEND` selects a backend for another device.
+    #[doc(hidden)]
+    pub fn open_unnamed_default() -> Result<Self> {
+        let erased = registry::open(registry::DEFAULT_BACKEND.as_ref(), &HOST_TABLE)?;
+        Ok(Self { erased, is_unnamed_default: true })
+    }
+
     /// Whether nobody has named this backend, so that a group may use `tcp` in its place.
     #[doc(hidden)]
     pub fn is_unnamed_default(&self) -> bool {

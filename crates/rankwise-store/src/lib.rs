@@ -27,7 +27,7 @@ pub use tcp::{TcpServer, TcpStore};
 /// For rankwise's other crates; no part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::env::{NEWCOMER_VARIABLE, parse_duration, read_var};
+    pub use crate::env::{NEWCOMER_VARIABLE, bind_for, parse_duration, read_var};
     pub use crate::launcher_keys::{blame, blamed, exit_key, mark_admitted, respawn_key};
     #[cfg(feature = "fuzzing")]
     pub use crate::tcp::fuzz::fuzz_server;

@@ -22,13 +22,16 @@ pub(super) fn ensure_server(host: &str, port: u16) -> Result<()> {
     if servers.iter().any(|server| server.address().port() == port) {
         return Ok(());
     }
-    let server = if is_loopback(host) {
-        TcpServer::bind((host, port))?
-    } else {
-        // The IPv6 wildcard accepts IPv4 clients too, but some machines have no IPv6.
-        TcpServer::bind((Ipv6Addr::UNSPECIFIED, port))
-            .or_else(|_| TcpServer::bind((Ipv4Addr::UNSPECIFIED, port)))?
-    };
-    servers.push(server);
+    servers.push(bind_for(host, port)?);
     Ok(())
+}
+
+/// Starts a server for clients that connect to `host`, which is this machine.
+pub fn bind_for(host: &str, port: u16) -> Result<TcpServer> {
+    if is_loopback(host) {
+        return TcpServer::bind((host, port));
+    }
+    // The IPv6 wildcard accepts IPv4 clients too, but some machines have no IPv6.
+    TcpServer::bind((Ipv6Addr::UNSPECIFIED, port))
+        .or_else(|_| TcpServer::bind((Ipv4Addr::UNSPECIFIED, port)))
 }

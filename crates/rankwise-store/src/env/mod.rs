@@ -21,6 +21,7 @@ mod port_discovery;
 mod process_env;
 mod variables;
 
+pub use self::hosting::bind_for;
 pub use self::process_env::Env;
 pub use self::variables::{parse_duration, read_var};
 pub use launch_info::NEWCOMER_VARIABLE;

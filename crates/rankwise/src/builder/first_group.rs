@@ -21,7 +21,7 @@ use super::grow::Newcomer;
 use crate::config::limits::MAX_RANKS;
 use crate::config::timeouts::{CHILD_JOIN_TIMEOUT, FAILED_RENDEZVOUS_LINGER, NEWCOMER_TIMEOUT};
 use crate::config::{Hint, Overrides, Settings};
-use crate::engine::{BackendRequest, Interrupt};
+use crate::engine::{BackendRequest, Interrupt, check_device_kind};
 use crate::group::GroupHandle;
 use crate::job::{JobInfo, JobOrigin, PyTorchStore, StoreIdentity};
 use crate::memory::Device;
@@ -108,6 +108,11 @@ impl FirstGroup {
         self.rank_source.check_range()?;
         let settings = self.overrides.resolve(self.rank_source.size())?;
         let options = CallOptions::new(self.device.clone(), Some(settings.timeout));
+        let rank = self.rank_source.rank();
+        let interrupt = &|| {
+            interrupt()?;
+            self.overrides.interrupt.check(rank)
+        };
         let is_newcomer = self.is_newcomer
             || matches!(&self.rank_source, RankSource::Env(env) if env.is_newcomer());
         let generation = if is_newcomer {
@@ -206,15 +211,7 @@ impl FirstGroup {
     /// Finds all that can be wrong with the backend or its hints before any other rank waits for this one.
     fn check_backend(&self, request: &BackendRequest) -> Result<()> {
         let backend = request.backend.info();
-        let name = &backend.name;
-        let device = self.device.id();
-        if backend.device_kind != device.kind() {
-            return Err(invalid_config(format!(
-                "the {name} backend works on {} memory, but the group is on {device}; choose another \
-                 device or backend (a builder's choice overrides RANKWISE_BACKEND)",
-                backend.device_kind
-            )));
-        }
+        check_device_kind(&backend, &self.device)?;
         ChosenBackend::on_one_machine(request)?;
         if std::env::var_os(SECRET_VARIABLE).is_some_and(|secret| secret.is_empty()) {
             let warning = format!("{SECRET_VARIABLE} is empty, so the job has no secret");

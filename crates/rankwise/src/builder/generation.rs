@@ -54,6 +54,7 @@ impl Generation {
             registry,
             deferred_launches: DeferredLaunches::default(),
             void_results: VoidResults::default(),
+            other_devices: Arc::default(),
         });
         Ok(Self { comm: OwnedComm::new(&context, comm_config)?, monitor_guard })
     }

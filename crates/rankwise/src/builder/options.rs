@@ -11,7 +11,7 @@ use rankwise_backend::{AnyBackend, CommBackend, Result};
 use rankwise_store::{Env, MemoryStore, Store};
 
 use super::first_group::{FirstGroup, RankSource};
-use crate::config::{Overrides, start_logging};
+use crate::config::{InterruptCheck, Overrides, start_logging};
 use crate::engine::Interrupt;
 use crate::group::{GroupHandle, ProcessGroup};
 use crate::memory::Device;
@@ -142,6 +142,17 @@ impl Builder {
     /// It overrides a hint of the same name in `RANKWISE_HINTS`.
     pub fn hint(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.group.hints.push((key.into(), value.into()));
+        self
+    }
+
+    /// Lets the application end a wait, as a binding does for Ctrl-C. A thread that waits for other ranks
+    /// calls `is_interrupted` again and again, so that must be quick, and must not use the job's groups.
+    ///
+    /// If it returns true, the group that the thread waits in fails on all ranks, as after an
+    /// [`abort`](ProcessGroup::abort). It holds for all groups and links of the job. Background threads call it
+    /// too. A wait for the store to answer, or inside a vendor's library, does not.
+    pub fn interrupt(mut self, is_interrupted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.group.overrides.interrupt = InterruptCheck::new(is_interrupted);
         self
     }
 

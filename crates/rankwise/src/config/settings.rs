@@ -6,8 +6,8 @@ use std::time::Duration;
 use rankwise_backend::Result;
 use rankwise_store::__private::{parse_duration, read_var};
 
-use super::PollRate;
 use super::timeouts::{DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_TIMEOUT, MIN_HEARTBEAT_TIMEOUT};
+use super::{InterruptCheck, PollRate};
 use crate::util::error::invalid_config;
 
 /// What a builder was told. Each value overrides an environment variable.
@@ -18,6 +18,7 @@ pub(crate) struct Overrides {
     pub strict: Option<bool>,
     pub check_nan: Option<bool>,
     pub dump_dir: Option<PathBuf>,
+    pub interrupt: InterruptCheck,
 }
 
 /// The values in force. [`Builder`](crate::Builder) documents them.
@@ -29,6 +30,7 @@ pub(crate) struct Settings {
     pub strict: bool,
     pub check_nan: bool,
     pub dump_dir: Option<PathBuf>,
+    pub interrupt: InterruptCheck,
 }
 
 impl Settings {
@@ -57,6 +59,7 @@ impl Overrides {
             strict: switch(self.strict, "RANKWISE_STRICT")?,
             check_nan: switch(self.check_nan, "RANKWISE_CHECK_NAN")?,
             dump_dir: dump_dir.as_deref().map(create_dump_dir).transpose()?,
+            interrupt: self.interrupt.clone(),
         })
     }
 }

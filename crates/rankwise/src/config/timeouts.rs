@@ -34,6 +34,9 @@ pub(crate) const MAX_WATCHDOG_GAP: Duration = Duration::from_millis(250);
 /// its own deadline then fails first, and its error says more than the watchdog's.
 pub(crate) const BACKEND_DEADLINE_GRACE: Duration = Duration::from_millis(200);
 
+/// How often a thread that sleeps until started work is done asks whether it has been interrupted.
+pub(crate) const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
 /// A thread that waits for a device spins for this long, since most operations end sooner.
 pub(crate) const DEVICE_SPIN_TIME: Duration = Duration::from_millis(10);
 

@@ -34,6 +34,7 @@ impl Communicator {
                 std::thread::yield_now();
                 continue;
             }
+            self.state.fail_if_interrupted();
             std::thread::sleep(DEVICE_POLL_PERIOD);
         }
         Ok(true)
@@ -101,6 +102,7 @@ impl Communicator {
         }
         let Some(end) = self.latest_end() else { return Ok(()) };
         while !deferred.is_empty() && !self.poll(&end)? {
+            self.state.fail_if_interrupted();
             std::thread::sleep(DEVICE_POLL_PERIOD);
         }
         Ok(())

@@ -103,6 +103,7 @@ impl<'a> ConnectWatch<'a> {
     fn find_reason(&self) -> Result<()> {
         let state = self.state;
         (self.interrupt)()?;
+        state.job.check_interrupt()?;
         state.check_not_ended_unexplained()?;
         if self.last_store_read.lock().elapsed() < state.job.poll_rate().period() {
             return Ok(());

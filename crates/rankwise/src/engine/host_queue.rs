@@ -20,6 +20,7 @@ use std::time::Instant;
 use rankwise_backend::Result;
 
 use crate::config::timeouts::{PROMPT_WAIT, WORKER_POLL_PERIOD};
+use crate::state::GroupState;
 use crate::util::sync::{Condvar, Mutex, MutexGuard};
 use crate::util::thread;
 
@@ -133,23 +134,30 @@ impl HostQueue {
         self.shared.finished_count.load(Acquire) >= pushed_count
     }
 
-    /// Waits for the tasks that were pushed before this call.
+    /// Waits for the tasks that were pushed before this call. An interrupt fails `group`, which ends them.
     #[inline]
-    pub fn drain(&self) {
+    pub fn drain(&self, group: &Arc<GroupState>) {
         if !self.is_idle() {
-            self.wait_for_pushed_tasks();
+            self.wait_for_pushed_tasks(group);
         }
     }
 
     #[cold]
-    fn wait_for_pushed_tasks(&self) {
+    fn wait_for_pushed_tasks(&self, group: &Arc<GroupState>) {
         let shared = &self.shared;
         let pushed_count = shared.pushed_count.load(Acquire);
         shared.end_prompt_waits();
         let mut state = shared.state.lock();
         state.draining_threads += 1;
         while shared.finished_count.load(Acquire) < pushed_count {
-            state = shared.task_finished.wait(state);
+            let Some(period) = group.interrupt_period() else {
+                state = shared.task_finished.wait(state);
+                continue;
+            };
+            // The check is the application's code, so it does not run under the lock.
+            drop(shared.task_finished.wait_for(state, period));
+            group.fail_if_interrupted();
+            state = shared.state.lock();
         }
         state.draining_threads -= 1;
     }

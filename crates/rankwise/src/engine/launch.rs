@@ -98,7 +98,7 @@ impl Communicator {
     #[inline(always)]
     pub fn lock(&self) -> CallResult<LaunchGuard<'_>> {
         self.state.check_not_ended()?;
-        self.host_queue.drain();
+        self.host_queue.drain(&self.state);
         self.lock_from_host_queue()
     }
 
@@ -182,7 +182,7 @@ impl Communicator {
     /// launching meanwhile.
     pub fn synchronize(&self) -> CallResult<()> {
         self.state.check_not_ended()?;
-        self.host_queue.drain();
+        self.host_queue.drain(&self.state);
         // Nothing is launched here, so another thread's replay need not be waited for.
         let guard = self.take_launch_lock(None)?;
         let latest_end = self.latest_end();
@@ -297,6 +297,7 @@ impl<'a> LaunchGuard<'a> {
         let needs_end_time = &op.needs_end_time;
         let interrupt = || {
             needs_end_time.store(true, Ordering::Relaxed);
+            comm.state.fail_if_interrupted();
             comm.state.check_not_ended_unexplained()
         };
         let options = op.call.options;

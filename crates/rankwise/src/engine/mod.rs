@@ -30,7 +30,9 @@ mod watchdog;
 
 pub(crate) use self::communicator::Communicator;
 pub(crate) use self::connect::Interrupt;
-pub(crate) use self::context::{BackendRequest, DeferredLaunches, SharedContext};
+pub(crate) use self::context::{
+    BackendRequest, DeferredLaunches, SharedContext, check_device_kind,
+};
 pub(crate) use self::device_queue::{CompletionEvent, LaunchOutcome, OperationEnd};
 pub(crate) use self::host_queue::Ticket;
 pub(crate) use self::launch::LaunchGuard;

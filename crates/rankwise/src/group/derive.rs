@@ -1,5 +1,7 @@
 //! `split` and `subgroup`, which make a group from some members of another.
 
+use std::sync::Arc;
+
 use rankwise_backend::{
     AnyComm, Child, CommBackend, Deadline, Error, ErrorKind, Init, Result, Split,
 };
@@ -7,7 +9,8 @@ use rankwise_backend::{
 use super::composite::CompositeCall;
 use super::{GroupHandle, ProcessGroup};
 use crate::dump::DepartureRecord;
-use crate::engine::{CommConfig, OwnedComm};
+use crate::engine::{CommConfig, LaunchOrder, OwnedComm, SharedContext};
+use crate::memory::Device;
 use crate::op::Composite;
 use crate::record::SetupWaitGuard;
 use crate::rendezvous::{JoinConfig, Round, WaitChecks};
@@ -37,6 +40,18 @@ impl<B: CommBackend> ProcessGroup<B> {
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.handle.subgroup(ranks).map(Self::new)
     }
+}
+
+/// What a child group is made of.
+pub(super) struct ChildConfig<'a> {
+    /// The call that makes it, as a report of a long wait shows it.
+    pub call_text: &'a str,
+    /// What follows the parent's name in its own.
+    pub name: &'a str,
+    /// Its members, as ranks of the parent. They include this rank.
+    pub ranks: &'a [usize],
+    pub context: &'a Arc<SharedContext>,
+    pub launch_order: Arc<LaunchOrder>,
 }
 
 /// What one rank has passed to `split`.
@@ -154,7 +169,7 @@ impl GroupHandle {
         Ok(())
     }
 
-    /// Makes a child group of `ranks`, which include this rank. `make_comm` calls the backend.
+    /// Makes a child group of `ranks` with this group's backend. `make_comm` calls that.
     fn derive(
         &self,
         call_text: &str,
@@ -162,6 +177,20 @@ impl GroupHandle {
         ranks: &[usize],
         make_comm: &dyn Fn(&Init<'_>) -> Result<AnyComm>,
     ) -> Result<Self> {
+        let context = &self.comm.context;
+        let launch_order = self.comm.launch_order();
+        let config = ChildConfig { call_text, name, ranks, context, launch_order };
+        self.derive_on(config, &self.options.device, make_comm)
+    }
+
+    /// Makes a child group whose handle has the stream of `device`.
+    pub(super) fn derive_on(
+        &self,
+        config: ChildConfig<'_>,
+        device: &Device,
+        make_comm: &dyn Fn(&Init<'_>) -> Result<AnyComm>,
+    ) -> Result<Self> {
+        let ChildConfig { call_text, name, ranks, context, launch_order } = config;
         let parent = &self.comm.state;
         let store = parent.job.store();
         let name = parent.info.name_of_child(name);
@@ -174,7 +203,7 @@ impl GroupHandle {
         parent.delete_with_group(rendezvous_round_key(&name));
         let join_config = JoinConfig {
             store,
-            backend: &self.comm.context.backend_info,
+            backend: &context.backend_info,
             settings: &parent.job.settings,
             name: &name,
             rank,
@@ -195,13 +224,13 @@ impl GroupHandle {
             rank,
             members: members.clone(),
             ancestry: parent.info.ancestry_of_child(),
-            launch_order: self.comm.launch_order(),
+            launch_order,
             lifecycle: Lifecycle::new(),
         };
-        let child = OwnedComm::new(&self.comm.context, config)?;
+        let child = OwnedComm::new(context, config)?;
         child.state.add_setup_wait(&waiting.wait);
         self.join_and_connect(&child, &round, make_comm).map_err(CallError::explain)?;
-        Ok(self.new_child(child))
+        Ok(self.new_child_on(child, device))
     }
 
     fn join_and_connect(
@@ -213,6 +242,7 @@ impl GroupHandle {
         let check_parent = || self.check_not_ended();
         let check_both = || {
             check_parent()?;
+            child.state.job.check_interrupt()?;
             child.state.check_not_ended().map_err(CallError::explain)
         };
         let deadline = Deadline::new(self.options.timeout);

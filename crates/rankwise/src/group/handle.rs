@@ -39,7 +39,13 @@ impl GroupHandle {
 
     /// The first handle to a group that derives from this one. It gets this one's stream and timeout.
     pub(super) fn new_child(&self, comm: Arc<OwnedComm>) -> Self {
-        Self::new(comm, self.options_for_child(), self.owner.closer.monitor_guard())
+        self.new_child_on(comm, &self.options.device)
+    }
+
+    /// Like [`new_child`](Self::new_child), with the stream of `device`.
+    pub(super) fn new_child_on(&self, comm: Arc<OwnedComm>, device: &Device) -> Self {
+        let options = CallOptions { device: device.clone(), ..self.options_for_child() };
+        Self::new(comm, options, self.owner.closer.monitor_guard())
     }
 
     pub fn options_for_child(&self) -> CallOptions {
@@ -106,6 +112,19 @@ impl GroupHandle {
     }
 
     #[track_caller]
+    pub(super) fn destroy_with_reason(&self, reason: &dyn fmt::Display) -> Result<()> {
+        let call = self.options.call();
+        let state = &self.comm.state;
+        state.check_not_inherited()?;
+        // A reason counts only for groups that have not been used since, so started work is finished first.
+        // The destroy reports a failure of that work.
+        let _ = self.synchronize();
+        let error = Error::new(ErrorKind::Aborted, format!("{reason}, at {}", call.location));
+        state.job.note_failure(error.with_ranks([state.info.job_rank()]));
+        self.owner.destroy(&call)
+    }
+
+    #[track_caller]
     pub(super) fn abort(&self, reason: &dyn fmt::Display) {
         if !self.comm.state.owning_process.is_current() {
             return;
@@ -113,11 +132,9 @@ impl GroupHandle {
         let info = &self.comm.state.info;
         let location = self.options.call().location;
         let message = format!(
-            "group {:?} was aborted by rank {} at {}:{}: {reason}",
+            "group {:?} was aborted by rank {} at {location}: {reason}",
             info.name,
             info.job_rank(),
-            location.file(),
-            location.line()
         );
         self.comm.state.note_failure_reported();
         self.fail(&Error::new(ErrorKind::Aborted, message).with_ranks([info.job_rank()]));

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use rankwise_backend::{AnyBackend, CommBackend, Result};
 
 use super::link_connect::{RECEIVER, SENDER};
-use super::link_state::LinkState;
+use super::link_state::{LinkKey, LinkState};
 use super::{GroupHandle, ProcessGroup};
-use crate::memory::{Buffer, BufferMut, DeviceBuffer};
+use crate::engine::SharedContext;
+use crate::memory::{Buffer, BufferMut, Device, DeviceBuffer};
+use crate::monitor::close_groups_at_exit;
 use crate::op::{CallOptions, RecvFrom, SendTo};
 use crate::work::{Rejected, Work, restore_type};
 
@@ -40,22 +42,52 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// either end first uses it. Later calls return the same link.
     #[track_caller]
     pub fn link(&self, peer: usize) -> Result<Link<B>> {
-        Ok(Link { handle: LinkHandle::new(&self.handle, peer)?, backend_type: PhantomData })
+        let key = LinkKey { peer, other_device_kind: None };
+        let context = || Ok(Arc::clone(&self.handle.comm.context));
+        let handle = LinkHandle::new(&self.handle, key, self.device(), context)?;
+        Ok(Link { handle, backend_type: PhantomData })
+    }
+}
+
+impl Link {
+    #[track_caller]
+    pub(super) fn on_device(
+        group: &GroupHandle,
+        peer: usize,
+        device: &Device,
+        backend: &AnyBackend,
+    ) -> Result<Self> {
+        let key = LinkKey { peer, other_device_kind: Some(device.id().kind()) };
+        let handle = LinkHandle::new(group, key, device, || {
+            let context = group.comm.context.on_device(device, backend)?.context;
+            close_groups_at_exit(&context.backend_info);
+            Ok(context)
+        })?;
+        Ok(Self { handle, backend_type: PhantomData })
     }
 }
 
 impl LinkHandle {
+    /// `context` is called only if the link does not exist yet.
     #[track_caller]
-    fn new(group: &GroupHandle, peer: usize) -> Result<Self> {
+    fn new(
+        group: &GroupHandle,
+        key: LinkKey,
+        device: &Device,
+        context: impl FnOnce() -> Result<Arc<SharedContext>>,
+    ) -> Result<Self> {
         let call = group.options.call();
         let add_context = |error| call.add_context("link", error);
         group.check_not_pytorch_job().map_err(add_context)?;
-        group.comm.rank_info.check_other_rank(peer).map_err(add_context)?;
-        let state = group.owner.link(peer, || {
+        group.comm.rank_info.check_other_rank(key.peer).map_err(add_context)?;
+        let state = group.owner.link(key, || {
+            let context = context().map_err(add_context)?;
+            let options = CallOptions { device: device.clone(), ..group.options_for_child() };
             let monitor_guard = group.owner.closer.monitor_guard();
-            LinkState::connect(&group.comm, peer, group.options_for_child(), monitor_guard)
+            LinkState::connect(&group.comm, &context, key, options, monitor_guard)
         })?;
-        Ok(Self { state, options: group.options.clone() })
+        state.check_is_on(device).map_err(add_context)?;
+        Ok(Self { state, options: CallOptions { device: device.clone(), ..group.options.clone() } })
     }
 
     /// `copy` is the copy of the application's buffer, or the reason why it could not be made.

@@ -6,14 +6,23 @@ use rankwise_backend::{Deadline, Error, Result};
 
 use super::closer::Closer;
 use super::link_connect::{ConnectTask, FirstUse, RECEIVER, SENDER};
-use crate::engine::{CommConfig, OwnedComm};
+use crate::engine::{CommConfig, OwnedComm, SharedContext};
 use crate::memory::Device;
 use crate::monitor::MonitorGuard;
 use crate::op::{Call, CallOptions, Request};
 use crate::record::{SetupWait, SetupWaitGuard};
 use crate::state::{CallError, ErrorOrigin, Lifecycle};
 use crate::store::rendezvous_round_key;
+use crate::util::error::invalid_argument;
 use crate::work::{self, OwnedRequest, Submitted};
+
+/// Tells a group's links apart.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct LinkKey {
+    pub peer: usize,
+    /// Set for a link that is not on its group's device.
+    pub other_device_kind: Option<&'static str>,
+}
 
 pub(super) struct LinkState {
     /// The other end's rank in the group that made the link.
@@ -28,13 +37,16 @@ impl LinkState {
     /// Returns at once. Both directions connect in the background.
     pub fn connect(
         parent: &OwnedComm,
-        peer: usize,
+        context: &Arc<SharedContext>,
+        key: LinkKey,
         options: CallOptions,
         monitor_guard: Option<Arc<MonitorGuard>>,
     ) -> Result<Self> {
         let rank = parent.rank_info.rank;
-        let outgoing = LinkDirection::new(parent, rank, peer)?;
-        let incoming = LinkDirection::new(parent, peer, rank)?;
+        let peer = key.peer;
+        let noun = key.other_device_kind.map_or("link".into(), |kind| format!("{kind} link"));
+        let outgoing = LinkDirection::new(parent, context, &noun, rank, peer)?;
+        let incoming = LinkDirection::new(parent, context, &noun, peer, rank)?;
         parent.state.linked_peers.lock().insert(peer);
 
         // Destroying a direction may wait for the peer to destroy it too, so both ends use one order.
@@ -60,6 +72,14 @@ impl LinkState {
 
     pub fn check_not_inherited(&self) -> Result<()> {
         self.outgoing.comm.state.check_not_inherited()
+    }
+
+    pub fn check_is_on(&self, device: &Device) -> Result<()> {
+        let (own, given) = (self.outgoing.comm.rank_info.device, device.id());
+        if own != given {
+            return Err(invalid_argument(format!("the link is on {own} already, not on {given}")));
+        }
+        Ok(())
     }
 
     fn directions(&self) -> [&LinkDirection; 2] {
@@ -98,9 +118,15 @@ pub(super) struct LinkDirection {
 
 impl LinkDirection {
     /// `from` and `to` are ranks of the parent group.
-    fn new(parent: &OwnedComm, from: usize, to: usize) -> Result<Self> {
+    fn new(
+        parent: &OwnedComm,
+        context: &Arc<SharedContext>,
+        noun: &str,
+        from: usize,
+        to: usize,
+    ) -> Result<Self> {
         let info = &parent.state.info;
-        let name = info.name_of_child(format_args!("link {from} to {to}"));
+        let name = info.name_of_child(format_args!("{noun} {from} to {to}"));
         parent.state.delete_with_group(rendezvous_round_key(&name));
         let config = CommConfig {
             name,
@@ -111,7 +137,7 @@ impl LinkDirection {
             launch_order: Arc::default(),
             lifecycle: Lifecycle::on_standby(),
         };
-        let comm = OwnedComm::new(&parent.context, config)?;
+        let comm = OwnedComm::new(context, config)?;
         comm.host_queue.start_thread()?;
         let connect_wait = Arc::default();
         comm.state.add_setup_wait(&connect_wait);

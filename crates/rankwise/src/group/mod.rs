@@ -18,6 +18,7 @@ mod link_state;
 #[cfg(test)]
 mod model;
 mod operations;
+mod other_device;
 mod owner;
 mod process_group;
 mod shrink;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use rankwise_backend::{Error, Result};
 
 use super::closer::{Closer, panic_error};
-use super::link_state::LinkState;
+use super::link_state::{LinkKey, LinkState};
 use crate::engine::OwnedComm;
 use crate::monitor::MonitorGuard;
 use crate::op::{Call, CallOptions};
@@ -18,8 +18,8 @@ use crate::util::sync::Mutex;
 /// at which the application has let go of the group.
 pub(super) struct GroupOwner {
     state: Arc<GroupState>,
-    /// By peer. Links close in that order, since closing one may wait for the peer to do the same.
-    links: Mutex<BTreeMap<usize, Arc<LinkState>>>,
+    /// Links close in the order of their keys, since closing one may wait for the peer to do the same.
+    links: Mutex<BTreeMap<LinkKey, Arc<LinkState>>>,
     /// The rank lists for which a call of `subgroup` is under way.
     pub forming_subgroups: Mutex<BTreeSet<String>>,
     /// How many attempts this rank has made to shrink the group.
@@ -45,10 +45,10 @@ impl GroupOwner {
         }
     }
 
-    /// The link with `peer`. The first call for a peer makes it with `connect`.
+    /// The first call with a key makes the link with `connect`.
     pub fn link(
         &self,
-        peer: usize,
+        key: LinkKey,
         connect: impl FnOnce() -> Result<LinkState>,
     ) -> Result<Arc<LinkState>> {
         self.state.check_not_inherited()?;
@@ -58,11 +58,11 @@ impl GroupOwner {
             drop(links);
             return Err(CallError::explain(error));
         }
-        if let Some(link) = links.get(&peer) {
+        if let Some(link) = links.get(&key) {
             return Ok(Arc::clone(link));
         }
         let link = Arc::new(connect()?);
-        links.insert(peer, Arc::clone(&link));
+        links.insert(key, Arc::clone(&link));
         Ok(link)
     }
 

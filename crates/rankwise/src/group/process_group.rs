@@ -12,7 +12,7 @@ use rankwise_backend::{AnyBackend, BackendInfo, CommBackend, Result};
 use super::GroupHandle;
 use crate::dump::save_dumps;
 use crate::memory::Device;
-use crate::op::Label;
+use crate::op::{Label, SourceLine};
 use crate::record::GroupDump;
 
 /// One rank's handle to a group of ranks that communicate.
@@ -135,7 +135,7 @@ impl<B: CommBackend> ProcessGroup<B> {
     #[must_use]
     pub fn with_location(&self, location: &'static Location<'static>) -> Self {
         let mut group = self.clone();
-        group.handle.options.location = Some(location);
+        group.handle.options.location = Some(location.into());
         group
     }
 
@@ -143,7 +143,19 @@ impl<B: CommBackend> ProcessGroup<B> {
     #[must_use]
     #[track_caller]
     pub fn with_caller_location(&self) -> Self {
-        self.with_location(self.handle.options.call().location)
+        let mut group = self.clone();
+        group.handle.options.location = Some(self.handle.options.call().location);
+        group
+    }
+
+    /// Like [`with_location`](Self::with_location), for a binding whose users write in another language.
+    ///
+    /// Each different `file` and `line` is kept until the process ends.
+    #[must_use]
+    pub fn with_call_site(&self, file: &str, line: u32) -> Self {
+        let mut group = self.clone();
+        group.handle.options.location = Some(SourceLine::at_run_time(file, line));
+        group
     }
 
     /// A handle whose calls are ordered on the stream of `device`, which must be the group's device.
@@ -193,6 +205,14 @@ impl<B: CommBackend> ProcessGroup<B> {
     #[track_caller]
     pub fn destroy(&self) -> Result<()> {
         self.handle.destroy()
+    }
+
+    /// Like [`destroy`](Self::destroy), for a rank that is giving up. A peer that still needs this rank gets
+    /// an error that has this rank, this line and `reason`. Unlike an [`abort`](Self::abort), it lets the
+    /// other peers finish.
+    #[track_caller]
+    pub fn destroy_with_reason(&self, reason: impl fmt::Display) -> Result<()> {
+        self.handle.destroy_with_reason(&reason)
     }
 
     /// Fails the group and its links on every rank: calls that are stuck, and all later ones, return

@@ -123,6 +123,12 @@ impl JobState {
         Err(Error::new(ErrorKind::PeerLost, sentences.join("; ")).with_ranks(ranks))
     }
 
+    /// Fails if the application wants this thread to stop waiting.
+    #[inline]
+    pub fn check_interrupt(&self) -> Result<()> {
+        self.settings.interrupt.check(self.info.rank)
+    }
+
     pub fn note_failure(&self, root_cause: Error) {
         *self.recent_failure.lock() = Some(RecentFailure { root_cause, unix_ns: clock::unix_ns() });
     }

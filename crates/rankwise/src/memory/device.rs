@@ -80,6 +80,17 @@ impl Device {
         Self(Some(Arc::new(Accelerator { runtime, id, stream, stream_owner: Box::new(owner) })))
     }
 
+    /// The same device with a stream that another library has made, such as a `cudaStream_t`. The host is
+    /// returned as it is.
+    ///
+    /// # Safety
+    /// `stream` belongs to this device, and stays valid for as long as any group that it is used with.
+    pub unsafe fn with_raw_stream(&self, stream: Stream) -> Self {
+        let Some(runtime) = self.runtime() else { return Self::host() };
+        // SAFETY: the caller promises that the stream belongs to this runtime, and outlives its uses.
+        unsafe { Self::with_owned_stream(Arc::clone(runtime), stream, ()) }
+    }
+
     /// The same device with a new stream of its own. The host is returned as it is.
     pub fn with_new_stream(&self) -> Result<Self> {
         let Some(runtime) = self.runtime() else { return Ok(Self::host()) };

@@ -1,12 +1,11 @@
 //! One call by the application: its options and its source line.
 
-use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_backend::{CallSite, Error};
 
-use super::Composite;
+use super::{Composite, SourceLine};
 use crate::memory::Device;
 use crate::util::hash;
 
@@ -18,7 +17,7 @@ pub(crate) struct CallOptions {
     pub timeout: Option<Duration>,
     pub label: Option<Label>,
     /// Replaces the caller's source line, for libraries that call on a user's behalf.
-    pub location: Option<&'static Location<'static>>,
+    pub location: Option<SourceLine>,
     /// This rank's factor in a pre-multiplied sum.
     pub premul_factor: f64,
 }
@@ -57,7 +56,7 @@ impl Label {
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
     pub options: &'a CallOptions,
-    pub location: &'static Location<'static>,
+    pub location: SourceLine,
     /// Set if the call consists of several operations.
     pub composite: Option<Composite>,
 }
@@ -71,11 +70,11 @@ impl CallOptions {
     #[inline]
     #[track_caller]
     pub fn call(&self) -> Call<'_> {
-        self.call_at(self.location.unwrap_or(Location::caller()))
+        self.call_at(self.location.unwrap_or(SourceLine::caller()))
     }
 
     #[inline]
-    pub fn call_at(&self, location: &'static Location<'static>) -> Call<'_> {
+    pub fn call_at(&self, location: SourceLine) -> Call<'_> {
         Call { options: self, location, composite: None }
     }
 }
@@ -102,7 +101,7 @@ impl Call<'_> {
 
     /// Such as `subgroup at main.rs:9`.
     pub fn describe(&self, method: &str) -> String {
-        format!("{method} at {}:{}", self.location.file(), self.location.line())
+        format!("{method} at {}", self.location)
     }
 
     /// Puts the method's name and the call's source line before the message of `error`.

@@ -4,14 +4,13 @@
 //! calls are validated only in the innermost one, which keeps the frames of the recursion small.
 
 use std::fmt;
-use std::panic::Location;
 
 use rankwise_backend::{Op, ReduceOp, Result, Stream};
 use smallvec::SmallVec;
 
 use super::overlap::{Access, is_written_memory_shared};
 use super::request::{UseOp, out_of_place_op};
-use super::{Collective, RankInfo, Request, ValidatedOp, owned_counts};
+use super::{Collective, RankInfo, Request, SourceLine, ValidatedOp, owned_counts};
 use crate::config::limits::MAX_COALESCED_CALLS;
 use crate::memory::{Buffer, BufferMut, Device, Memory};
 use crate::util::error::invalid_argument;
@@ -23,7 +22,7 @@ use crate::util::error::invalid_argument;
 pub struct Coalesced<'a> {
     calls: Vec<AddedCall>,
     /// This and the next have one entry for each call.
-    call_sites: Vec<&'static Location<'static>>,
+    call_sites: Vec<SourceLine>,
     buffers: Vec<Box<dyn CallBuffers + Send + 'a>>,
 }
 
@@ -108,7 +107,7 @@ impl<'a> Coalesced<'a> {
     #[track_caller]
     fn add(&mut self, collective: Collective<'static>, buffers: Box<dyn CallBuffers + Send + 'a>) {
         self.calls.push(AddedCall { collective, is_in_place: buffers.is_in_place() });
-        self.call_sites.push(Location::caller());
+        self.call_sites.push(SourceLine::caller());
         self.buffers.push(buffers);
     }
 
@@ -208,7 +207,7 @@ fn borrow_all(
 #[inline(never)]
 fn validate(
     calls: &[AddedCall],
-    call_sites: &[&'static Location<'static>],
+    call_sites: &[SourceLine],
     borrowed: &[Memory],
     group: &RankInfo,
     use_op: UseOp<'_>,
@@ -219,7 +218,7 @@ fn validate(
         // Each buffer adds one access, so those so far say where this call's buffers begin.
         let buffers = &borrowed[accesses.len()..];
         add_op(call, buffers, group, &mut ops, &mut accesses).map_err(|error| {
-            let place = format!("{} at {}:{}", call.collective.name(), site.file(), site.line());
+            let place = format!("{} at {site}", call.collective.name());
             error.context(format_args!("call {} of {}, {place}", index + 1, calls.len()))
         })?;
     }

@@ -9,6 +9,7 @@ pub(crate) mod fingerprint;
 mod overlap;
 mod rank_info;
 mod request;
+mod source_line;
 mod summary;
 mod transfers;
 
@@ -21,5 +22,6 @@ pub(crate) use self::rank_info::RankInfo;
 pub(crate) use self::request::{
     Barrier, InPlace, IntoBuffers, Native, OutOfPlace, Request, UseOp, ValidatedOp,
 };
+pub(crate) use self::source_line::{AtomicSourceLine, SourceLine};
 pub(crate) use self::summary::{Composite, PackedSummary, Shape, Summary};
 pub(crate) use self::transfers::Transfers;

@@ -3,12 +3,10 @@
 //! The generic code here only gets at a buffer's memory. Validation is not generic, so an application
 //! does not compile it again for each buffer type.
 
-use std::panic::Location;
-
 use rankwise_backend::{NativeCall, Op, RawBuffer, Result, Stream};
 
 use super::overlap::end_address;
-use super::{Collective, RankInfo};
+use super::{Collective, RankInfo, SourceLine};
 use crate::memory::{Buffer, BufferMut, Device, Memory};
 use crate::util::error::invalid_argument;
 use crate::util::hash;
@@ -21,7 +19,7 @@ pub(crate) struct ValidatedOp<'a> {
     pub(super) op: Op<'a>,
     pub(super) owner_streams: &'a [Option<Stream>],
     /// For coalesced calls, the source line of each.
-    pub(super) call_sites: &'a [&'static Location<'static>],
+    pub(super) call_sites: &'a [SourceLine],
 }
 
 impl<'a> ValidatedOp<'a> {
@@ -30,7 +28,7 @@ impl<'a> ValidatedOp<'a> {
         Self { op, owner_streams, call_sites: &[] }
     }
 
-    pub fn call_sites(&self) -> &[&'static Location<'static>] {
+    pub fn call_sites(&self) -> &[SourceLine] {
         self.call_sites
     }
 

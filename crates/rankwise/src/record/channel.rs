@@ -5,10 +5,10 @@
 //!
 //! The serialised forms here are part of the dump format, which is frozen.
 
-use std::panic::Location;
-
 use rankwise_backend::Direction;
 use serde::{Deserialize, Serialize};
+
+use crate::op::SourceLine;
 
 /// A channel as one rank sees it. The numbers are peers, as ranks of the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -118,12 +118,12 @@ impl CallDump {
         fingerprint: u64,
         mut call: String,
         label: Option<&str>,
-        location: &Location<'_>,
+        location: SourceLine,
     ) -> Self {
         if let Some(label) = label {
             call += &format!(" {label:?}");
         }
-        let site = format!("{}:{}", location.file(), location.line());
+        let site = location.to_string();
         Self { fingerprint: format!("{fingerprint:016x}"), call, site }
     }
 }

@@ -1,20 +1,19 @@
 //! What the call log keeps of one call, and how a dump shows that.
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 
 use rankwise_backend::{OpKind, Transfer};
 
 use super::CallDump;
-use crate::op::{Call, PackedSummary, Shape, Summary};
+use crate::op::{Call, PackedSummary, Shape, SourceLine, Summary};
 use crate::util::hash::mix;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LoggedCall {
     pub fingerprint: u64,
     summary: PackedSummary,
-    location: &'static Location<'static>,
+    location: SourceLine,
     label: Option<Arc<str>>,
     origins: BufferOrigins,
     within: Option<Within>,

@@ -6,16 +6,15 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, fence};
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::{Channel, Position};
-use crate::op::{Call, PackedSummary, Summary};
+use crate::op::{AtomicSourceLine, Call, PackedSummary, SourceLine, Summary};
 use crate::util::clock::{Calibration, Clock};
 
 const CAPACITY: usize = 256;
@@ -45,7 +44,7 @@ pub(crate) struct Record {
     pub fingerprint: u64,
     pub started_ticks: u64,
     pub returned_ticks: Option<u64>,
-    pub location: &'static Location<'static>,
+    pub location: SourceLine,
     pub label: Option<Arc<str>>,
     pub timeout: Option<Duration>,
 }
@@ -68,7 +67,7 @@ impl fmt::Display for Record {
         if let Some(label) = &self.label {
             write!(f, " {label:?}")?;
         }
-        write!(f, " at {}:{}", self.location.file(), self.location.line())
+        write!(f, " at {}", self.location)
     }
 }
 
@@ -82,7 +81,7 @@ struct Slot {
     started_ticks: AtomicU64,
     returned_ticks: AtomicU64,
     timeout_ns: AtomicU64,
-    location: AtomicPtr<Location<'static>>,
+    location: AtomicSourceLine,
 }
 
 #[derive(Debug)]
@@ -151,7 +150,7 @@ impl FlightRecorder {
         slot.started_ticks.store(self.clock.ticks(), Relaxed);
         slot.returned_ticks.store(NOT_RETURNED, Relaxed);
         slot.timeout_ns.store(timeout_ns.unwrap_or(NO_TIMEOUT), Relaxed);
-        slot.location.store(std::ptr::from_ref(new.call.location).cast_mut(), Relaxed);
+        slot.location.store(new.call.location);
         slot.sequence.store(sequence, Release);
         self.last_begun.store(sequence, Release);
         sequence
@@ -245,7 +244,7 @@ impl FlightRecorder {
         let started_ticks = slot.started_ticks.load(Relaxed);
         let returned_ticks = slot.returned_ticks.load(Relaxed);
         let timeout_ns = slot.timeout_ns.load(Relaxed);
-        let location = slot.location.load(Relaxed);
+        let location = slot.location.load();
         fence(Acquire);
         if slot.sequence.load(Relaxed) != sequence {
             return None;
@@ -257,9 +256,7 @@ impl FlightRecorder {
             fingerprint,
             started_ticks,
             returned_ticks: (returned_ticks != NOT_RETURNED).then_some(returned_ticks),
-            // SAFETY: the pointer must be null or valid for `'static`. It starts as null, and `begin`
-            // stores only pointers made from a `&'static Location`.
-            location: unsafe { location.as_ref() }?,
+            location: location?,
             label: self.label(sequence),
             timeout: (timeout_ns != NO_TIMEOUT).then(|| Duration::from_nanos(timeout_ns)),
         })

@@ -9,11 +9,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rankwise_backend::{Error, ErrorKind, Result};
 
 use super::{ErrorOrigin, GroupState};
+use crate::config::timeouts::INTERRUPT_PERIOD;
 use crate::util::error::invalid_argument;
 
 pub(crate) type CallResult<T> = Result<T, CallError>;
@@ -118,6 +119,19 @@ impl GroupState {
     #[inline]
     pub fn check_not_ended_unexplained(&self) -> Result<()> {
         if self.has_ended() { Err(self.end_error()) } else { Ok(()) }
+    }
+
+    /// Fails the group if the application wants this thread to stop waiting, which ends the wait.
+    #[inline]
+    pub fn fail_if_interrupted(self: &Arc<Self>) {
+        if let Err(error) = self.job.check_interrupt() {
+            self.set_error(&error, ErrorOrigin::Cause);
+        }
+    }
+
+    /// How long a thread may sleep between two calls of [`fail_if_interrupted`](Self::fail_if_interrupted).
+    pub fn interrupt_period(&self) -> Option<Duration> {
+        self.job.settings.interrupt.is_set().then_some(INTERRUPT_PERIOD)
     }
 
     /// Fails the group, and returns its failure. That is an earlier one if there was any.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::launched::Launched;
 use crate::state::{CallResult, GroupState};
@@ -58,7 +58,15 @@ impl Slot {
         let is_empty = |contents: &mut Contents| contents.outcome.is_none();
         let mut contents = self.contents.lock();
         match wait {
-            Wait::Until(None) => self.filled.wait_while(&mut contents, is_empty),
+            Wait::Until(None) => match self.group.interrupt_period() {
+                None => self.filled.wait_while(&mut contents, is_empty),
+                Some(period) => {
+                    while self.filled.wait_while_for(&mut contents, is_empty, period).timed_out() {
+                        // The check is the application's code, so it does not run under the lock.
+                        MutexGuard::unlocked(&mut contents, || self.group.fail_if_interrupted());
+                    }
+                }
+            },
             Wait::Until(Some(deadline)) => {
                 self.filled.wait_while_until(&mut contents, is_empty, deadline);
             }

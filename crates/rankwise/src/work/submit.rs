@@ -1,7 +1,7 @@
 //! Starts an operation: on the calling thread if that only queues it on a device, and otherwise through
 //! the group's host queue.
 
-use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use rankwise_backend::{Error, ErrorKind, Result, Stream};
@@ -17,7 +17,7 @@ use super::slot::{Outcome, Slot};
 use super::stage::Stage;
 use crate::engine::{LaunchOutcome, OperationEnd, OwnedComm};
 use crate::memory::{Device, Event};
-use crate::op::{Call, CallOptions, ValidatedOp};
+use crate::op::{Call, CallOptions, SourceLine, ValidatedOp};
 use crate::state::{CallError, CallResult};
 use crate::util::panic::catch_panic;
 
@@ -67,7 +67,7 @@ struct StartedOp {
     request: Box<dyn OwnedRequest>,
     /// The handle's options, with the stream that the operation runs in.
     options: CallOptions,
-    location: &'static Location<'static>,
+    location: SourceLine,
     streams: ContinuationStreams,
 }
 

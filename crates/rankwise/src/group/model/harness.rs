@@ -116,6 +116,7 @@ fn context(backend: &ModelBackend) -> Arc<SharedContext> {
         registry: Arc::new(GroupRegistry::new(Arc::new(job))),
         deferred_launches: DeferredLaunches::default(),
         void_results: VoidResults::default(),
+        other_devices: Arc::default(),
     })
 }
 

@@ -10,7 +10,7 @@ default:
     @just --list --unsorted
 
 # Everything that CI runs
-ci: test lint test-without-cuda test-wheels test-torch test-cluster test-gpt2
+ci: test lint test-without-cuda test-wheels test-torch test-cluster test-gpt2 test-python
 
 # The tests that need only Rust and a C/C++ compiler
 test:
@@ -102,6 +102,12 @@ test-gpt2: torch
     "{{ tools }}/torch/bin/python" -m pip install -q transformers
     RANKWISE_TEST_PYTHON="{{ tools }}/torch/bin/python" cargo test --example gpt2 -- --ignored
 
+# Test the wheel, also with PyTorch's own suite; on conda-forge's PyTorch, or on that version from PyPI
+test-python version="": (python-env version)
+    cargo build -p rankwise-acme
+    "{{ tools }}/python{{ version }}/bin/python" -m pytest -q
+    "{{ tools }}/python{{ version }}/bin/python" python/tests/pytorch_suite.py
+
 # Build rankwise-candle's tests for CUDA, with conda-forge's toolkit; without `--no-run`, run them too
 test-candle-gpu flags="" compute_cap="90": (conda "cuda" "cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-nvrtc-dev cuda-driver-dev libcublas-dev libcurand-dev")
     scripts/with-cuda "{{ tools }}/cuda" {{ compute_cap }} cargo test --release --target-dir target/cuda -p rankwise-candle --features cuda --test tensors --example pipeline {{ flags }} -- --ignored --test-threads 1
@@ -140,6 +146,10 @@ bench *flags:
 bench-tcp *flags: torch
     cargo build --release --bin rankwise
     python3 benches/tcp.py target/release/rankwise "{{ tools }}" {{ flags }}
+
+# Compare `dist.all_reduce` and a DDP step with Gloo, on CPUs; see docs/performance.md for a GPU
+bench-python version="": (python-env version)
+    "{{ tools }}/python{{ version }}/bin/python" benches/pytorch_backend.py
 
 # Compare the mpi plugin with the bare MPI call across two network namespaces; needs root
 bench-link: mpi-plugins
@@ -202,6 +212,20 @@ wheel version:
 [private]
 mpi-cargo mpi command *flags:
     OMPI_CC=cc MPICH_CC=cc MPICC="{{ tools }}/{{ mpi }}/bin/mpicc" cargo {{ command }} --manifest-path backends/mpi/Cargo.toml --target-dir target/mpi {{ flags }}
+
+[private]
+python-env version: torch
+    #!/usr/bin/env bash
+    set -euo pipefail
+    env="{{ tools }}/python{{ version }}"
+    if [ -z "{{ version }}" ]; then
+        "{{ tools }}/torch/bin/python" -m venv --system-site-packages "$env"
+    else
+        "{{ tools }}/torch/bin/python" -m venv "$env"
+        "$env/bin/pip" install -q torch=={{ version }} numpy
+    fi
+    "$env/bin/pip" install -q pytest expecttest transformers
+    "$env/bin/pip" install -q --no-deps --force-reinstall .
 
 [private]
 torch: (conda "torch" "python=3.12 pytorch-cpu numpy")

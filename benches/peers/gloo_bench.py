@@ -23,36 +23,38 @@ def slowest(seconds: float) -> float:
     return float(value.item())
 
 
-def check(data: torch.Tensor) -> None:
+def check(data: torch.Tensor, group: dist.ProcessGroup | None) -> None:
     ranks = dist.get_world_size()
     base = torch.arange(1, 1022, dtype=torch.float32).repeat(len(data) // 1021 + 1)[: len(data)]
     data.copy_(base + 1024 * dist.get_rank())
-    dist.all_reduce(data)
-    if not torch.equal(data, base * ranks + 512 * ranks * (ranks - 1)):
-        sys.exit("Gloo's sum is wrong")
+    dist.all_reduce(data, group=group)
+    if not torch.equal(data.cpu(), base * ranks + 512 * ranks * (ranks - 1)):
+        sys.exit(f"the sum of {dist.get_backend(group)} is wrong")
 
 
-def sample(data: torch.Tensor, batch: int) -> float:
-    dist.barrier()
+def sample(data: torch.Tensor, group: dist.ProcessGroup | None, batch: int) -> float:
+    dist.barrier(group)
     start = time.perf_counter()
     for _ in range(batch):
-        dist.all_reduce(data)
+        dist.all_reduce(data, group=group)
+    if data.is_cuda:
+        torch.cuda.synchronize()
     return slowest((time.perf_counter() - start) / batch)
 
 
-def median_seconds(size: int) -> float:
-    data = torch.empty(size // 4)
-    check(data)
+def median_seconds(size: int, group: dist.ProcessGroup | None = None, device: str = "cpu") -> float:
+    data = torch.empty(size // 4, device=device)
+    check(data, group)
     # Repeated sums of zero stay finite.
     data.zero_()
     batch = 1
-    while min(sample(data, batch), sample(data, batch)) * batch < MIN_SAMPLE_SECONDS:
+    while min(sample(data, group, batch), sample(data, group, batch)) * batch < MIN_SAMPLE_SECONDS:
         batch *= 2
     samples: list[float] = []
     start = time.perf_counter()
     while len(samples) < MIN_SAMPLES or slowest(time.perf_counter() - start) < SAMPLING_SECONDS:
-        samples.append(sample(data, batch))
-    check(data)
+        samples.append(sample(data, group, batch))
+    check(data, group)
     return statistics.median(samples)
 
 

@@ -1,7 +1,6 @@
 """The class that PyTorch is given. Which one it takes depends on its version."""
 
 import functools
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch._C._distributed_c10d import Backend
 
 from rankwise import _backends, _endings, _out_operators
 from rankwise._group import Group
-from rankwise._operations import Operations
+from rankwise._operations import Operations, timeout_of
 from rankwise._registration import NAME
 
 
@@ -46,9 +45,15 @@ class AsBackend(Operations, Backend):
     def eager_connect_single_device(self, device: torch.device) -> None:
         """A GPU is connected at its first use."""
 
+    def _set_sequence_number_for_group(self) -> None:
+        """The count starts at 0 on all ranks, so there is nothing to agree on."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._group.collective_count
+
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier that times out names all the ranks that are missing."""
-        self._group.barrier(False, opts.timeout if opts.timeout > timedelta(0) else None)
+        self._group.barrier(False, timeout_of(opts))
 
 
 class AsProcessGroup(Operations, dist.ProcessGroup):

@@ -5,7 +5,6 @@ import sys
 import weakref
 
 from rankwise import _call_site
-from rankwise._error import Error
 from rankwise._group import Group
 
 _MAX_REASON_LENGTH = 1000
@@ -48,7 +47,8 @@ def _is_own_failure(error: BaseException) -> bool:
     seen = set()
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
-        if isinstance(cause, Error) and cause.ranks:
+        # An error that passes through a future's callback keeps only its text.
+        if isinstance(cause, RuntimeError) and "at fault: rank" in str(cause):
             return False
         seen.add(id(cause))
         cause = cause.__cause__ or cause.__context__

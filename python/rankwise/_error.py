@@ -19,4 +19,7 @@ class Error(RuntimeError):
         super().__init__(message, kind, self.ranks)
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.args[0]}"
+        text = f"{self.kind}: {self.args[0]}"
+        if self.kind == "Timeout" and self.ranks:
+            text += "\nIf a rank is only slow, give a longer timeout when you make the group."
+        return text

@@ -47,12 +47,14 @@ class Group:
         self.rank = host.rank
         self.size = len(host.members)
         self.is_closed = False
+        self.collective_count = 0
         self._job = job
         self._host = host
         self._cuda_backend = cuda_backend
         self._timeout = timeout
         self._changed_timeout: timedelta | None = None
         self._gpu: _Gpu | None = None
+        self._staged_works: list[HostWork] = []
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = self._changed_timeout = timeout
@@ -76,9 +78,13 @@ class Group:
         else:
             group = self._gpu_group(staging.device)
             stream = torch._C._cuda_getCurrentRawStream(staging.device)
+        self.collective_count += 1
         call = self._call(request.label, stream, request.premul_factor)
         if is_async:
-            return self._work(group.start(call, request.ops), staging, request.outputs, stream)
+            work = self._work(group.start(call, request.ops), staging, request.outputs, stream)
+            if staging.has_copies:
+                self._copy_back_without_wait(work)
+            return work
         group.run(call, request.ops)
         staging.copy_back()
         return None
@@ -100,14 +106,18 @@ class Group:
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work | None:
         """It runs on the host. As with NCCL, this rank's work on its GPU is complete before it."""
-        if self._gpu is not None:
-            if self._gpu.group is not None:
-                self._gpu.group.synchronize()
-            torch.cuda.current_stream(self._gpu.ordinal).synchronize()
-        call = _native.Call(*_call_site.of_caller(), timeout=timeout or self._changed_timeout)
+        if self._gpu is not None and self._gpu.group is not None:
+            self._gpu.group.synchronize()
+            self._gpu.future_stream.synchronize()
+        if self._job.gpu_ordinal is not None:
+            torch.cuda.current_stream(self._job.gpu_ordinal).synchronize()
+        self.collective_count += 1
+        timeout = self._changed_timeout if timeout is None else timeout
+        call = _native.Call(*_call_site.of_caller(), timeout=timeout)
         if is_async:
             return HostWork(self._host.start_barrier(call), Staging(), [])
         self._host.barrier(call)
+        self._copy_back_completed()
         return None
 
     def abort(self, reason: str, site: CallSite) -> None:
@@ -121,6 +131,17 @@ class Group:
         with contextlib.ExitStack() as stack:
             for group in self._native_groups():
                 stack.callback(group.destroy, _native.Call(*site), reason)
+
+    def _copy_back_without_wait(self, work: dist.Work) -> None:
+        """Some programs rely on a barrier, or on synchronising the GPU, in place of `wait`."""
+        if isinstance(work, HostWork):
+            self._copy_back_completed()
+            self._staged_works.append(work)
+        elif not torch.cuda.is_current_stream_capturing():
+            work.get_future()
+
+    def _copy_back_completed(self) -> None:
+        self._staged_works = [work for work in self._staged_works if not work.is_completed()]
 
     def _native_groups(self) -> list[_native.Group]:
         if self._gpu is None or self._gpu.group is None:
@@ -149,20 +170,25 @@ class Group:
     def _gpu_group(self, ordinal: int) -> _native.Group:
         gpu = self._use_gpu(ordinal)
         if gpu.group is None:
-            device = self._device_for(ordinal, self._host.members)
-            gpu.group = self._host.on_device(self._call(None, 0), device)
+            backend = self._cuda_backend or self._job.default_gpu_backend(self._all_share_gpu())
+            gpu.group = self._host.on_device(self._call(None, 0), _native.Device(backend, ordinal))
         return gpu.group
+
+    def _all_share_gpu(self) -> bool:
+        """It is a collective, so that a rank which never gets here is reported as in any other."""
+        staging = Staging()
+        own = torch.tensor(list(self._job.gpu_uuid), dtype=torch.uint8, device="cpu")
+        uuids = own.new_empty(self.size, len(own))
+        op = _native.Op.all_gather(staging.buffer(own), staging.buffer(uuids), None)
+        self._host.run(self._call("the first collective on CUDA tensors", 0), [op])
+        return self.size > 1 and bool((uuids == own).all())
 
     def _device_of_link(self, ordinal: int, peer: int) -> _native.Device:
         gpu = self._use_gpu(ordinal)
         if peer not in gpu.devices_of_links:
-            members = self._host.members
-            ends = [members[self.rank], members[peer]]
-            gpu.devices_of_links[peer] = self._device_for(ordinal, ends)
+            backend = self._cuda_backend
+            if backend is None:
+                is_shared = self._job.shares_gpu_with(self._host, peer, self._timeout)
+                backend = self._job.default_gpu_backend(is_shared)
+            gpu.devices_of_links[peer] = _native.Device(backend, ordinal)
         return gpu.devices_of_links[peer]
-
-    def _device_for(self, ordinal: int, global_ranks: list[int]) -> _native.Device:
-        backend = self._cuda_backend or self._job.default_gpu_backend(
-            global_ranks, self._host, self._timeout
-        )
-        return _native.Device(backend, ordinal)

@@ -19,32 +19,24 @@ class Job:
         self._store = store
         self._name = first_group.name
         self._rank = first_group.rank
-        self._gpu_ordinal: int | None = None
-        self._gpu_uuid = b""
+        self.gpu_ordinal: int | None = None
+        self.gpu_uuid = b""
         self._default_gpu_backends: dict[str, _native.Backend] = {}
 
     def use_gpu(self, ordinal: int) -> None:
-        if self._gpu_ordinal is None:
-            self._gpu_uuid = str(torch.cuda.get_device_properties(ordinal).uuid).encode()
-            self._store.set(self._gpu_key(self._rank), self._gpu_uuid)
-            self._gpu_ordinal = ordinal
-        elif self._gpu_ordinal != ordinal:
+        if self.gpu_ordinal is None:
+            self.gpu_uuid = str(torch.cuda.get_device_properties(ordinal).uuid).encode()
+            self._store.set(self._gpu_key(self._rank), self.gpu_uuid)
+            self.gpu_ordinal = ordinal
+        elif self.gpu_ordinal != ordinal:
             raise refusal(
-                f"a tensor is on cuda:{ordinal}, but this rank uses cuda:{self._gpu_ordinal}; "
+                f"a tensor is on cuda:{ordinal}, but this rank uses cuda:{self.gpu_ordinal}; "
                 "start a rank for each GPU",
                 "Unsupported",
             )
 
-    def default_gpu_backend(
-        self, ranks: list[int], group: _native.Group, timeout: timedelta
-    ) -> _native.Backend:
-        """`cuda-ipc` if these global ranks share a GPU, which NCCL refuses, and otherwise `nccl`.
-
-        Call `use_gpu` first. This waits for other ranks to do so, unless `group` fails.
-        """
-        is_shared = len(ranks) > 1 and all(
-            self._gpu_of(rank, group, timeout) == self._gpu_uuid for rank in ranks
-        )
+    def default_gpu_backend(self, is_shared: bool) -> _native.Backend:
+        """NCCL refuses ranks that share a GPU."""
         name = "cuda-ipc" if is_shared else "nccl"
         if name not in self._default_gpu_backends:
             backend = _backends.open_backend(name, "the backend for CUDA tensors")
@@ -54,7 +46,9 @@ class Job:
     def _gpu_key(self, rank: int) -> str:
         return f"python/{self._name}/gpu/{rank}"
 
-    def _gpu_of(self, rank: int, group: _native.Group, timeout: timedelta) -> bytes:
+    def shares_gpu_with(self, group: _native.Group, peer: int, timeout: timedelta) -> bool:
+        """Waits only until `peer` has passed any CUDA tensor, so a ring cannot deadlock."""
+        rank = group.members[peer]
         deadline = time.monotonic() + timeout.total_seconds()
         while (uuid := self._store.wait(self._gpu_key(rank), _POLL_PERIOD)) is None:
             group.check()
@@ -65,4 +59,4 @@ class Job:
                     "Timeout",
                     [rank],
                 )
-        return uuid
+        return uuid == self.gpu_uuid

@@ -103,7 +103,9 @@ class Operations:
         all_outputs = [output for outputs in output_lists for output in outputs]
         return self._issue(Request(staging, ops, all_outputs, _tensors.describe_all(inputs)), opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work | None:
+    def all_gather_single(
+        self, output: Tensor, input: Tensor, opts: Any = None
+    ) -> dist.Work | None:
         staging = Staging()
         op = self._all_gather(staging, output, input)
         return self._issue(Request(staging, [op], [output], _tensors.describe(input)), opts)
@@ -211,7 +213,7 @@ class Operations:
         return self._issue(Request(staging, [op], [tensor], _tensors.describe(tensor)), opts)
 
     def barrier(self, opts: Any = None) -> dist.Work | None:
-        return self._note(self._group.barrier(opts is None or opts.asyncOp, _timeout(opts)))
+        return self._note(self._group.barrier(opts is None or opts.asyncOp, timeout_of(opts)))
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> dist.Work | None:
         tensor = _only(tensors)
@@ -276,7 +278,9 @@ class Operations:
         for start in range(0, len(outputs), _native.MAX_COALESCED_CALLS):
             part = slice(start, start + _native.MAX_COALESCED_CALLS)
             staging = Staging()
-            ops = [make_op(staging, *pair) for pair in zip(outputs[part], inputs[part], strict=True)]
+            ops = [
+                make_op(staging, *pair) for pair in zip(outputs[part], inputs[part], strict=True)
+            ]
             label = _tensors.describe_all(compared[part])
             requests.append(Request(staging, ops, outputs[part], label, _premul_factor(opts)))
         works = [work for request in requests if (work := self._issue(request, opts))]
@@ -373,9 +377,9 @@ def _premul_factor(opts: Any) -> float | None:
     return float(op.__getstate__()[1])
 
 
-def _timeout(opts: Any) -> timedelta | None:
+def timeout_of(opts: Any) -> timedelta | None:
     """PyTorch writes a timeout that is not set as a negative one."""
-    return opts.timeout if opts is not None and opts.timeout > timedelta(0) else None
+    return opts.timeout if opts is not None and opts.timeout >= timedelta(0) else None
 
 
 def _label_of_transfer(tensor: Tensor, tag: int) -> str | None:

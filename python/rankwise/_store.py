@@ -55,7 +55,9 @@ def _own_host(store: dist.Store) -> str:
         return "localhost"
     if not isinstance(store, dist.TCPStore):
         return socket.gethostname()
-    family, kind, _, _, address = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)[0]
+    family, kind, _, _, address = socket.getaddrinfo(
+        store.host, store.port, type=socket.SOCK_DGRAM
+    )[0]
     # Connecting a datagram socket sends nothing, and only picks a route.
     with socket.socket(family, kind) as route:
         route.connect(address)

@@ -115,13 +115,15 @@ class Staging:
         self.device: int | None = None
         """The ordinal of the tensors' GPU, or `HOST`."""
         self.used: list[Tensor] = []
-        """The tensors that the operation reads or writes."""
+        """The tensors that the operation and the copies so far read or write."""
         self._copies: list[_CopyBack] = []
 
     def buffer(self, plain: Tensor) -> _native.Buffer:
         dtype, width = encoding_of(plain.dtype)
         self.used.append(plain)
-        return _native.Buffer(plain, plain.data_ptr(), plain.numel() * width, dtype)
+        # The tensor itself would let go of its memory at an assignment to its `data`.
+        storage = plain.untyped_storage()
+        return _native.Buffer(storage, plain.data_ptr(), plain.numel() * width, dtype)
 
     def input(self, tensor: Tensor) -> Tensor:
         return tensor if self._is_plain(tensor) else _empty_like(tensor).copy_(tensor.detach())
@@ -148,10 +150,15 @@ class Staging:
         self._copies += map(_CopyBack, tensors, parts)
         return flat
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
     def copy_back(self) -> None:
         for target, source in self._copies:
             # As with PyTorch's own backends, autograd does not see the write.
             target.data.copy_(source)
+            self.used.append(target)
         self._copies.clear()
 
     def _flat_and_parts(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -170,7 +177,7 @@ class Staging:
         # A wrapper, such as the result of a functional collective, has no memory of its own.
         return (
             tensor.is_contiguous()
-            and tensor.data_ptr() != 0
+            and tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
             and not (tensor.is_conj() or tensor.is_neg())
         )
 

@@ -1,6 +1,7 @@
-"""PyTorch's `Work` and `Future` for a started operation. No thread runs in the background for them."""
+"""PyTorch's `Work` and `Future` for a started operation. They need no thread."""
 
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -26,6 +27,7 @@ class _Work(dist.Work):
         self._work = work
         self._staging = staging
         self._outputs = list(outputs)
+        self._is_completed = False
         self._future: Future[list[Tensor]] | None = None
 
     def _finish(self) -> None:
@@ -38,9 +40,12 @@ class _Work(dist.Work):
     def wait(self, timeout: timedelta = _NO_TIME) -> bool:
         if timeout > _NO_TIME:
             deadline = time.monotonic() + timeout.total_seconds()
-            while not self._work.wait_for(min(timeout, _SIGNAL_PERIOD)):
+            while not self._has_ended():
                 if time.monotonic() >= deadline:
                     raise Error(f"the work is still running after {timeout}", "Timeout")
+                # Native work that has been handed to a stream returns at once.
+                if self._work.wait_for(min(timeout, _SIGNAL_PERIOD)):
+                    time.sleep(0)
         self._finish()
         return True
 
@@ -49,13 +54,13 @@ class _Work(dist.Work):
 
     def is_completed(self) -> bool:
         try:
-            if not self._has_ended():
-                return False
-            self._finish()
+            if not self._is_completed and self._has_ended():
+                self._finish()
+                self._is_completed = True
         except Error:
             # PyTorch counts failed work as completed, and `wait` raises its error.
-            pass
-        return True
+            self._is_completed = True
+        return self._is_completed
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -89,10 +94,26 @@ class HostWork(_Work):
             self._future = Future()
         if _is_called_by_autograd_engine():
             # DDP waits for its futures in a callback too, which it queues after its last bucket.
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            _buckets.works.append(self)
+            torch.autograd.Variable._execution_engine.queue_callback(_finish_buckets)
         else:
             self._finish()
         return self._future
+
+
+class _BucketsInFlight(threading.local):
+    def __init__(self) -> None:
+        self.works: list[HostWork] = []
+
+
+_buckets = _BucketsInFlight()
+
+
+def _finish_buckets() -> None:
+    """It finishes all, since DDP may wait in an inner backward pass for an outer one's."""
+    works, _buckets.works = _buckets.works, []
+    for work in works:
+        work.wait()
 
 
 def _is_called_by_autograd_engine() -> bool:
@@ -120,6 +141,9 @@ class CudaWork(_Work):
         self._issuing_stream = issuing_stream
         self._future_stream = future_stream
         self._outputs_ready: torch.cuda.Event | None = None
+        if torch.cuda.is_current_stream_capturing():
+            # Captured work stays in the issuing stream, and has no event of its own.
+            self._finish()
 
     def _finish(self) -> None:
         stream = torch.cuda.current_stream(self._future_stream.device)

@@ -47,7 +47,7 @@ impl PlacedBuffer {
 }
 
 // SAFETY: the package gives the address and length of a contiguous tensor on this device, and the buffer keeps
-// that tensor alive. PyTorch frees device memory in the order of the current stream, which is the call's. As with
+// its storage alive. PyTorch frees device memory in the order of the current stream, which is the call's. As with
 // every backend of PyTorch, the application must leave a tensor alone until its work has been waited for.
 unsafe impl rankwise::Buffer for PlacedBuffer {
     fn with_raw<R>(&self, access: impl FnOnce(Memory) -> Result<R>) -> Result<R> {

@@ -18,9 +18,9 @@ KNOWN_FAILURES = {
     "test_send_recv_any_source_autograd_profiler": ANY_SOURCE,
     "test_send_recv_any_source_torch_profiler": ANY_SOURCE,
     "test_sparse_all_reduce_sum": "Sparse tensors are not supported.",
-    "test_monitored_barrier_failure_order": MONITORED_BARRIER,
     "test_monitored_barrier_gloo": MONITORED_BARRIER,
-    "test_monitored_barrier_wait_all_ranks": MONITORED_BARRIER,
+    "test_monitored_barrier_gloo_rank_0_timeout": MONITORED_BARRIER,
+    "test_monitored_barrier_gloo_subgroup": MONITORED_BARRIER,
 }
 
 # The suite reads these when it is imported, and gates many of its tests on the name "gloo".
@@ -31,6 +31,9 @@ import torch.distributed as dist  # noqa: E402
 from torch.testing._internal import common_utils  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
+if torch.__version__ >= "2.14":
+    KNOWN_FAILURES["test_ddp_logging_data_cpu"] = 'PyTorch calls every Python backend "custom".'
+
 
 def init_process_group(backend, *arguments, real=dist.init_process_group, **options):
     real(BACKEND, *arguments, **options)
@@ -39,7 +42,7 @@ def init_process_group(backend, *arguments, real=dist.init_process_group, **opti
 class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
-        # These tests run only under the name "gloo". Under any other they would pass and do nothing.
+        # Under any name but "gloo", these tests would pass and do nothing.
         suite.BACKEND = "gloo" if "no_sync" in self.id() else BACKEND
         self._start_processes(torch.multiprocessing.get_context("fork").Process)
 

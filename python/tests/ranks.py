@@ -14,10 +14,9 @@ import time
 from pathlib import Path
 
 import pytest
+import rankwise
 import torch
 import torch.distributed as dist
-
-import rankwise
 
 DEADLINE_SECONDS = 300
 DEVICE = os.environ.get("RANKWISE_TEST_DEVICE", "cpu")
@@ -29,7 +28,7 @@ on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="it needs a GPU")
 
 
 def run_ranks(size, function, backend="rankwise", **init_arguments):
-    """The ranks are forked, which saves importing PyTorch in each. With no backend none is set up."""
+    """Forks the ranks, which saves importing PyTorch in each. `backend=None` makes no group."""
     with tempfile.TemporaryDirectory() as folder:
 
         def as_rank(rank):

@@ -9,12 +9,13 @@ import time
 from datetime import timedelta
 
 import pytest
+import rankwise
 import torch
 import torch.distributed as dist
 from ranks import BIN, DEVICE, error_of, next_line, on_cpu, ranks, run_script, tensor, zeros
 from torch.nn.parallel import DistributedDataParallel
 
-import rankwise
+DESTROY = "dist.destroy_process_group()"
 
 
 def wait_for_file(name):
@@ -74,11 +75,12 @@ def test_messages_that_cross_are_never_swapped():
 @ranks(3)
 def test_a_subgroups_error_has_global_ranks():
     pair = dist.new_group([1, 2], timeout=timedelta(seconds=5))
-    if dist.get_rank() == 1:
+    if dist.get_rank() == 2:
+        wait_for_file("checked")
+    if dist.get_rank() > 0:
         error = error_of(lambda: dist.barrier(pair))
         assert (error.kind, error.ranks) == ("Timeout", [2])
         touch("checked")
-    wait_for_file("checked")
     dist.barrier()
 
 
@@ -207,7 +209,7 @@ def test_a_job_can_start_again_after_a_failure():
     assert value.item() == 2
 
 
-@pytest.mark.parametrize("cleanup", ["pass", "dist.destroy_process_group()"])
+@pytest.mark.parametrize("cleanup", ["pass", DESTROY, f"dist.irecv(torch.zeros(1), 0); {DESTROY}"])
 def test_a_rank_that_dies_of_an_exception_tells_its_peers_which(cleanup, tmp_path):
     # The launcher stops the other ranks when one fails, so the shell hides this one's status.
     launcher = [BIN / "rankwise", "run", "--ranks", "2", "--", "sh", "-c", '"$@"; true', "sh"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from ranks import DEVICE, on_cpu, ranks, tensor, zeros
+from ranks import DEVICE, on_cpu, on_gpu, ranks, tensor, zeros
 
 MOVABLE = [
     *(torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32),
@@ -105,6 +105,27 @@ def test_every_collective(make, is_async):
 
 
 @ranks(2)
+def test_a_barrier_completes_a_list_that_nobody_waits_for():
+    dist.all_gather(parts := [zeros(1), zeros(1)], tensor([5 + dist.get_rank()]), async_op=True)
+    dist.barrier()
+    assert torch.cat(parts).tolist() == [5, 6]
+
+
+@on_gpu
+@ranks(2)
+def test_started_work_is_ordered_between_two_streams():
+    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+    dist.all_reduce(zeros(1))
+    with torch.cuda.stream(producer):
+        value = zeros(1 << 20)
+        torch.cuda._sleep(1 << 28)
+        work = dist.all_reduce(value.add_(1), async_op=True)
+    with torch.cuda.stream(consumer):
+        work.wait()
+        assert value.unique().tolist() == [2]
+
+
+@ranks(2)
 def test_splits_count_rows():
     rank = dist.get_rank()
     input = tensor([[rank, row] for row in range(3)], torch.complex64)
@@ -134,6 +155,9 @@ def test_negated_views_parameters_wrappers_and_empty_tensors():
     wrapper = funcol.all_reduce(tensor([1]), "sum", dist.group.WORLD)
     dist.all_reduce(wrapper)
     assert wrapper.tolist() == [4]
+    row = funcol.all_reduce(tensor([[1], [3]]), "sum", dist.group.WORLD)[1]
+    dist.all_reduce(row)
+    assert row.tolist() == [12]
     dist.all_reduce(zeros(0, 3))
 
 

@@ -17,6 +17,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 
 def make_model():
@@ -64,11 +65,25 @@ def test_ddp(options):
 def test_ddps_hooks_on_several_buckets(name):
     model = DistributedDataParallel(make_model(), bucket_cap_mb=0.001)
     if name == "powerSGD":
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=4, start_powerSGD_iter=2
+        )
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     else:
         model.register_comm_hook(None, getattr(default_hooks, f"{name}_hook"))
     assert_trains_as_one_process(model, dist.get_rank(), 2, atol=2e-3, rtol=0)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, batch):
+        hidden = checkpoint(self[0], batch.requires_grad_(), use_reentrant=True)
+        return self[2](self[1](hidden))
+
+
+@ranks(2)
+def test_ddp_whose_last_bucket_is_ready_in_an_inner_backward_pass():
+    model = DistributedDataParallel(Checkpointed(*make_model()), bucket_cap_mb=0.001)
+    assert_trains_as_one_process(model, dist.get_rank(), 2)
 
 
 @ranks(2)

@@ -5,10 +5,9 @@ import socket
 import sys
 
 import pytest
-import torch.distributed as dist
-from ranks import BIN, DEVICE, on_cpu, ranks, run_program, run_ranks, run_script, tensor
-
 import rankwise
+import torch.distributed as dist
+from ranks import BIN, DEVICE, REPOSITORY, on_cpu, ranks, run_program, run_ranks, run_script, tensor
 
 LAUNCHERS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--no-python"]
@@ -42,6 +41,19 @@ def test_a_script_needs_no_import_and_can_start_twice(launcher, tmp_path):
     result = run_script(tmp_path, source, LAUNCHERS[launcher])
     assert result.returncode == 0 and result.stdout.count("sum=2.0") == 4, result.stdout
     assert "rankwise:" not in result.stdout
+
+
+@on_cpu
+def test_the_examples_do_what_the_readme_says(tmp_path):
+    def output_of(example):
+        script = REPOSITORY / "examples/pytorch" / example
+        command = [BIN / "rankwise", "run", "--ranks", "3", "--", sys.executable, script]
+        return run_program(command, tmp_path).stdout.replace(f"{REPOSITORY}/", "")
+
+    assert "weight=3.000" in output_of("ddp.py")
+    shown = (REPOSITORY / "README.md").read_text().split("rankwise.Error: ")[1].split("```")[0]
+    output = output_of("mismatch.py")
+    assert all(line in output for line in shown.splitlines()), output
 
 
 @on_cpu
@@ -101,7 +113,11 @@ def test_a_variable_or_an_option_selects_the_backend(variables, options, expecte
     @ranks(2, pg_options=options)
     def job():
         other = dist.new_group(pg_options=rankwise.Options(cpu_backend="tcp"))
-        for group, name in {dist.group.WORLD: expected, dist.new_group(): expected, other: "tcp"}.items():
+        for group, name in {
+            dist.group.WORLD: expected,
+            dist.new_group(): expected,
+            other: "tcp",
+        }.items():
             assert host_backend_of(group) == name
             check_sum(group)
 

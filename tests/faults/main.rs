@@ -3,6 +3,7 @@
 //! A test shortens the timeout only if the timeout is what should detect its fault. The default is
 //! longer than a test may take, so a fault that only the timeout would catch fails the test.
 
+mod bindings;
 mod cuts;
 mod dumps;
 mod false_alarms;

@@ -31,7 +31,8 @@ const CORE_LAYERS: Layers<'_> = Layers {
 /// Every crate directly inside these folders is checked.
 const FOLDERS_OF_CRATES: [&str; 2] = ["crates", "backends"];
 
-const OTHER_CRATES: [&str; 6] = [
+const OTHER_CRATES: [&str; 7] = [
+    "python",
     "examples/log-layer",
     "examples/vendor-backend",
     "tests",

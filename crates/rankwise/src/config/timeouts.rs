@@ -226,6 +226,9 @@ pub(crate) const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an exiting process waits for a group's queued work. With work left, it counts as lost.
 pub(crate) const EXIT_IDLE_TIMEOUT: Duration = Duration::from_millis(300);
 
+/// How long `destroy_with_reason` waits for started work. With work left, it aborts the group.
+pub(crate) const GIVE_UP_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// How long an exiting process waits for the desync check to confirm a group's last calls. Scaled.
 pub(crate) const EXIT_DESTROY_TIMEOUT: Duration = Duration::from_secs(2);
 

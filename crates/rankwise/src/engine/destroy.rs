@@ -64,7 +64,8 @@ impl Communicator {
         true
     }
 
-    fn is_idle(&self) -> bool {
+    /// Whether it has connected, and all its operations are complete.
+    pub fn is_idle(&self) -> bool {
         let recorder = &self.state.recorder;
         self.backend_comm.get().is_some()
             && self.host_queue.is_idle()

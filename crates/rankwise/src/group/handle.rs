@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rankwise_backend::{Error, ErrorKind, Result};
 
 use super::owner::GroupOwner;
+use crate::config::timeouts::{GIVE_UP_IDLE_TIMEOUT, TEARDOWN_POLL_PERIOD};
 use crate::dump::full_dump;
 use crate::engine::{OwnedComm, QueueGraph};
 use crate::memory::Device;
@@ -116,11 +118,17 @@ impl GroupHandle {
         let call = self.options.call();
         let state = &self.comm.state;
         state.check_not_inherited()?;
-        // A reason counts only for groups that have not been used since, so started work is finished first.
-        // The destroy reports a failure of that work.
-        let _ = self.synchronize();
-        let error = Error::new(ErrorKind::Aborted, format!("{reason}, at {}", call.location));
-        state.job.note_failure(error.with_ranks([state.info.job_rank()]));
+        let start = Instant::now();
+        while !self.owner.is_idle(&self.comm) && start.elapsed() < GIVE_UP_IDLE_TIMEOUT {
+            std::thread::sleep(TEARDOWN_POLL_PERIOD);
+        }
+        if self.owner.is_idle(&self.comm) {
+            let error = Error::new(ErrorKind::Aborted, format!("{reason}, at {}", call.location));
+            state.job.note_failure(error.with_ranks([state.info.job_rank()]));
+        } else {
+            // The peers may never match that work, since they expect other calls of this rank first.
+            self.abort(reason);
+        }
         self.owner.destroy(&call)
     }
 

@@ -86,6 +86,13 @@ impl LinkState {
         [&self.outgoing, &self.incoming]
     }
 
+    pub fn is_idle(&self) -> bool {
+        let is_idle = |one: &LinkDirection| {
+            !one.is_used() || one.comm.is_idle() || one.comm.state.has_ended()
+        };
+        self.directions().into_iter().all(is_idle)
+    }
+
     /// Waits for all transfers so far. `device` has the stream of the caller's handle.
     pub fn synchronize(&self, device: &Device) -> Result<()> {
         self.check_not_inherited()?;

@@ -70,6 +70,11 @@ impl GroupOwner {
         self.links.lock().values().cloned().collect()
     }
 
+    /// Whether no work is under way in the group, whose communicator is `comm`, or on its links.
+    pub fn is_idle(&self, comm: &OwnedComm) -> bool {
+        (comm.is_idle() || self.state.has_ended()) && self.links().iter().all(|link| link.is_idle())
+    }
+
     /// Destroys the links and then the group, even if one fails. The group's own error goes first.
     pub fn destroy(&self, call: &Call<'_>) -> Result<()> {
         self.state.check_not_inherited()?;

@@ -209,7 +209,7 @@ impl<B: CommBackend> ProcessGroup<B> {
 
     /// Like [`destroy`](Self::destroy), for a rank that is giving up. A peer that still needs this rank gets
     /// an error that has this rank, this line and `reason`. Unlike an [`abort`](Self::abort), it lets the
-    /// other peers finish.
+    /// other peers finish. It does abort the group if started work is not complete within a second.
     #[track_caller]
     pub fn destroy_with_reason(&self, reason: impl fmt::Display) -> Result<()> {
         self.handle.destroy_with_reason(&reason)

@@ -45,12 +45,6 @@ class AsBackend(Operations, Backend):
     def eager_connect_single_device(self, device: torch.device) -> None:
         """A GPU is connected at its first use."""
 
-    def _set_sequence_number_for_group(self) -> None:
-        """The count starts at 0 on all ranks, so there is nothing to agree on."""
-
-    def _get_sequence_number_for_group(self) -> int:
-        return self._group.collective_count
-
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier that times out names all the ranks that are missing."""
         self._group.barrier(False, timeout_of(opts))

@@ -4,7 +4,7 @@ import atexit
 import sys
 import weakref
 
-from rankwise import _call_site
+from rankwise import _call_site, _store
 from rankwise._group import Group
 
 _MAX_REASON_LENGTH = 1000
@@ -17,11 +17,13 @@ def watch(group: Group) -> None:
 
 
 def abort(group: Group) -> None:
+    _store.keep_pytorchs_server()
     group.abort("the application has aborted it", _call_site.of_caller())
 
 
 def destroy(group: Group) -> None:
     """This may run in a `finally` block, while an exception is ending the rank."""
+    _store.keep_pytorchs_server()
     error = sys.exc_info()[1]
     if error is not None and _is_own_failure(error):
         group.destroy(_reason(error), _call_site.of_exception(error))

@@ -20,6 +20,6 @@ class Error(RuntimeError):
 
     def __str__(self) -> str:
         text = f"{self.kind}: {self.args[0]}"
-        if self.kind == "Timeout" and self.ranks:
+        if self.kind == "Timeout" and self.ranks and "in a cycle" not in text:
             text += "\nIf a rank is only slow, give a longer timeout when you make the group."
         return text

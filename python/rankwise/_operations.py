@@ -245,6 +245,12 @@ class Operations:
     def shutdown(self) -> None:
         _endings.destroy(self._group)
 
+    def _set_sequence_number_for_group(self) -> None:
+        """The count starts at 0 on all ranks, so there is nothing to agree on."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._group.collective_count
+
     def getBackendName(self) -> str:
         return NAME
 

@@ -11,14 +11,16 @@ import socket
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from rankwise import _native
+from rankwise._registration import NAME
+
+_kept_store: dist.TCPStore | None = None
 
 
 def open_store(theirs: dist.Store, rank: int, size: int, timeout: timedelta) -> _native.Store:
-    innermost = theirs
-    while isinstance(innermost, dist.PrefixStore):
-        innermost = innermost.underlying_store
+    innermost = _without_prefixes(theirs)
     if _is_launchers_store(innermost, rank, size):
         # It outlives rank 0, so the others can still be told what has happened to that rank.
         return _native.Store.of_launcher(timeout)
@@ -33,6 +35,27 @@ def open_store(theirs: dist.Store, rank: int, size: int, timeout: timedelta) -> 
     theirs.wait([key], timeout)
     address = json.loads(theirs.get(key))
     return _native.Store.connect(address["host"], address["port"], timeout)
+
+
+def keep_pytorchs_server() -> None:
+    """Call this while a group ends, so that `init_process_group` can use the same port again.
+
+    Rank 0 is the last to finish destroying, since it hosts our store. Its peers would meanwhile
+    connect to PyTorch's old server, just before that closed. PyTorch reuses a server that is up.
+    """
+    global _kept_store
+    if not dist.is_initialized() or dist.get_backend() != NAME or dist.get_world_size() == 1:
+        return
+    store = _without_prefixes(c10d._get_default_store())
+    # With no method, the application has made the store, and decides how long it lasts.
+    if isinstance(store, dist.TCPStore) and c10d._default_pg_init_method is not None:
+        _kept_store = store
+
+
+def _without_prefixes(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _is_launchers_store(store: dist.Store, rank: int, size: int) -> bool:

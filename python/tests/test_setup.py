@@ -76,12 +76,15 @@ def test_the_wheel_brings_the_program_and_its_plugins(tmp_path):
     assert "librankwise_cuda_ipc.so" in output and "librankwise_ncclx.so" in output, output
 
 
-def test_a_store_that_rank_zero_hosts_can_be_used_twice():
+@pytest.mark.parametrize("is_applications", [False, True])
+def test_a_store_that_rank_zero_hosts_can_be_used_again(is_applications):
     def job():
         rank = int(os.environ["RANK"])
-        store = dist.TCPStore("localhost", port, 2, is_master=rank == 0)
-        for _ in range(2):
-            dist.init_process_group("rankwise", store=store, rank=rank, world_size=2)
+        meeting = {"init_method": f"tcp://localhost:{port}"}
+        if is_applications:
+            meeting = {"store": dist.TCPStore("localhost", port, 2, is_master=rank == 0)}
+        for _ in range(3):
+            dist.init_process_group("rankwise", rank=rank, world_size=2, **meeting)
             check_sum()
             dist.destroy_process_group()
 

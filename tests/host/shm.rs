@@ -113,15 +113,17 @@ fn the_segment_is_small_private_and_anonymous_and_is_unmapped_with_the_group() {
 fn a_segment_that_cannot_be_allocated_is_an_error_on_every_rank() {
     Ranks::processes(&[2]).run(|| {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        // Too few descriptors to make the segment, once the store is connected.
+        // A limit on the size of files fails only the segment. One on descriptors would fail the store too,
+        // whenever two threads need a connection at once.
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         let env = rankwise::Env::read().unwrap();
-        let store = env.store(rankwise_tests::DEADLINE).unwrap();
-        let before = getrlimit(Resource::Nofile);
+        let before = getrlimit(Resource::Fsize);
         if env.rank() == 0 {
-            setrlimit(Resource::Nofile, Rlimit { current: Some(1), ..before }).unwrap();
+            setrlimit(Resource::Fsize, Rlimit { current: Some(4096), ..before }).unwrap();
         }
-        let result = ProcessGroup::builder(Device::host()).rank(env.rank(), 2, store).build();
-        setrlimit(Resource::Nofile, before).unwrap();
+        let result = ProcessGroup::builder(Device::host()).env(env).build();
+        setrlimit(Resource::Fsize, before).unwrap();
         assert_error(result, ErrorKind::System, "cannot allocate");
     });
 }

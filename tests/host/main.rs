@@ -1,6 +1,7 @@
 //! Groups on the host.
 
 mod bad_input;
+mod byte_strings;
 mod coalescing;
 mod composed;
 mod conformance;
@@ -10,6 +11,7 @@ mod futures;
 mod handoffs;
 mod init;
 mod layers;
+mod mesh;
 mod plugin_calls;
 mod plugin_growth;
 mod plugin_loading;

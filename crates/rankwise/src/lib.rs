@@ -59,7 +59,7 @@ pub use rankwise_store::{Env, FileStore, MemoryStore, Store, TcpServer, TcpStore
 pub use rankwise_tcp::Tcp;
 
 pub use builder::Builder;
-pub use group::{Extension, Link, LinkStart, ProcessGroup, Start};
+pub use group::{Extension, Link, LinkStart, Mesh, ProcessGroup, Start};
 pub use local::local;
 pub use memory::{Buffer, BufferMut, Device, DeviceBuffer, Memory, RawSlice};
 pub use op::{Batch, Coalesced, RecvFrom, SendTo};

@@ -1,19 +1,23 @@
 //! Calls that launch several operations, such as a length and then that many bytes.
 
+use std::sync::Arc;
+
 use rankwise_backend::{DType, Element, Result};
 
 use super::GroupHandle;
-use crate::engine::LaunchGuard;
+use crate::engine::{LaunchGuard, OwnedComm};
 use crate::memory::DeviceBuffer;
-use crate::op::{Call, Collective, Composite, InPlace, OutOfPlace, RankInfo, Request};
+use crate::op::{Call, CallOptions, Collective, Composite, OutOfPlace, RankInfo, Request};
 use crate::state::{CallError, CallResult};
+use crate::util::error::invalid_argument;
+use crate::work::{Work, submit_task};
 
 /// A composite call under way. It holds the launch lock, so no other thread's operation gets between
 /// its steps.
 pub(crate) struct CompositeCall<'a> {
     pub guard: LaunchGuard<'a>,
     call: Call<'a>,
-    group: RankInfo,
+    pub(super) group: RankInfo,
 }
 
 impl GroupHandle {
@@ -28,18 +32,61 @@ impl GroupHandle {
         argument_check: Result<()>,
         steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R>,
     ) -> Result<R> {
-        let call = Call { composite: Some(composite), ..self.options.call() };
+        let call = self.options.call();
         argument_check.map_err(|error| call.add_context(composite.name(), error))?;
         let guard = self.comm.lock().map_err(CallError::explain)?;
-        let running = CompositeCall { guard, call, group: self.comm.rank_info };
-        let result = match steps(&running) {
-            Err(CallError::Final(error)) => {
-                Err(self.comm.fail(&call.add_context(composite.name(), error)))
-            }
-            result => result,
-        };
-        drop(running);
-        result.map_err(CallError::explain)
+        run_steps(&self.comm, guard, call, composite, steps).map_err(CallError::explain)
+    }
+}
+
+/// Like [`GroupHandle::run_composite`], in the background. On a device the steps run in the group's
+/// communication stream.
+pub(super) fn start_composite<R: Send + 'static>(
+    comm: &Arc<OwnedComm>,
+    call: &Call<'_>,
+    composite: Composite,
+    argument_check: Result<()>,
+    steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R> + Send + 'static,
+) -> Result<Work<R>> {
+    argument_check
+        .and_then(|()| check_can_start(comm, call))
+        .map_err(|error| call.add_context(composite.name(), error))?;
+    let options = CallOptions { device: comm.comm_stream.clone(), ..call.options.clone() };
+    let location = call.location;
+    submit_task(comm, move |comm| {
+        run_steps(comm, comm.lock_from_host_queue()?, options.call_at(location), composite, steps)
+    })
+}
+
+/// Fails where another thread may not launch operations for the caller.
+pub(super) fn check_can_start(comm: &OwnedComm, call: &Call<'_>) -> Result<()> {
+    comm.state.check_not_inherited()?;
+    if call.options.device.is_capturing() {
+        return Err(invalid_argument("the stream is capturing; end the capture first"));
+    }
+    // Another group's operation could get between the steps on one rank and not on the next, which
+    // would deadlock them.
+    if comm.launch_order().is_shared() {
+        return Err(invalid_argument(
+            "on a device this cannot be started in a group that shares its launch order with its \
+             parent or children; use a link, or a group of its own that has called run_apart",
+        ));
+    }
+    Ok(())
+}
+
+fn run_steps<R>(
+    comm: &OwnedComm,
+    guard: LaunchGuard<'_>,
+    call: Call<'_>,
+    composite: Composite,
+    steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R>,
+) -> CallResult<R> {
+    let call = Call { composite: Some(composite), ..call };
+    let running = CompositeCall { guard, call, group: comm.rank_info };
+    match steps(&running) {
+        Err(CallError::Final(error)) => Err(comm.fail(&call.add_context(composite.name(), error))),
+        result => result,
     }
 }
 
@@ -67,23 +114,6 @@ impl CompositeCall<'_> {
     pub fn download<T: Element>(&self, buffer: &DeviceBuffer) -> CallResult<Vec<T>> {
         self.guard.synchronize()?;
         Ok(buffer.to_vec()?)
-    }
-
-    /// The root's `bytes`.
-    pub fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> CallResult<Vec<u8>> {
-        let is_root = self.group.rank == root;
-        let mut len = self.upload(&[bytes.len() as u64])?;
-        self.run(&mut InPlace::new(Collective::Broadcast { root }, &mut len))?;
-        let len = self.download::<u64>(&len)?[0] as usize;
-        let mut data = if is_root { self.upload(bytes)? } else { self.scratch(DType::U8, len)? };
-        self.run(&mut InPlace::new(Collective::Broadcast { root }, &mut data))?;
-        if !is_root {
-            return self.download(&data);
-        }
-        // The root frees its copy before it makes the one that it returns.
-        self.guard.synchronize()?;
-        drop(data);
-        Ok(bytes.to_vec())
     }
 
     /// Every rank's `own` words, in rank order.

@@ -31,7 +31,7 @@ impl<B: CommBackend> ProcessGroup<B> {
     #[track_caller]
     #[doc(alias = "MPI_Comm_split", alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
-        Ok(self.handle.split(SplitArguments { color, key })?.map(Self::new))
+        Ok(self.handle.split(SplitArguments { color, key }, None)?.map(Self::new))
     }
 
     /// Makes a group of `ranks`, in that order. They alone call this, all with the same list.
@@ -56,9 +56,9 @@ pub(super) struct ChildConfig<'a> {
 
 /// What one rank has passed to `split`.
 #[derive(Clone, Copy)]
-struct SplitArguments {
-    color: Option<usize>,
-    key: usize,
+pub(super) struct SplitArguments {
+    pub color: Option<usize>,
+    pub key: usize,
 }
 
 impl SplitArguments {
@@ -75,10 +75,16 @@ impl SplitArguments {
 }
 
 impl GroupHandle {
+    /// For a mesh, `dimension` names the child in place of its colour.
     #[track_caller]
-    fn split(&self, own: SplitArguments) -> Result<Option<Self>> {
-        let call_text = self.options.call().describe("split");
-        self.run_composite(Composite::Split, self.check_not_pytorch_job(), |call| {
+    pub(super) fn split(
+        &self,
+        own: SplitArguments,
+        dimension: Option<&str>,
+    ) -> Result<Option<Self>> {
+        let composite = if dimension.is_some() { Composite::Mesh } else { Composite::Split };
+        let call_text = self.options.call().describe(composite.name());
+        self.run_composite(composite, self.check_not_pytorch_job(), |call| {
             let all = own.all_gather(call)?;
             let parent = call.guard.backend_comm();
             let Some(color) = own.color else {
@@ -89,7 +95,10 @@ impl GroupHandle {
                 (0..all.len()).filter(|&rank| all[rank].color == own.color).collect();
             ranks.sort_by_key(|&rank| all[rank].key);
             // The name lists the members, since ranks that finish one split early may start the next.
-            let name = format!("color {color} of {}", name_of_ranks(&ranks));
+            let name = match dimension {
+                Some(dimension) => format!("{dimension} {}", name_of_ranks(&ranks)),
+                None => format!("color {color} of {}", name_of_ranks(&ranks)),
+            };
             let make_comm = |init: &Init<'_>| self.split_backend(parent, init, &ranks);
             Ok(Some(self.derive(&call_text, &name, &ranks, &make_comm)?))
         })

@@ -12,7 +12,7 @@ use super::{GroupHandle, ProcessGroup};
 use crate::engine::SharedContext;
 use crate::memory::{Buffer, BufferMut, Device, DeviceBuffer};
 use crate::monitor::close_groups_at_exit;
-use crate::op::{CallOptions, RecvFrom, SendTo};
+use crate::op::{CallOptions, Composite, RecvFrom, SendTo};
 use crate::work::{Rejected, Work, restore_type};
 
 /// A connection to one other rank, from [`ProcessGroup::link`].
@@ -135,6 +135,28 @@ impl<B: CommBackend> Link<B> {
         state.incoming.run(&options.call(), &mut RecvFrom(buffer, SENDER))
     }
 
+    /// Like [`send`](Self::send), for host bytes whose length the peer does not know.
+    #[track_caller]
+    pub fn send_bytes(&self, bytes: &[u8]) -> Result<()> {
+        // Dropping the work does not stop the send.
+        self.start().send_bytes(bytes).map(drop)
+    }
+
+    /// Returns what the peer gave to [`send_bytes`](Self::send_bytes). It blocks the host on a device too.
+    #[track_caller]
+    pub fn recv_bytes(&self) -> Result<Vec<u8>> {
+        self.start().recv_bytes()?.wait()
+    }
+
+    /// For rankwise's other crates; no part of the API. It adds to this handle's checked label.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn __with_checked_detail(&self, detail: &str) -> Self {
+        let mut link = self.clone();
+        link.handle.options.add_checked_detail(detail);
+        link
+    }
+
     /// Sends and receives that take their buffers and run in the background.
     pub fn start(&self) -> LinkStart<'_, B> {
         LinkStart(self)
@@ -166,6 +188,25 @@ impl<B: CommBackend> LinkStart<'_, B> {
         let LinkHandle { state, options } = &self.0.handle;
         let request = Box::new(RecvFrom(buffer, SENDER));
         restore_type(state.incoming.start(&options.call(), request))
+    }
+
+    /// Sends a copy of `bytes`, as [`Link::send_bytes`] does.
+    #[track_caller]
+    pub fn send_bytes(self, bytes: &[u8]) -> Result<Work<()>> {
+        let LinkHandle { state, options } = &self.0.handle;
+        let bytes = bytes.to_vec();
+        state.outgoing.start_composite(&options.call(), Composite::SendBytes, move |call| {
+            call.send_bytes(&bytes, RECEIVER)
+        })
+    }
+
+    /// Starts [`Link::recv_bytes`].
+    #[track_caller]
+    pub fn recv_bytes(self) -> Result<Work<Vec<u8>>> {
+        let LinkHandle { state, options } = &self.0.handle;
+        state
+            .incoming
+            .start_composite(&options.call(), Composite::RecvBytes, |call| call.recv_bytes(SENDER))
     }
 }
 

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use rankwise_backend::{Deadline, Error, Result};
 
 use super::closer::Closer;
+use super::composite::{CompositeCall, check_can_start, start_composite};
 use super::link_connect::{ConnectTask, FirstUse, RECEIVER, SENDER};
 use crate::engine::{CommConfig, OwnedComm, SharedContext};
 use crate::memory::Device;
 use crate::monitor::MonitorGuard;
-use crate::op::{Call, CallOptions, Request};
+use crate::op::{Call, CallOptions, Composite, Request};
 use crate::record::{SetupWait, SetupWaitGuard};
-use crate::state::{CallError, ErrorOrigin, Lifecycle};
+use crate::state::{CallError, CallResult, ErrorOrigin, Lifecycle};
 use crate::store::rendezvous_round_key;
 use crate::util::error::invalid_argument;
-use crate::work::{self, OwnedRequest, Submitted};
+use crate::work::{self, OwnedRequest, Submitted, Work};
 
 /// Tells a group's links apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -180,14 +181,31 @@ impl LinkDirection {
         work::submit(&self.comm, call, request)
     }
 
+    /// Starts a call of several transfers.
+    pub fn start_composite<R: Send + 'static>(
+        &self,
+        call: &Call<'_>,
+        composite: Composite,
+        steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R> + Send + 'static,
+    ) -> Result<Work<R>> {
+        if !self.is_used() && check_can_start(&self.comm, call).is_ok() {
+            self.leave_standby(call, composite.name());
+        }
+        start_composite(&self.comm, call, composite, Ok(()), steps)
+    }
+
     fn note_use(&self, call: &Call<'_>, request: &mut dyn Request) {
         // A call with bad arguments changes nothing, so it must not end the standby either.
         if !self.is_used() && self.comm.with_validated(call, request, |_| Ok(())).is_ok() {
-            let info = &self.comm.state.info;
-            let call_text = format!("{} on link {:?}", call.describe(request.method()), info.name);
-            self.connect_wait.begin(info.job_rank(), call_text, call.options.timeout);
-            self.comm.state.leave_standby();
-            self.first_use.set(Deadline::new(call.options.timeout));
+            self.leave_standby(call, request.method());
         }
+    }
+
+    fn leave_standby(&self, call: &Call<'_>, method: &str) {
+        let info = &self.comm.state.info;
+        let call_text = format!("{} on link {:?}", call.describe(method), info.name);
+        self.connect_wait.begin(info.job_rank(), call_text, call.options.timeout);
+        self.comm.state.leave_standby();
+        self.first_use.set(Deadline::new(call.options.timeout));
     }
 }

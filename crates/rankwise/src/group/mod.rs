@@ -15,6 +15,7 @@ mod handle;
 mod link;
 mod link_connect;
 mod link_state;
+mod mesh;
 #[cfg(test)]
 mod model;
 mod operations;
@@ -23,10 +24,12 @@ mod owner;
 mod process_group;
 mod shrink;
 mod start;
+mod values;
 
 pub(crate) use self::connection_agreement::agree_on_connection;
 pub use self::extension::Extension;
 pub(crate) use self::handle::GroupHandle;
 pub use self::link::{Link, LinkStart};
+pub use self::mesh::Mesh;
 pub use self::process_group::ProcessGroup;
 pub use self::start::Start;

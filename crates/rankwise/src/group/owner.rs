@@ -26,6 +26,8 @@ pub(super) struct GroupOwner {
     pub shrink_attempts: AtomicU64,
     /// Whether the other ranks have shrunk the group without this one.
     pub is_excluded: AtomicBool,
+    /// With this, `rankwise-candle` numbers its forward calls, however often the group is wrapped.
+    pub shared_counter: AtomicU64,
     pub closer: Closer,
 }
 
@@ -41,6 +43,7 @@ impl GroupOwner {
             forming_subgroups: Mutex::default(),
             shrink_attempts: AtomicU64::new(0),
             is_excluded: AtomicBool::new(false),
+            shared_counter: AtomicU64::new(0),
             closer: Closer::new(vec![comm], options, monitor_guard),
         }
     }

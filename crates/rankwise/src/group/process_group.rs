@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::panic::Location;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rankwise_backend::{AnyBackend, BackendInfo, CommBackend, Result};
@@ -106,6 +107,22 @@ impl<B: CommBackend> ProcessGroup<B> {
         group.handle.options.label =
             Some(Label::checked(label.into(), self.handle.options.label.as_ref()));
         group
+    }
+
+    /// For rankwise's other crates; no part of the API. It adds to this handle's checked label.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn __with_checked_detail(&self, detail: &str) -> Self {
+        let mut group = self.clone();
+        group.handle.options.add_checked_detail(detail);
+        group
+    }
+
+    /// For rankwise's other crates; no part of the API. It counts from 1, in a counter that all handles of
+    /// the group share.
+    #[doc(hidden)]
+    pub fn __next_number(&self) -> u64 {
+        self.handle.owner.shared_counter.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     /// A handle on which [`PreMulSum`](crate::ReduceOp::PreMulSum) multiplies this rank's input by

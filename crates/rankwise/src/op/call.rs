@@ -66,6 +66,16 @@ impl CallOptions {
         Self { device, timeout, label: None, location: None, premul_factor: 1.0 }
     }
 
+    /// Adds to the checked label, and keeps what the application has put there.
+    pub fn add_checked_detail(&mut self, detail: &str) {
+        let earlier = self.label.as_ref();
+        let text = match earlier.and_then(|label| label.checked.as_ref()) {
+            Some(checked) => format!("{checked}, {detail}").into(),
+            None => detail.into(),
+        };
+        self.label = Some(Label::checked(text, earlier));
+    }
+
     /// A call from the nearest source line outside the chain of `#[track_caller]` functions.
     #[inline]
     #[track_caller]

@@ -67,10 +67,11 @@ pub(crate) enum Composite {
     RecvBytes,
     Grow,
     Alloc,
+    Mesh,
 }
 
 impl Composite {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Split,
         Self::BroadcastBytes,
         Self::AllGatherBytes,
@@ -78,6 +79,7 @@ impl Composite {
         Self::RecvBytes,
         Self::Grow,
         Self::Alloc,
+        Self::Mesh,
     ];
 
     pub fn name(self) -> &'static str {
@@ -89,6 +91,7 @@ impl Composite {
             Self::RecvBytes => "recv_bytes",
             Self::Grow => "grow",
             Self::Alloc => "alloc",
+            Self::Mesh => "mesh",
         }
     }
 }

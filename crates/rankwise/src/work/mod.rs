@@ -12,11 +12,13 @@ mod rejected;
 mod slot;
 mod stage;
 mod submit;
+mod task;
 mod typed;
 mod waker;
 
 pub(crate) use self::output::OwnedRequest;
 pub use self::rejected::Rejected;
 pub(crate) use self::submit::{Submitted, submit};
+pub(crate) use self::task::submit_task;
 pub(crate) use self::typed::restore_type;
 pub use self::typed::{Awaitable, Chain, Sequential, Work};

@@ -7,7 +7,8 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::launched::Launched;
-use crate::state::{CallResult, GroupState};
+use super::output::Output;
+use crate::state::{CallError, CallResult, GroupState};
 
 /// How to wait for an operation that the worker thread has not got through yet.
 #[derive(Clone, Copy)]
@@ -22,6 +23,13 @@ pub(super) enum Wait<'a> {
 pub(super) struct Outcome {
     pub launched: Launched,
     pub result: CallResult<()>,
+}
+
+impl Outcome {
+    /// A failure with no buffers. Nobody asks for the output of failed work.
+    pub fn failure(error: CallError) -> Self {
+        Self { launched: Launched::new(Output::value(Box::new(()))), result: Err(error) }
+    }
 }
 
 pub(super) struct Slot {

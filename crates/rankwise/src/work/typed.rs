@@ -93,7 +93,7 @@ fn unbox<T: 'static>(value: AnyValue) -> T {
 }
 
 impl<T: Send + 'static, K> Work<T, K> {
-    fn new(erased: ErasedWork) -> Self {
+    pub(super) fn new(erased: ErasedWork) -> Self {
         Self { erased, types: PhantomData }
     }
 

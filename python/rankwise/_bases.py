@@ -9,6 +9,7 @@ from torch._C._distributed_c10d import Backend
 
 from rankwise import _backends, _endings, _out_operators
 from rankwise._group import Group
+from rankwise._not_compiled import not_compiled
 from rankwise._operations import Operations, timeout_of
 from rankwise._registration import NAME
 
@@ -18,6 +19,7 @@ def wrap(group: Group) -> "AsBackend | AsProcessGroup":
     return AsBackend(group) if _can_subclass_backend() else AsProcessGroup(group)
 
 
+@not_compiled
 class AsBackend(Operations, Backend):
     """From PyTorch 2.14, whose own process group dispatches to this."""
 
@@ -50,6 +52,7 @@ class AsBackend(Operations, Backend):
         self._group.barrier(False, timeout_of(opts))
 
 
+@not_compiled
 class AsProcessGroup(Operations, dist.ProcessGroup):
     """Up to PyTorch 2.13, where it takes the place of the whole process group."""
 

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 import torch
+from typing_extensions import deprecated
 
 from rankwise._error import Error
 
@@ -17,6 +18,8 @@ _LIBRARY_PREFIXES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
     contextlib.__file__,
+    # This wraps the functions that PyTorch has deprecated. Its file depends on the Python version.
+    deprecated.__call__.__code__.co_filename,
     # The code that torch.fx generates.
     "<eval_with_key>",
 )

@@ -12,6 +12,7 @@ from rankwise import _endings, _native, _tensors
 from rankwise._call_site import refusal
 from rankwise._group import Group, Request
 from rankwise._native import Op
+from rankwise._not_compiled import not_compiled
 from rankwise._registration import NAME
 from rankwise._tensors import Staging
 from rankwise._work import CombinedWork
@@ -37,6 +38,7 @@ class _Reduction(NamedTuple):
 _SUM = _Reduction("sum")
 
 
+@not_compiled
 class Operations:
     """The methods of a group, for either of PyTorch's base classes.
 

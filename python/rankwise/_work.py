@@ -13,12 +13,14 @@ from torch.futures import Future
 
 from rankwise import _native
 from rankwise._error import Error
+from rankwise._not_compiled import not_compiled
 from rankwise._tensors import Staging
 
 _NO_TIME = timedelta(0)
 _SIGNAL_PERIOD = timedelta(milliseconds=50)
 
 
+@not_compiled
 class _Work(dist.Work):
     """What is the same on every device. A subclass has `_finish` and `get_future`."""
 
@@ -77,6 +79,7 @@ class _Work(dist.Work):
         return self._outputs
 
 
+@not_compiled
 class HostWork(_Work):
     def _finish(self) -> None:
         self._work.wait()
@@ -126,6 +129,7 @@ def _is_called_by_autograd_engine() -> bool:
     )
 
 
+@not_compiled
 class CudaWork(_Work):
     """As with PyTorch's NCCL backend, a wait orders the current stream and lets the host go on."""
 
@@ -173,6 +177,7 @@ class CudaWork(_Work):
         return self._future
 
 
+@not_compiled
 class CombinedWork(dist.Work):
     def __init__(self, parts: Sequence[dist.Work]) -> None:
         super().__init__()

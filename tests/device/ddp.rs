@@ -1,8 +1,12 @@
 //! Buckets and hooks, on the host and on real NCCL ranks.
 
+use std::fmt::Debug;
+
 use rankwise::ErrorKind::{Aborted, InvalidArgument, Mismatch, System};
 use rankwise::ReduceOp::{Avg, Sum};
-use rankwise::{Chain, DType, Device, DeviceBuffer, Error, ProcessGroup, Result, bf16, f16};
+use rankwise::{
+    Chain, DType, Device, DeviceBuffer, Element, Error, ProcessGroup, Result, bf16, f16,
+};
 use rankwise_ddp::{Bucket, CommHook, DataParallel, hooks};
 use rankwise_tests::{Ranks, assert_error};
 
@@ -13,6 +17,8 @@ fn all_cases(device: Device) {
     each_hook_gives_its_expected_average(group);
     power_sgd_finds_a_low_rank_and_feeds_back_the_rest(group);
     gradients_accumulate_and_may_be_missing(group);
+    gradients_may_have_16_bits(group, bf16::from_f32);
+    gradients_may_have_16_bits(group, f16::from_f32);
     bad_calls_change_nothing_and_a_failed_hook_fails_all(group);
 }
 
@@ -194,6 +200,29 @@ fn gradients_accumulate_and_may_be_missing(group: &ProcessGroup) {
         firsts(finish(group, &mut parallel)),
         [Some(0.0), Some(0.0), None, Some(1.0), Some(0.0)]
     );
+}
+
+fn gradients_may_have_16_bits<T: Element + PartialEq + Debug>(
+    group: &ProcessGroup,
+    narrow: fn(f32) -> T,
+) {
+    const LEN: usize = 2500;
+    let buffer = |value: &dyn Fn(usize) -> f32| {
+        DeviceBuffer::from_slice(group.device(), &Vec::from_iter((0..LEN).map(value).map(narrow)))
+            .unwrap()
+    };
+    let mut parallel = DataParallel::builder(group).build([[LEN]]).unwrap();
+    // A sum in 16 bits would lose the second term.
+    parallel.accumulate(0, &buffer(&|_| 8192.0)).unwrap();
+    parallel.accumulate(0, &buffer(&|at| (at % 7 + 2 * group.rank()) as f32)).unwrap();
+    parallel.ready(0, &buffer(&|_| -8192.0)).unwrap();
+    parallel.finish().unwrap();
+    let mut average = buffer(&|_| -1.0);
+    parallel.read(0, &mut average).unwrap();
+    let expected = buffer(&|at| (at % 7 + group.size() - 1) as f32);
+    assert_eq!(average.to_vec::<T>().unwrap(), expected.to_vec::<T>().unwrap());
+    let mut wide = DeviceBuffer::zeroed(group.device(), DType::F64, LEN).unwrap();
+    assert_error(parallel.read(0, &mut wide), InvalidArgument, "or as many bf16 or f16");
 }
 
 fn bad_calls_change_nothing_and_a_failed_hook_fails_all(group: &ProcessGroup) {

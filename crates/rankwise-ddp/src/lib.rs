@@ -20,7 +20,7 @@
 //! # Ok::<(), rankwise::Error>(())
 //! ```
 //!
-//! Gradients are `f32`, on the host or on a CUDA GPU.
+//! Gradients are `f32`, `bf16` or `f16`, on the host or on a CUDA GPU. Buckets hold them as `f32`.
 
 mod bucket;
 mod error;

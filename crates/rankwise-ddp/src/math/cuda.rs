@@ -69,10 +69,18 @@ impl Kernels {
                 run(self.blend, blocks, &[Arg::new(&keep), Arg::new(&add), Arg::new(&from.ptr())])
             }
             KernelCall::ZeroNonFinite => run(self.finite, blocks, &[]),
-            KernelCall::Convert { from } => {
-                let kernel = if to.dtype() == DType::F32 { self.widen } else { self.narrow };
-                let is_bf16 = u32::from(to.dtype() == DType::BF16 || from.dtype() == DType::BF16);
-                run(kernel, blocks, &[Arg::new(&from.ptr()), Arg::new(&is_bf16)])
+            KernelCall::Narrow { from } => {
+                let is_bf16 = u32::from(to.dtype() == DType::BF16);
+                run(self.narrow, blocks, &[Arg::new(&from.ptr()), Arg::new(&is_bf16)])
+            }
+            KernelCall::Widen { from, adds } => {
+                let is_bf16 = u32::from(from.dtype() == DType::BF16);
+                let adds = u32::from(adds);
+                run(
+                    self.widen,
+                    blocks,
+                    &[Arg::new(&from.ptr()), Arg::new(&is_bf16), Arg::new(&adds)],
+                )
             }
             KernelCall::Matmul { left, right, shape } => run(
                 self.multiply,

@@ -25,7 +25,13 @@ pub(super) unsafe fn run(to: RawBuffer, call: KernelCall) {
             blend(cast_slice_mut(target), keep, add, cast_slice(read(from)))
         }
         KernelCall::ZeroNonFinite => zero_non_finite(cast_slice_mut(target)),
-        KernelCall::Convert { from } => convert(target, to.dtype(), read(from), from.dtype()),
+        KernelCall::Narrow { from } => narrow(target, to.dtype(), cast_slice(read(from))),
+        KernelCall::Widen { from, adds: false } => {
+            widen(cast_slice_mut(target), read(from), from.dtype())
+        }
+        KernelCall::Widen { from, adds: true } => {
+            add_widened(cast_slice_mut(target), read(from), from.dtype())
+        }
         KernelCall::Matmul { left, right, shape } => {
             matmul(cast_slice_mut(target), cast_slice(read(left)), cast_slice(read(right)), shape)
         }
@@ -59,13 +65,30 @@ fn zero_non_finite(values: &mut [f32]) {
     }
 }
 
-/// One of the two types is `f32`, and the other is `f16` or `bf16`.
-fn convert(to: &mut [u8], to_dtype: DType, from: &[u8], from_dtype: DType) {
-    match (to_dtype, from_dtype) {
-        (DType::F16, _) => cast_slice_mut::<_, f16>(to).convert_from_f32_slice(cast_slice(from)),
-        (DType::BF16, _) => cast_slice_mut::<_, bf16>(to).convert_from_f32_slice(cast_slice(from)),
-        (_, DType::F16) => cast_slice::<_, f16>(from).convert_to_f32_slice(cast_slice_mut(to)),
-        _ => cast_slice::<_, bf16>(from).convert_to_f32_slice(cast_slice_mut(to)),
+/// `dtype` is `f16` or `bf16`.
+fn narrow(to: &mut [u8], dtype: DType, from: &[f32]) {
+    match dtype {
+        DType::F16 => cast_slice_mut::<_, f16>(to).convert_from_f32_slice(from),
+        _ => cast_slice_mut::<_, bf16>(to).convert_from_f32_slice(from),
+    }
+}
+
+/// `dtype` is `f16` or `bf16`.
+fn widen(to: &mut [f32], from: &[u8], dtype: DType) {
+    match dtype {
+        DType::F16 => cast_slice::<_, f16>(from).convert_to_f32_slice(to),
+        _ => cast_slice::<_, bf16>(from).convert_to_f32_slice(to),
+    }
+}
+
+/// It converts a piece at a time, since `half` vectorises only the conversion of slices.
+fn add_widened(to: &mut [f32], from: &[u8], dtype: DType) {
+    const PIECE_LEN: usize = 1024;
+    let mut piece = [0.0; PIECE_LEN];
+    for (to, from) in to.chunks_mut(PIECE_LEN).zip(from.chunks(PIECE_LEN * size_of::<f16>())) {
+        let piece = &mut piece[..to.len()];
+        widen(piece, from, dtype);
+        blend(to, 1.0, 1.0, piece);
     }
 }
 

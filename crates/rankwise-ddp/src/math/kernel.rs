@@ -12,8 +12,10 @@ pub(super) enum KernelCall {
     Blend { keep: f32, add: f32, from: RawBuffer },
     /// Replaces infinities and NaNs with 0.
     ZeroNonFinite,
-    /// Converts from `f32` to `f16` or `bf16`, or back. `from` is as long as `to`.
-    Convert { from: RawBuffer },
+    /// `to = from`, where `to` holds `f16` or `bf16` and is as long as `from`.
+    Narrow { from: RawBuffer },
+    /// `to = from`, or `to += from` if `adds` is set, where `from` holds `f16` or `bf16` and is as long as `to`.
+    Widen { from: RawBuffer, adds: bool },
     /// `to = left × right`, with the sizes in `shape`.
     Matmul { left: RawBuffer, right: RawBuffer, shape: MatmulShape },
     /// Makes the rows of `to` orthonormal, with two passes of Gram-Schmidt. A row that comes out as zero

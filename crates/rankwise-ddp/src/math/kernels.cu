@@ -35,11 +35,11 @@ KERNEL narrow(unsigned short* to, size len, const float* from, unsigned is_bf16)
   }
 }
 
-KERNEL widen(float* to, size len, const unsigned short* from, unsigned is_bf16) {
+KERNEL widen(float* to, size len, const unsigned short* from, unsigned is_bf16, unsigned adds) {
   EACH(at, len) {
     float value = __builtin_bit_cast(float, unsigned(from[at]) << 16);
     if (!is_bf16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(from[at]));
-    to[at] = value;
+    to[at] = adds ? to[at] + value : value;
   }
 }
 

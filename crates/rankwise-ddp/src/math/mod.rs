@@ -109,7 +109,7 @@ pub(crate) fn zero_non_finite(device: &Device, to: SliceMut<'_>) -> Result<()> {
     to.use_on(device, |to| unsafe { launch(device, to, KernelCall::ZeroNonFinite) })
 }
 
-/// Copies one of the application's buffers to `to`, or adds it if `adds` is set.
+/// Copies one of the application's buffers to `to`, or adds it if `adds` is set. It may hold 16-bit floats.
 pub(crate) fn import(
     device: &Device,
     to: SliceMut<'_>,
@@ -118,13 +118,20 @@ pub(crate) fn import(
 ) -> Result<()> {
     let keep = if adds { 1.0 } else { 0.0 };
     device.reading(from, |from| {
-        // SAFETY: `reading` lends `from`, and `use_on` lends `to`, whose exclusive borrow keeps the two
-        // from overlapping.
-        to.use_on(device, |to| unsafe { blend(device, to, keep, 1.0, from) })
+        to.use_on(device, |to| {
+            check_gradient(from, to.len())?;
+            let call = match from.dtype() {
+                DType::F32 => KernelCall::Blend { keep, add: 1.0, from },
+                _ => KernelCall::Widen { from, adds },
+            };
+            // SAFETY: `reading` lends `from`, and `use_on` lends `to`, whose exclusive borrow keeps the
+            // two from overlapping. `to` holds `f32`, and `from` was just checked against it.
+            unsafe { launch(device, to, call) }
+        })
     })
 }
 
-/// Copies `from` to one of the application's buffers.
+/// Copies `from` to one of the application's buffers, which may hold 16-bit floats.
 pub(crate) fn export(
     device: &Device,
     to: &mut (impl BufferMut + ?Sized),
@@ -132,11 +139,14 @@ pub(crate) fn export(
 ) -> Result<()> {
     device.writing(to, |to| {
         from.use_on(device, |from| {
-            // This check comes first, so that an error describes the application's buffer.
-            check_f32(to, from.len())?;
+            check_gradient(to, from.len())?;
+            let call = match to.dtype() {
+                DType::F32 => KernelCall::Blend { keep: 0.0, add: 1.0, from },
+                _ => KernelCall::Narrow { from },
+            };
             // SAFETY: `use_on` lends `from`, and `writing` lends `to`, whose exclusive borrow keeps
-            // the two from overlapping.
-            unsafe { blend(device, to, 0.0, 1.0, from) }
+            // the two from overlapping. `from` holds `f32`, and `to` was just checked against it.
+            unsafe { launch(device, to, call) }
         })
     })
 }
@@ -149,9 +159,15 @@ pub(crate) fn convert(device: &Device, to: &mut DeviceBuffer, from: &DeviceBuffe
         return Err(invalid_argument("the hook's buffers do not fit the bucket"));
     }
     to.use_on(device, |to| {
-        // SAFETY: `use_on` lends both, and `to` is borrowed exclusively. Their types and lengths were
-        // checked above.
-        from.use_on(device, |from| unsafe { launch(device, to, KernelCall::Convert { from }) })
+        from.use_on(device, |from| {
+            let call = match to.dtype() {
+                F32 => KernelCall::Widen { from, adds: false },
+                _ => KernelCall::Narrow { from },
+            };
+            // SAFETY: `use_on` lends both, and `to` is borrowed exclusively. Their types and lengths
+            // were checked above.
+            unsafe { launch(device, to, call) }
+        })
     })
 }
 
@@ -233,6 +249,16 @@ fn check_f32(buffer: RawBuffer, len: usize) -> Result<()> {
         return Ok(());
     }
     let message = format!("it is {}[{}], but must be f32[{len}]", buffer.dtype(), buffer.len());
+    Err(invalid_argument(message))
+}
+
+fn check_gradient(buffer: RawBuffer, len: usize) -> Result<()> {
+    let dtype = buffer.dtype();
+    if matches!(dtype, DType::F32 | DType::BF16 | DType::F16) && buffer.len() == len {
+        return Ok(());
+    }
+    let message =
+        format!("it is {dtype}[{}], but must be f32[{len}], or as many bf16 or f16", buffer.len());
     Err(invalid_argument(message))
 }
 

@@ -10,7 +10,7 @@ default:
     @just --list --unsorted
 
 # Everything that CI runs
-ci: test lint test-without-cuda test-wheels test-torch test-cluster test-gpt2 test-python
+ci: test lint test-without-cuda test-wheels test-torch test-cluster test-llama test-python
 
 # The tests that need only Rust and a C/C++ compiler
 test:
@@ -60,7 +60,7 @@ test-torch: torch
 # Test under torchrun, both MPIs and Slurm, and across network namespaces; needs root, Slurm and libclang
 test-cluster: torch mpi-plugins
     cargo build --workspace --bin rankwise --example train
-    cargo test --workspace --test cluster -- --ignored --test-threads 1
+    cargo test --workspace --test cluster -- --ignored --test-threads 1 --skip llama
 
 # Build the mpi plugin for Open MPI and for MPICH, into target/tools/*/plugin; needs libclang
 mpi-plugins: (conda "openmpi" "openmpi=5") (conda "mpich" "mpich")
@@ -97,10 +97,12 @@ fuzz target seconds="60":
     mkdir -p target/corpus/{{ target }}
     cargo fuzz run --sanitizer none --target-dir target/fuzz {{ target }} target/corpus/{{ target }} fuzz/seeds -- -max_total_time={{ seconds }} -timeout=10
 
-# Compare the tensor-parallel GPT-2 with Python's transformers; downloads 350 MB
-test-gpt2: torch
+# Compare the tensor-parallel Llama example with Python's transformers, and run it across network namespaces; needs root, and downloads 270 MB
+test-llama: torch
     "{{ tools }}/torch/bin/python" -m pip install -q transformers
-    RANKWISE_TEST_PYTHON="{{ tools }}/torch/bin/python" cargo test --example gpt2 -- --ignored
+    RANKWISE_TEST_PYTHON="{{ tools }}/torch/bin/python" cargo test --example llama -- --ignored tokens_of_transformers
+    cargo build --workspace --example llama
+    cargo test --workspace --test cluster -- --ignored llama
 
 # Test the wheel, also with PyTorch's own suite; on conda-forge's PyTorch, or on that version from PyPI
 test-python version="": (python-env version)
@@ -110,7 +112,7 @@ test-python version="": (python-env version)
 
 # Build rankwise-candle's tests for CUDA, with conda-forge's toolkit; without `--no-run`, run them too
 test-candle-gpu flags="" compute_cap="90": (conda "cuda" "cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-nvrtc-dev cuda-driver-dev libcublas-dev libcurand-dev")
-    scripts/with-cuda "{{ tools }}/cuda" {{ compute_cap }} cargo test --release --target-dir target/cuda -p rankwise-candle --features cuda --test tensors --example pipeline {{ flags }} -- --ignored --test-threads 1
+    scripts/with-cuda "{{ tools }}/cuda" {{ compute_cap }} cargo test --release --target-dir target/cuda -p rankwise-candle --features cuda --test tensors --example pipeline --example llama {{ flags }} -- --ignored on_nccl --test-threads 1
 
 # The tests that need a GPU, on `all`, `cuda-ipc`, `nccl`, an NCCL's version or its folder; `own` is NCCL's transport within a machine
 test-gpu on="all" transport="sockets":

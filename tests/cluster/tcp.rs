@@ -180,3 +180,17 @@ fn an_end_of_a_broken_connection_that_is_in_no_call_is_not_taken_for_cut_off() {
     }
     run_with_fault("RANKWISE_HEARTBEAT_TIMEOUT=4", "cut-between a c").assert_count("1 passed", 3);
 }
+
+#[test]
+#[ignore = "`just test-llama` runs it, and fetches the model first"]
+fn llama_answers_across_two_machines_as_in_one_process() {
+    let script = r#"
+        export WORLD_SIZE=2 RAYON_NUM_THREADS=1
+        llama=("$BIN/examples/llama" --tokens 4 --stats)
+        RANK=1 on b "${llama[@]}" & second=$!
+        echo Hello | RANK=0 on a "${llama[@]}" | sed s/^tokens=/across=/
+        wait $second
+        RANK=0 WORLD_SIZE=1 on a "${llama[@]}" Hello"#;
+    let output = on_three_machines(script).succeeded();
+    assert_eq!(output.value("across"), output.value("tokens"));
+}

@@ -27,13 +27,12 @@ pub use crate::threads::{block_on, threads, within_deadline};
 pub use crate::timeouts::DEADLINE;
 pub use crate::transparent_layer::Transparent;
 
-/// The manual's examples are compiled and run.
+/// The manual's examples are compiled and run. Those of `training.md` are in `rankwise-candle`'s tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/groups.md")]
 #[doc = include_str!("../../docs/failures.md")]
 #[doc = include_str!("../../docs/streams.md")]
-#[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/pytorch.md")]
 #[doc = include_str!("../../docs/backends.md")]
 #[doc = include_str!("../../docs/clusters.md")]

@@ -35,7 +35,7 @@ fn main() -> Result<()> {
 
 fn run(args: &Args) -> Result<()> {
     let device = if args.gpu {
-        let gpu = rankwise::Device::cuda_for_rank().map_err(candle_core::Error::wrap)?;
+        let gpu = rankwise::Device::cuda_for_rank().map_err(rankwise_candle::Error::from)?;
         Device::new_cuda(gpu.id().ordinal())?
     } else {
         Device::Cpu
@@ -65,7 +65,7 @@ fn run(args: &Args) -> Result<()> {
         error = ((gradients - &expected)?.abs()?.max_all()? / expected.abs()?.max_all()?)?;
     }
     let error = group.all_reduce(&error, ReduceOp::Sum)?.to_scalar::<f32>()?;
-    group.group().destroy().map_err(candle_core::Error::wrap)?;
+    group.group().destroy().map_err(rankwise_candle::Error::from)?;
     if stage == 0 {
         println!(
             "{stages} stages, {} MiB activations: the gradients are within {error:e} of one rank's",

@@ -6,46 +6,85 @@
 use std::sync::Mutex;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Shape, Storage, Tensor, bail};
+use rankwise::{CommBackend, ProcessGroup};
 
 use crate::error::Result;
 use crate::storage::Output;
 
-/// Makes `output` a tensor that depends on `input`. `backward` computes the gradient of `input` from
-/// the gradient of `output`.
-pub(crate) fn with_backward(
-    input: &Tensor,
-    output: Output,
-    backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    Ok(input.apply_op1(FinishedCollective { output: Mutex::new(Some(output)), backward })?)
+/// The backward pass of one call.
+///
+/// candle runs backward passes in an order that depends on how the loss was written, which may differ
+/// between ranks. So their collectives carry the number of the forward call as a checked label.
+pub(crate) struct Backward {
+    input: Tensor,
+    /// It takes the label, and the gradient of the call's output.
+    compute: Box<GradientFn>,
+    number: u64,
 }
 
-struct FinishedCollective<F> {
-    /// The forward pass takes this out, through a shared reference.
-    output: Mutex<Option<Output>>,
-    backward: F,
-}
+type GradientFn = dyn Fn(&str, &Tensor) -> Result<Tensor> + Send + Sync;
 
-impl<F> FinishedCollective<F> {
-    fn take_output(&self) -> Option<Output> {
-        self.output.lock().ok()?.take()
+impl Backward {
+    /// `compute` gives the gradient of `input` from that of the call's output.
+    pub fn new<B: CommBackend>(
+        group: &ProcessGroup<B>,
+        input: &Tensor,
+        compute: impl Fn(&ProcessGroup<B>, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        let group = group.clone();
+        let labelled = move |label: &str, gradient: &Tensor| {
+            compute(&group.__with_checked_detail(label), gradient)
+        };
+        Self { input: input.clone(), compute: Box::new(labelled), number: 0 }
+    }
+
+    /// Call this once the forward call has been accepted, whether or not its input needs a gradient. The
+    /// numbers then agree on all ranks.
+    pub fn take_number(&mut self, group: &ProcessGroup<impl CommBackend>) {
+        self.number = group.__next_number();
+    }
+
+    /// Makes `output` a tensor that depends on the call's input.
+    pub fn attach_to(self, output: Output) -> Result<Tensor> {
+        let Self { input, compute, number } = self;
+        if !input.track_op() {
+            return Ok(output.into_tensor());
+        }
+        Ok(input.apply_op1(FinishedCollective {
+            output: Mutex::new(Some(output)),
+            compute,
+            number,
+        })?)
     }
 }
 
-impl<F: Fn(&Tensor) -> Result<Tensor>> CustomOp1 for FinishedCollective<F> {
+struct FinishedCollective {
+    /// The forward pass takes this out, through a shared reference.
+    output: Mutex<Option<Output>>,
+    compute: Box<GradientFn>,
+    number: u64,
+}
+
+impl FinishedCollective {
+    fn take_output(&self) -> Option<(Storage, Shape)> {
+        Some(self.output.lock().ok()?.take()?.into_storage())
+    }
+}
+
+impl CustomOp1 for FinishedCollective {
     fn name(&self) -> &'static str {
         "collective"
     }
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
-        let Some(Output { storage: Storage::Cpu(storage), shape }) = self.take_output() else {
+        let Some((Storage::Cpu(storage), shape)) = self.take_output() else {
             bail!("the collective has no result on the CPU")
         };
         Ok((storage, shape))
     }
 
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> candle_core::Result<(CudaStorage, Shape)> {
-        let Some(Output { storage: Storage::Cuda(storage), shape }) = self.take_output() else {
+        let Some((Storage::Cuda(storage), shape)) = self.take_output() else {
             bail!("the collective has no result on the GPU")
         };
         Ok((storage, shape))
@@ -57,6 +96,6 @@ impl<F: Fn(&Tensor) -> Result<Tensor>> CustomOp1 for FinishedCollective<F> {
         _: &Tensor,
         gradient: &Tensor,
     ) -> candle_core::Result<Option<Tensor>> {
-        Ok(Some((self.backward)(gradient)?))
+        Ok(Some((self.compute)(&format!("backward of call {}", self.number), gradient)?))
     }
 }

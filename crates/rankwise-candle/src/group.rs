@@ -4,19 +4,23 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Device, Shape, Tensor};
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp, Work};
 
-use crate::autograd::with_backward;
+use crate::coalesce::TensorCoalesced;
+use crate::collectives::{self, Loss};
 use crate::device::group_device;
-use crate::error::{Result, invalid_argument};
+use crate::error::Result;
+use crate::label::Label;
 use crate::link::TensorLink;
+use crate::start::TensorStart;
 use crate::storage::{Input, Output};
 
 /// A [`ProcessGroup`] for tensors.
 ///
 /// Operations read a contiguous tensor in place, and write straight into their result. The check that
-/// ranks make the same call covers the element type and the number of elements, but not the shape.
+/// ranks make the same call covers the element type and the shape, apart from dimensions of size 1.
 ///
 /// The differentiable operations give the gradient of the sum of all ranks' losses. Their backward
-/// passes are collectives too, so all ranks must run `backward` through them.
+/// passes are collectives too, so all ranks must run `backward` through them, and in one order. If
+/// they do not, the error is a [`Mismatch`](rankwise::ErrorKind::Mismatch) with the forward calls' lines.
 #[derive(Debug)]
 pub struct TensorGroup<B: CommBackend = AnyBackend> {
     group: ProcessGroup<B>,
@@ -63,111 +67,109 @@ impl<B: CommBackend> TensorGroup<B> {
         self.group.size()
     }
 
-    /// A handle that attributes its calls to the caller's source line. A backward pass keeps one, so
-    /// that its errors name the line of the forward pass.
-    #[track_caller]
-    fn with_caller_location(&self) -> Self {
-        Self { group: self.group.with_caller_location(), device: self.device.clone() }
-    }
-
     /// The reduction of all ranks' tensors. A sum or an average is differentiable.
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        let this = self.with_caller_location();
-        let mut output = Output::like(tensor)?;
-        this.group.all_reduce_into(&Input::new(tensor)?, &mut output, op)?;
-        with_backward(tensor, output, move |gradient| {
-            check_differentiable(op)?;
-            this.all_reduce(gradient, op)
-        })
+        let group = self.group.with_caller_location();
+        collectives::all_reduce(&group, tensor, op, Loss::Summed)?.run(&group)
     }
 
-    /// Starts an all-reduce of a copy of `tensor`, so the tensor may be changed meanwhile. It is not
-    /// differentiable.
+    /// Starts an all-reduce of a copy of `tensor`, as a [`Work`] that can be chained and awaited. Unlike
+    /// that of [`start`](Self::start), its result is not differentiable.
     #[track_caller]
     pub fn start_all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Work<Tensor>> {
-        let work = self.group.start().all_reduce(Output::copy_of(tensor)?, op)?;
+        let group = self.group.with_caller_location();
+        let work = collectives::all_reduce(&group, tensor, op, Loss::Summed)?.start(&group)?.work;
         Ok(work.map(Output::into_tensor))
     }
 
     /// All ranks' tensors, concatenated along `dim` in rank order. It is differentiable.
     #[track_caller]
     pub fn all_gather(&self, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        let this = self.with_caller_location();
-        let dim = dim.to_index(tensor.shape(), "all_gather")?;
+        let group = self.group.with_caller_location();
+        collectives::all_gather(&group, tensor, dim.to_index(tensor.shape(), "all_gather")?)?
+            .run(&group)
+    }
 
-        // The collective stacks the ranks' tensors along a new first dimension.
-        let stacked_shape = [&[self.size()], tensor.dims()].concat();
-        let mut output = Output::new(stacked_shape, tensor.dtype(), tensor.device())?;
-        this.group.all_gather(&Input::new(tensor)?, &mut output)?;
-        let stacked = with_backward(tensor, output, move |gradient| {
-            Ok(this.reduce_scatter(gradient, 0, ReduceOp::Sum)?.squeeze(0)?)
-        })?;
-
-        // That dimension is then moved to just before `dim`, and merged with it.
-        let (outer, inner) = outer_and_inner_len(tensor.dims(), dim);
-        let mut result_shape = tensor.dims().to_vec();
-        result_shape[dim] *= self.size();
-        Ok(stacked.reshape((self.size(), outer, inner))?.transpose(0, 1)?.reshape(result_shape)?)
+    /// [`all_gather`](Self::all_gather) in which rank `r`'s tensor has the size `counts[r]` along `dim`.
+    #[track_caller]
+    pub fn all_gather_uneven(
+        &self,
+        tensor: &Tensor,
+        dim: impl Dim,
+        counts: &[usize],
+    ) -> Result<Tensor> {
+        let group = self.group.with_caller_location();
+        let dim = dim.to_index(tensor.shape(), "all_gather_uneven")?;
+        collectives::all_gather_uneven(&group, tensor, dim, counts, Loss::Summed)?.run(&group)
     }
 
     /// This rank's part, along `dim`, of the reduction of all ranks' tensors. A sum or an average is
     /// differentiable.
     #[track_caller]
     pub fn reduce_scatter(&self, tensor: &Tensor, dim: impl Dim, op: ReduceOp) -> Result<Tensor> {
-        let this = self.with_caller_location();
-        let size = self.size();
+        let group = self.group.with_caller_location();
         let dim = dim.to_index(tensor.shape(), "reduce_scatter")?;
-        check_divisible(tensor, dim, size)?;
-        let mut part_shape = tensor.dims().to_vec();
-        part_shape[dim] /= size;
-        let (outer, inner) = outer_and_inner_len(&part_shape, dim);
-        let mut output = Output::new(part_shape, tensor.dtype(), tensor.device())?;
-
-        // The collective needs each rank's part to be contiguous, so the ranks become the first
-        // dimension.
-        let by_rank = tensor.reshape((outer, size, inner))?.transpose(0, 1)?;
-        this.group.reduce_scatter(&Input::new(&by_rank)?, &mut output, op)?;
-        with_backward(tensor, output, move |gradient| {
-            check_differentiable(op)?;
-            let factor = if op == ReduceOp::Avg { 1.0 / size as f64 } else { 1.0 };
-            this.all_gather(&(gradient * factor)?, dim)
-        })
+        collectives::reduce_scatter(&group, tensor, dim, op)?.run(&group)
     }
 
     /// Sends part `r` of the first dimension to rank `r`, and returns the parts from each rank. It is
     /// differentiable.
     #[track_caller]
     pub fn all_to_all(&self, tensor: &Tensor) -> Result<Tensor> {
-        // `to_index` fails for a scalar, which has no first dimension.
-        let dim = 0.to_index(tensor.shape(), "all_to_all")?;
-        check_divisible(tensor, dim, self.size())?;
-        let this = self.with_caller_location();
-        let mut output = Output::like(tensor)?;
-        this.group.all_to_all(&Input::new(tensor)?, &mut output)?;
-        with_backward(tensor, output, move |gradient| this.all_to_all(gradient))
+        let group = self.group.with_caller_location();
+        collectives::all_to_all(&group, tensor)?.run(&group)
+    }
+
+    /// [`all_to_all`](Self::all_to_all) that sends `input_counts[r]` rows of the first dimension to rank `r`,
+    /// and gets `output_counts[r]` from it.
+    #[track_caller]
+    pub fn all_to_all_uneven(
+        &self,
+        tensor: &Tensor,
+        input_counts: &[usize],
+        output_counts: &[usize],
+    ) -> Result<Tensor> {
+        let group = self.group.with_caller_location();
+        collectives::all_to_all_uneven(&group, tensor, input_counts, output_counts)?.run(&group)
     }
 
     /// The root's tensor. On the other ranks, `tensor` gives only the shape and the element type.
     #[track_caller]
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
-        let mut output =
-            if self.rank() == root { Output::copy_of(tensor)? } else { Output::like(tensor)? };
-        self.group.broadcast(&mut output, root)?;
-        Ok(output.into_tensor())
+        let group = self.group.with_caller_location();
+        collectives::broadcast(&group, tensor, root)?.run(&group)
+    }
+
+    /// Runs the collectives that `add_calls` adds, on tensors of any types and sizes, in
+    /// [one launch](ProcessGroup::coalesce). It returns their results in order.
+    #[track_caller]
+    pub fn coalesce(&self, add_calls: impl FnOnce(&mut TensorCoalesced<B>)) -> Result<Vec<Tensor>> {
+        let group = self.group.with_caller_location();
+        TensorCoalesced::collect(&group, add_calls)?.run(&group)
+    }
+
+    /// The same collectives, but running in the background.
+    #[track_caller]
+    #[doc(alias = "async_op", alias = "prefetch")]
+    pub fn start(&self) -> TensorStart<B> {
+        TensorStart { group: self.group.with_caller_location() }
     }
 
     /// Sends `tensor` to rank `to`. This may block until it is received.
     #[track_caller]
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
-        Ok(self.group.send(&Input::new(tensor)?, to)?)
+        let group = Label::of_tensor(tensor.dims(), tensor.dtype()).on_group(&self.group);
+        Ok(group.send(&Input::new(tensor)?, to)?)
     }
 
-    /// Receives the next tensor that rank `from` sends.
+    /// Receives the next tensor that rank `from` sends, which must have this shape and type.
     #[track_caller]
     pub fn recv(&self, shape: impl Into<Shape>, dtype: DType, from: usize) -> Result<Tensor> {
+        let shape = shape.into();
+        let group = Label::of_tensor(shape.dims(), dtype).on_group(&self.group);
         let mut output = Output::new(shape, dtype, &self.device)?;
-        self.group.recv(&mut output, from)?;
+        group.recv(&mut output, from)?;
         Ok(output.into_tensor())
     }
 
@@ -178,26 +180,39 @@ impl<B: CommBackend> TensorGroup<B> {
     }
 }
 
-/// The number of elements in the dimensions before `dim`, and in those from `dim` on.
-fn outer_and_inner_len(dims: &[usize], dim: usize) -> (usize, usize) {
-    let (outer, inner) = dims.split_at(dim);
-    (outer.iter().product(), inner.iter().product())
-}
-
-fn check_divisible(tensor: &Tensor, dim: usize, ranks: usize) -> Result<()> {
-    let dims = tensor.dims();
-    if dims[dim].is_multiple_of(ranks) {
-        return Ok(());
+/// # Megatron's operators
+///
+/// These are for tensor parallelism, where all ranks compute one and the same loss. Each communicates in only
+/// one of the two passes. All ranks call them, in the same order as their collectives.
+impl<B: CommBackend> TensorGroup<B> {
+    /// Returns `tensor`, and sums its gradient over the ranks. Use it where a tensor that is the same on all
+    /// ranks enters a computation that differs between them.
+    #[track_caller]
+    #[doc(alias = "copy_to_tensor_model_parallel_region")]
+    pub fn all_reduce_backward(&self, tensor: &Tensor) -> Result<Tensor> {
+        collectives::all_reduce_backward(&self.group.with_caller_location(), tensor)
     }
-    let message =
-        format!("dimension {dim} of {dims:?} does not divide among {ranks} ranks; pad it");
-    Err(invalid_argument(message).into())
-}
 
-fn check_differentiable(op: ReduceOp) -> Result<()> {
-    if matches!(op, ReduceOp::Sum | ReduceOp::Avg) {
-        return Ok(());
+    /// Sums `tensor` over the ranks, and passes its gradient back as it is.
+    #[track_caller]
+    #[doc(alias = "reduce_from_tensor_model_parallel_region")]
+    pub fn all_reduce_forward(&self, tensor: &Tensor) -> Result<Tensor> {
+        let group = self.group.with_caller_location();
+        collectives::all_reduce(&group, tensor, ReduceOp::Sum, Loss::Replicated)?.run(&group)
     }
-    let message = format!("a reduction by {op} is not differentiable; detach its result");
-    Err(invalid_argument(message).into())
+
+    /// Gathers as [`all_gather_uneven`](Self::all_gather_uneven) does, and passes back this rank's part of
+    /// the gradient as it is.
+    #[track_caller]
+    #[doc(alias = "gather_from_tensor_model_parallel_region")]
+    pub fn all_gather_forward(
+        &self,
+        tensor: &Tensor,
+        dim: impl Dim,
+        counts: &[usize],
+    ) -> Result<Tensor> {
+        let group = self.group.with_caller_location();
+        let dim = dim.to_index(tensor.shape(), "all_gather_forward")?;
+        collectives::all_gather_uneven(&group, tensor, dim, counts, Loss::Replicated)?.run(&group)
+    }
 }

@@ -1,4 +1,4 @@
-//! Collectives on [candle](candle_core)'s tensors, and data-parallel training of its `Var`s.
+//! Collectives on [candle](candle_core)'s tensors, tensor-parallel layers, and data-parallel training.
 //!
 //! ```
 //! use candle_core::{Device, Tensor};
@@ -15,15 +15,33 @@
 //! The `cuda` feature adds CUDA tensors.
 
 mod autograd;
+mod call;
+mod checkpoint;
+mod coalesce;
+mod collectives;
 mod device;
 mod error;
 mod group;
+mod label;
+mod launch;
+mod layers;
 mod link;
+mod packed;
 mod parallel;
+mod start;
 mod storage;
 
+pub use crate::checkpoint::Checkpoint;
+pub use crate::coalesce::TensorCoalesced;
 pub use crate::device::group_device;
-pub use crate::error::{Error, Result};
+pub use crate::error::{Error, Result, find_group_error};
 pub use crate::group::TensorGroup;
+pub use crate::layers::{ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding};
 pub use crate::link::TensorLink;
 pub use crate::parallel::DataParallel;
+pub use crate::start::{TensorStart, TensorWork};
+
+/// The manual's examples are compiled and run.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/training.md")]
+struct Manual;

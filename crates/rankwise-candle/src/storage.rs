@@ -9,17 +9,18 @@ use candle_core::{CpuStorage, DType, Device, Shape, Storage, Tensor};
 use rankwise::{Buffer, BufferMut, Memory};
 
 use crate::error::{Result, invalid_argument, unsupported_device};
+use crate::packed;
 
 /// Evaluates `$then` with `$values` bound to the typed vector or slice inside `$storage`, which is an
 /// enum `$kind` with a variant for each element type.
 macro_rules! typed {
     ($kind:ident, $storage:expr, $values:ident => $then:expr) => {
-        typed!($kind, $storage, $values => $then, U8 U32 I32 I64 BF16 F16 F32 F64)
+        typed!($kind, $storage, $values => $then, U8 U32 I16 I32 I64 F8E4M3 BF16 F16 F32 F64)
     };
     ($kind:ident, $storage:expr, $values:ident => $then:expr, $($variant:ident)*) => {
         match $storage {
             $($kind::$variant($values) => $then,)*
-            _ => Err(invalid_argument("the tensor's type is not u8, u32, i32, i64, f16, bf16, f32 or f64; convert it")),
+            _ => Err(invalid_argument("rankwise-candle does not know the tensor's element type; convert it")),
         }
     };
 }
@@ -45,14 +46,21 @@ fn with_elements<R>(
 
 /// A tensor's elements, for a call that only borrows them.
 ///
-/// Work that goes on in the background needs an [`Output::copy_of`] instead, because the tensor's clones
+/// Work that goes on in the background needs a [`copy`](Self::copy) instead, because the tensor's clones
 /// share its storage and could write to it meanwhile.
 pub(crate) struct Input(Tensor);
 
 impl Input {
-    /// This copies the tensor only if it is not contiguous.
+    /// This copies the tensor only if it is not contiguous, or of an MX type.
     pub fn new(tensor: &Tensor) -> Result<Self> {
+        if packed::is_packed(tensor.dtype()) {
+            return Ok(Self(packed::to_bytes(tensor)?));
+        }
         Ok(Self(tensor.detach().contiguous()?))
+    }
+
+    pub fn copy(&self) -> Result<Output> {
+        Output::copy_of(&self.0)
     }
 }
 
@@ -70,22 +78,29 @@ unsafe impl Buffer for Input {
 
 /// Storage for a result. No tensor shares it until [`into_tensor`](Self::into_tensor).
 pub(crate) struct Output {
-    pub storage: Storage,
-    pub shape: Shape,
+    /// For an MX type it holds `u8`.
+    storage: Storage,
+    /// The number of elements in `storage`.
+    len: usize,
+    shape: Shape,
+    dtype: DType,
 }
 
 impl Output {
     /// Storage for an operation that overwrites all of it. On a GPU it is not zeroed.
     pub fn new(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
         let shape = shape.into();
+        let len = packed::stored_len(dtype, checked_element_count(&shape)?)?;
+        let stored_dtype = if packed::is_packed(dtype) { DType::U8 } else { dtype };
+        let flat = Shape::from(len);
         let storage = match device {
-            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&flat, stored_dtype)?),
             // SAFETY: candle requires that the memory be written before it is read. Each caller has an
             // operation fill all of it before it becomes a tensor.
-            Device::Cuda(cuda) => Storage::Cuda(unsafe { cuda.alloc_uninit(&shape, dtype) }?),
+            Device::Cuda(cuda) => Storage::Cuda(unsafe { cuda.alloc_uninit(&flat, stored_dtype) }?),
             Device::Metal(_) => return Err(unsupported_device().into()),
         };
-        Ok(Self { storage, shape })
+        Ok(Self { storage, len, shape, dtype })
     }
 
     pub fn like(tensor: &Tensor) -> Result<Self> {
@@ -97,7 +112,12 @@ impl Output {
         if tensor.elem_count() == 0 {
             return Ok(copy);
         }
-        let (storage, layout) = tensor.storage_and_layout();
+        let source = if packed::is_packed(tensor.dtype()) {
+            packed::to_bytes(tensor)?
+        } else {
+            tensor.clone()
+        };
+        let (storage, layout) = source.storage_and_layout();
         match (&*storage, &mut copy.storage) {
             (Storage::Cpu(from), Storage::Cpu(to)) => from.copy_strided_src(to, 0, layout)?,
             (Storage::Cuda(from), Storage::Cuda(to)) => from.copy_strided_src(to, 0, layout)?,
@@ -106,8 +126,24 @@ impl Output {
         Ok(copy)
     }
 
+    /// The storage and its shape, as candle's custom ops return them.
+    pub fn into_storage(self) -> (Storage, Shape) {
+        (packed::restore_type(self.storage, self.dtype), self.shape)
+    }
+
     pub fn into_tensor(self) -> Tensor {
-        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+        let (storage, shape) = self.into_storage();
+        Tensor::from_storage(storage, shape, BackpropOp::none(), false)
+    }
+}
+
+/// A shape can come from the application's counts, and candle would panic on one that is far too large.
+fn checked_element_count(shape: &Shape) -> Result<usize> {
+    /// No machine has memory for more.
+    const MAX_ELEMENTS: usize = 1 << 44;
+    match shape.dims().iter().try_fold(1_usize, |count, &len| count.checked_mul(len)) {
+        Some(count) if count <= MAX_ELEMENTS => Ok(count),
+        _ => Err(invalid_argument(format!("a result of the shape {shape:?} is too large")).into()),
     }
 }
 
@@ -118,7 +154,7 @@ unsafe impl Buffer for Output {
         &self,
         access: impl FnOnce(Memory) -> rankwise::Result<R>,
     ) -> rankwise::Result<R> {
-        with_elements(&self.storage, 0, self.shape.elem_count(), access)
+        with_elements(&self.storage, 0, self.len, access)
     }
 }
 

@@ -1,0 +1,119 @@
+//! Collectives that run in the background, such as one that prefetches the next layer's weights.
+
+use std::fmt;
+
+use candle_core::Tensor;
+use candle_core::shape::Dim;
+use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp};
+
+use crate::call::{Call, StartedCall};
+use crate::coalesce::{StartedCalls, TensorCoalesced, finish_all};
+use crate::collectives::{self, Loss};
+use crate::error::Result;
+
+/// Starts a collective in the background; from [`TensorGroup::start`](crate::TensorGroup::start).
+///
+/// Each method is the [`TensorGroup`](crate::TensorGroup) method of the same name, and as differentiable. It
+/// works on a copy of its tensor, so a `Var` may be changed meanwhile.
+#[derive(Debug)]
+#[must_use]
+pub struct TensorStart<B: CommBackend = AnyBackend> {
+    /// It has the application's source line.
+    pub(crate) group: ProcessGroup<B>,
+}
+
+impl<B: CommBackend> TensorStart<B> {
+    /// Starts [`TensorGroup::all_reduce`](crate::TensorGroup::all_reduce).
+    pub fn all_reduce(self, tensor: &Tensor, op: ReduceOp) -> Result<TensorWork> {
+        self.launch(collectives::all_reduce(&self.group, tensor, op, Loss::Summed)?)
+    }
+
+    /// Starts [`TensorGroup::all_gather`](crate::TensorGroup::all_gather).
+    pub fn all_gather(self, tensor: &Tensor, dim: impl Dim) -> Result<TensorWork> {
+        let dim = dim.to_index(tensor.shape(), "all_gather")?;
+        self.launch(collectives::all_gather(&self.group, tensor, dim)?)
+    }
+
+    /// Starts [`TensorGroup::all_gather_uneven`](crate::TensorGroup::all_gather_uneven).
+    pub fn all_gather_uneven(
+        self,
+        tensor: &Tensor,
+        dim: impl Dim,
+        counts: &[usize],
+    ) -> Result<TensorWork> {
+        let dim = dim.to_index(tensor.shape(), "all_gather_uneven")?;
+        self.launch(collectives::all_gather_uneven(&self.group, tensor, dim, counts, Loss::Summed)?)
+    }
+
+    /// Starts [`TensorGroup::reduce_scatter`](crate::TensorGroup::reduce_scatter).
+    pub fn reduce_scatter(
+        self,
+        tensor: &Tensor,
+        dim: impl Dim,
+        op: ReduceOp,
+    ) -> Result<TensorWork> {
+        let dim = dim.to_index(tensor.shape(), "reduce_scatter")?;
+        self.launch(collectives::reduce_scatter(&self.group, tensor, dim, op)?)
+    }
+
+    /// Starts [`TensorGroup::all_to_all`](crate::TensorGroup::all_to_all).
+    pub fn all_to_all(self, tensor: &Tensor) -> Result<TensorWork> {
+        self.launch(collectives::all_to_all(&self.group, tensor)?)
+    }
+
+    /// Starts [`TensorGroup::all_to_all_uneven`](crate::TensorGroup::all_to_all_uneven).
+    pub fn all_to_all_uneven(
+        self,
+        tensor: &Tensor,
+        input_counts: &[usize],
+        output_counts: &[usize],
+    ) -> Result<TensorWork> {
+        self.launch(collectives::all_to_all_uneven(
+            &self.group,
+            tensor,
+            input_counts,
+            output_counts,
+        )?)
+    }
+
+    /// Starts [`TensorGroup::broadcast`](crate::TensorGroup::broadcast).
+    pub fn broadcast(self, tensor: &Tensor, root: usize) -> Result<TensorWork> {
+        self.launch(collectives::broadcast(&self.group, tensor, root)?)
+    }
+
+    /// Starts [`TensorGroup::coalesce`](crate::TensorGroup::coalesce).
+    pub fn coalesce(
+        self,
+        add_calls: impl FnOnce(&mut TensorCoalesced<B>),
+    ) -> Result<TensorWork<Vec<Tensor>>> {
+        let StartedCalls { work, finishes } =
+            TensorCoalesced::collect(&self.group, add_calls)?.start(&self.group)?;
+        let device = self.group.device().clone();
+        Ok(TensorWork { wait: Box::new(move || finish_all(finishes, work.stream_wait(&device)?)) })
+    }
+
+    fn launch(&self, call: Call) -> Result<TensorWork> {
+        let StartedCall { work, finish } = call.start(&self.group)?;
+        let device = self.group.device().clone();
+        Ok(TensorWork { wait: Box::new(move || finish.apply(work.stream_wait(&device)?)) })
+    }
+}
+
+/// A collective that has been started. Dropping it does not stop it.
+#[must_use = "waiting is the only way to get the result"]
+pub struct TensorWork<T = Tensor> {
+    wait: Box<dyn FnOnce() -> Result<T> + Send>,
+}
+
+impl<T> TensorWork<T> {
+    /// Returns the result. On the CPU this blocks; on a GPU it makes candle's stream wait instead.
+    pub fn wait(self) -> Result<T> {
+        (self.wait)()
+    }
+}
+
+impl<T> fmt::Debug for TensorWork<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TensorWork").finish_non_exhaustive()
+    }
+}

@@ -42,6 +42,13 @@ fn a_device_refuses_to_start_them_in_a_shared_launch_order() {
         }
         child.run_apart().unwrap();
         assert_eq!(child.start().all_gather_bytes(b"a").unwrap().wait().unwrap(), [b"a"; 2]);
+
+        // A group that replaces another shares nothing with it.
+        let shrunk = child.shrink().unwrap();
+        assert_eq!(shrunk.start().all_gather_bytes(b"a").unwrap().wait().unwrap(), [b"a"; 2]);
+        // A rank that gets no child refuses too.
+        let _only_rank_0 = shrunk.split((shrunk.rank() == 0).then_some(0), 0).unwrap();
+        assert_error(shrunk.start().all_gather_bytes(b"a"), InvalidArgument, "run_apart");
     });
 }
 

@@ -3,6 +3,7 @@
 //! candle adds a node to the graph only by running an op. So the collective runs first, and the forward
 //! pass of a custom op then returns its finished result.
 
+use std::fmt;
 use std::sync::Mutex;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Shape, Storage, Tensor, bail};
@@ -14,12 +15,29 @@ use crate::storage::Output;
 /// The backward pass of one call.
 ///
 /// candle runs backward passes in an order that depends on how the loss was written, which may differ
-/// between ranks. So their collectives carry the number of the forward call as a checked label.
+/// between ranks. So their collectives name the forward call in a checked label.
 pub(crate) struct Backward {
     input: Tensor,
     /// It takes the label, and the gradient of the call's output.
     compute: Box<GradientFn>,
-    number: u64,
+}
+
+/// Which of a group's calls a backward pass belongs to. It is the same on all ranks.
+#[derive(Clone, Copy)]
+pub(crate) enum ForwardCall {
+    Collective { number: u64 },
+    Coalesced { number: u64, part: usize },
+    Identity { after: u64, step: u64 },
+}
+
+impl fmt::Display for ForwardCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Collective { number } => write!(f, "call {number}"),
+            Self::Coalesced { number, part } => write!(f, "part {part} of call {number}"),
+            Self::Identity { after, step } => write!(f, "identity {step} after call {after}"),
+        }
+    }
 }
 
 type GradientFn = dyn Fn(&str, &Tensor) -> Result<Tensor> + Send + Sync;
@@ -35,25 +53,19 @@ impl Backward {
         let labelled = move |label: &str, gradient: &Tensor| {
             compute(&group.__with_checked_detail(label), gradient)
         };
-        Self { input: input.clone(), compute: Box::new(labelled), number: 0 }
-    }
-
-    /// Call this once the forward call has been accepted, whether or not its input needs a gradient. The
-    /// numbers then agree on all ranks.
-    pub fn take_number(&mut self, group: &ProcessGroup<impl CommBackend>) {
-        self.number = group.__next_number();
+        Self { input: input.clone(), compute: Box::new(labelled) }
     }
 
     /// Makes `output` a tensor that depends on the call's input.
-    pub fn attach_to(self, output: Output) -> Result<Tensor> {
-        let Self { input, compute, number } = self;
+    pub fn attach_to(self, output: Output, call: ForwardCall) -> Result<Tensor> {
+        let Self { input, compute } = self;
         if !input.track_op() {
             return Ok(output.into_tensor());
         }
         Ok(input.apply_op1(FinishedCollective {
             output: Mutex::new(Some(output)),
             compute,
-            number,
+            call,
         })?)
     }
 }
@@ -62,7 +74,7 @@ struct FinishedCollective {
     /// The forward pass takes this out, through a shared reference.
     output: Mutex<Option<Output>>,
     compute: Box<GradientFn>,
-    number: u64,
+    call: ForwardCall,
 }
 
 impl FinishedCollective {
@@ -96,6 +108,6 @@ impl CustomOp1 for FinishedCollective {
         _: &Tensor,
         gradient: &Tensor,
     ) -> candle_core::Result<Option<Tensor>> {
-        Ok(Some((self.compute)(&format!("backward of call {}", self.number), gradient)?))
+        Ok(Some((self.compute)(&format!("backward of {}", self.call), gradient)?))
     }
 }

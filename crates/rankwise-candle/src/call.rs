@@ -1,9 +1,9 @@
 //! One collective on tensors, from its checked arguments to its result.
 
 use candle_core::Tensor;
-use rankwise::{CommBackend, ProcessGroup, Work};
+use rankwise::{CommBackend, ProcessGroup};
 
-use crate::autograd::Backward;
+use crate::autograd::{Backward, ForwardCall};
 use crate::error::Result;
 use crate::label::Label;
 use crate::launch::{Collective, Launch, Operation};
@@ -49,34 +49,16 @@ impl Call {
         self
     }
 
-    pub fn run(mut self, group: &ProcessGroup<impl CommBackend>) -> Result<Tensor> {
+    pub fn run(self, group: &ProcessGroup<impl CommBackend>) -> Result<Tensor> {
         let output = self.launch.run(group)?;
-        self.finish.note_launched(group);
-        self.finish.apply(output)
+        self.finish.apply(output, ForwardCall::Collective { number: group.__issued_collectives() })
     }
-
-    pub fn start(mut self, group: &ProcessGroup<impl CommBackend>) -> Result<StartedCall> {
-        let work = self.launch.start(group)?;
-        self.finish.note_launched(group);
-        Ok(StartedCall { work, finish: self.finish })
-    }
-}
-
-pub(crate) struct StartedCall {
-    pub work: Work<Output>,
-    pub finish: Finish,
 }
 
 impl Finish {
-    pub fn note_launched(&mut self, group: &ProcessGroup<impl CommBackend>) {
-        if let Some(backward) = &mut self.backward {
-            backward.take_number(group);
-        }
-    }
-
-    pub fn apply(self, output: Output) -> Result<Tensor> {
+    pub fn apply(self, output: Output, call: ForwardCall) -> Result<Tensor> {
         let tensor = match self.backward {
-            Some(backward) => backward.attach_to(output)?,
+            Some(backward) => backward.attach_to(output, call)?,
             None => output.into_tensor(),
         };
         match self.rearrange {

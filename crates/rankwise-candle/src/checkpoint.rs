@@ -132,16 +132,20 @@ impl Checkpoint {
         shape: &[usize],
         bytes: Vec<u8>,
     ) -> Result<Tensor> {
-        let tensor = if bytes.is_empty() && !is_packed(dtype) {
-            Tensor::zeros(shape, dtype, &self.device)?
+        if is_packed(dtype) {
+            return Ok(Tensor::from_raw_buffer(&bytes, dtype, shape, &self.device)?);
+        }
+        // The conversion is on the CPU, since candle's CUDA kernels lack some types.
+        let stored = if bytes.is_empty() {
+            Tensor::zeros(shape, dtype, &Device::Cpu)?
         } else {
-            Tensor::from_raw_buffer(&bytes, dtype, shape, &self.device)?
+            Tensor::from_raw_buffer(&bytes, dtype, shape, &Device::Cpu)?
         };
         drop(bytes);
-        if dtype.is_int() || is_packed(dtype) {
-            return Ok(tensor);
+        if dtype.is_int() {
+            return Ok(stored.to_device(&self.device)?);
         }
-        let tensor = tensor.to_dtype(self.dtype)?;
+        let tensor = stored.to_dtype(self.dtype)?.to_device(&self.device)?;
         let Some(var_map) = &self.var_map else { return Ok(tensor) };
         let mut vars = var_map.data().lock().unwrap_or_else(PoisonError::into_inner);
         // A second `Var` would take the first one's place, which would then never be trained.

@@ -4,12 +4,13 @@ use std::fmt;
 
 use candle_core::Tensor;
 use candle_core::shape::Dim;
-use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp, Work};
+use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp};
 
+use crate::autograd::ForwardCall;
 use crate::call::{Call, Finish};
 use crate::collectives::{self, Loss};
 use crate::error::{Error, Result};
-use crate::launch::{Launch, run_coalesced, start_coalesced};
+use crate::launch::Launch;
 use crate::storage::Output;
 
 /// The calls of [`TensorGroup::coalesce`](crate::TensorGroup::coalesce).
@@ -24,27 +25,8 @@ pub struct TensorCoalesced<B: CommBackend = AnyBackend> {
 /// Each list has one entry for each call.
 #[derive(Default)]
 pub(crate) struct Calls {
-    launches: Vec<Launch>,
-    finishes: Vec<Finish>,
-}
-
-pub(crate) struct StartedCalls {
-    pub work: Work<Vec<Output>>,
+    pub launches: Vec<Launch>,
     pub finishes: Vec<Finish>,
-}
-
-impl Calls {
-    pub fn run(mut self, group: &ProcessGroup<impl CommBackend>) -> Result<Vec<Tensor>> {
-        let outputs = run_coalesced(group, self.launches)?;
-        note_launched(&mut self.finishes, group);
-        finish_all(self.finishes, outputs)
-    }
-
-    pub fn start(mut self, group: &ProcessGroup<impl CommBackend>) -> Result<StartedCalls> {
-        let work = start_coalesced(group, self.launches)?;
-        note_launched(&mut self.finishes, group);
-        Ok(StartedCalls { work, finishes: self.finishes })
-    }
 }
 
 impl<B: CommBackend> TensorCoalesced<B> {
@@ -125,15 +107,17 @@ impl<B: CommBackend> TensorCoalesced<B> {
     }
 }
 
-fn note_launched(finishes: &mut [Finish], group: &ProcessGroup<impl CommBackend>) {
-    for finish in finishes {
-        finish.note_launched(group);
+/// Makes each call's result from its output. `number` is that of the launch among its group's collectives.
+pub(crate) fn finish_all(
+    finishes: Vec<Finish>,
+    outputs: Vec<Output>,
+    number: u64,
+) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for (index, (finish, output)) in finishes.into_iter().zip(outputs).enumerate() {
+        results.push(finish.apply(output, ForwardCall::Coalesced { number, part: index + 1 })?);
     }
-}
-
-/// Makes each call's result from its output.
-pub(crate) fn finish_all(finishes: Vec<Finish>, outputs: Vec<Output>) -> Result<Vec<Tensor>> {
-    finishes.into_iter().zip(outputs).map(|(finish, output)| finish.apply(output)).collect()
+    Ok(results)
 }
 
 impl<B: CommBackend> fmt::Debug for TensorCoalesced<B> {

@@ -5,13 +5,13 @@
 use candle_core::{Shape, Tensor};
 use rankwise::{CommBackend, ProcessGroup, ReduceOp};
 
-use crate::autograd::Backward;
+use crate::autograd::{Backward, ForwardCall};
 use crate::call::{Call, Finish};
 use crate::error::{Result, invalid_argument};
 use crate::label::Label;
 use crate::launch::{Collective, Launch, Operation};
 use crate::packed::{cannot_rearrange, is_packed, stored_len};
-use crate::storage::Output;
+use crate::storage::{Output, contiguous};
 
 /// Whose losses a gradient is that of.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,7 +63,7 @@ pub(crate) fn all_gather<B: CommBackend>(
     let call = Call::new(Collective::AllGather, tensor, output, label)?.with_backward(backward);
     // That dimension is then moved to just before `dim`, and merged with it.
     Ok(call.rearranged(move |stacked| {
-        stacked.reshape((size, outer, inner))?.transpose(0, 1)?.reshape(result_shape)
+        contiguous(&stacked.reshape((size, outer, inner))?.transpose(0, 1)?)?.reshape(result_shape)
     }))
 }
 
@@ -97,8 +97,9 @@ pub(crate) fn all_gather_uneven<B: CommBackend>(
         Loss::Summed => sum_own_rows(group, gradient, &counts),
         Loss::Replicated => Ok(gradient.narrow(0, counts[..rank].iter().sum(), counts[rank])?),
     });
-    let call = Call::new(collective, &rows, output, label_of_rows(&rows))?.with_backward(backward);
-    Ok(call.rearranged(move |all_rows| all_rows.transpose(0, dim)?.contiguous()))
+    let label = label_of_rows(&rows).along(tensor.dims(), dim);
+    let call = Call::new(collective, &rows, output, label)?.with_backward(backward);
+    Ok(call.rearranged(move |all_rows| contiguous(&all_rows.transpose(0, dim)?)))
 }
 
 /// This rank's rows of the sum of all ranks' `rows`, of which rank `r` has `counts[r]`.
@@ -129,7 +130,7 @@ pub(crate) fn reduce_scatter<B: CommBackend>(
     let label = Label::of_tensor(tensor.dims(), tensor.dtype()).along(tensor.dims(), dim);
 
     // The collective needs each rank's part to be contiguous, so the ranks become the first dimension.
-    let by_rank = tensor.reshape((outer, size, inner))?.transpose(0, 1)?;
+    let by_rank = contiguous(tensor)?.reshape((outer, size, inner))?.transpose(0, 1)?;
     let backward = Backward::new(group, tensor, move |group, gradient| {
         check_differentiable(op)?;
         let factor = if op == ReduceOp::Avg { 1.0 / size as f64 } else { 1.0 };
@@ -194,15 +195,18 @@ pub(crate) fn all_reduce_backward<B: CommBackend>(
     group: &ProcessGroup<B>,
     tensor: &Tensor,
 ) -> Result<Tensor> {
-    let mut backward = Backward::new(group, tensor, |group, gradient| {
+    let backward = Backward::new(group, tensor, |group, gradient| {
         all_reduce(group, gradient, ReduceOp::Sum, Loss::Summed)?.run(group)
     });
-    backward.take_number(group);
+    let call = ForwardCall::Identity {
+        after: group.__issued_collectives(),
+        step: group.__next_local_step(),
+    };
     // candle gives each node of its graph a storage of its own, which inference can do without.
     if !tensor.track_op() {
         return Ok(tensor.clone());
     }
-    backward.attach_to(Output::copy_of(tensor)?)
+    backward.attach_to(Output::copy_of(tensor)?, call)
 }
 
 /// The numbers of elements on either side of the start of a dimension.
@@ -253,7 +257,7 @@ fn check_divisible(tensor: &Tensor, dim: usize, ranks: usize) -> Result<()> {
     Err(invalid_argument(message).into())
 }
 
-fn check_reducible(tensor: &Tensor) -> Result<()> {
+pub(crate) fn check_reducible(tensor: &Tensor) -> Result<()> {
     if !is_packed(tensor.dtype()) {
         return Ok(());
     }

@@ -4,11 +4,12 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Device, Shape, Tensor};
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp, Work};
 
-use crate::coalesce::TensorCoalesced;
+use crate::coalesce::{Calls, TensorCoalesced, finish_all};
 use crate::collectives::{self, Loss};
 use crate::device::group_device;
 use crate::error::Result;
 use crate::label::Label;
+use crate::launch::run_coalesced;
 use crate::link::TensorLink;
 use crate::start::TensorStart;
 use crate::storage::{Input, Output};
@@ -16,7 +17,7 @@ use crate::storage::{Input, Output};
 /// A [`ProcessGroup`] for tensors.
 ///
 /// Operations read a contiguous tensor in place, and write straight into their result. The check that
-/// ranks make the same call covers the element type and the shape, apart from dimensions of size 1.
+/// ranks make the same collective covers the element type and the shape, apart from dimensions of size 1.
 ///
 /// The differentiable operations give the gradient of the sum of all ranks' losses. Their backward
 /// passes are collectives too, so all ranks must run `backward` through them, and in one order. If
@@ -67,6 +68,11 @@ impl<B: CommBackend> TensorGroup<B> {
         self.group.size()
     }
 
+    /// A handle whose calls are compared on the name of their layer too, and show it in errors.
+    pub(crate) fn for_layer(&self, name: &str) -> Self {
+        Self { group: self.group.__with_checked_detail(name), device: self.device.clone() }
+    }
+
     /// The reduction of all ranks' tensors. A sum or an average is differentiable.
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
@@ -78,8 +84,9 @@ impl<B: CommBackend> TensorGroup<B> {
     /// that of [`start`](Self::start), its result is not differentiable.
     #[track_caller]
     pub fn start_all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Work<Tensor>> {
-        let group = self.group.with_caller_location();
-        let work = collectives::all_reduce(&group, tensor, op, Loss::Summed)?.start(&group)?.work;
+        collectives::check_reducible(tensor)?;
+        let group = Label::of_tensor(tensor.dims(), tensor.dtype()).on_group(&self.group);
+        let work = group.start().all_reduce(Output::copy_of(tensor)?, op)?;
         Ok(work.map(Output::into_tensor))
     }
 
@@ -146,7 +153,9 @@ impl<B: CommBackend> TensorGroup<B> {
     #[track_caller]
     pub fn coalesce(&self, add_calls: impl FnOnce(&mut TensorCoalesced<B>)) -> Result<Vec<Tensor>> {
         let group = self.group.with_caller_location();
-        TensorCoalesced::collect(&group, add_calls)?.run(&group)
+        let Calls { launches, finishes } = TensorCoalesced::collect(&group, add_calls)?;
+        let outputs = run_coalesced(&group, launches)?;
+        finish_all(finishes, outputs, group.__issued_collectives())
     }
 
     /// The same collectives, but running in the background.
@@ -159,17 +168,14 @@ impl<B: CommBackend> TensorGroup<B> {
     /// Sends `tensor` to rank `to`. This may block until it is received.
     #[track_caller]
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
-        let group = Label::of_tensor(tensor.dims(), tensor.dtype()).on_group(&self.group);
-        Ok(group.send(&Input::new(tensor)?, to)?)
+        Ok(self.group.send(&Input::new(tensor)?, to)?)
     }
 
-    /// Receives the next tensor that rank `from` sends, which must have this shape and type.
+    /// Receives the next tensor that rank `from` sends, in any `shape` that has as many elements.
     #[track_caller]
     pub fn recv(&self, shape: impl Into<Shape>, dtype: DType, from: usize) -> Result<Tensor> {
-        let shape = shape.into();
-        let group = Label::of_tensor(shape.dims(), dtype).on_group(&self.group);
         let mut output = Output::new(shape, dtype, &self.device)?;
-        group.recv(&mut output, from)?;
+        self.group.recv(&mut output, from)?;
         Ok(output.into_tensor())
     }
 
@@ -187,6 +193,8 @@ impl<B: CommBackend> TensorGroup<B> {
 impl<B: CommBackend> TensorGroup<B> {
     /// Returns `tensor`, and sums its gradient over the ranks. Use it where a tensor that is the same on all
     /// ranks enters a computation that differs between them.
+    ///
+    /// Its forward pass compares nothing, so it cannot notice that ranks pass their tensors in different orders.
     #[track_caller]
     #[doc(alias = "copy_to_tensor_model_parallel_region")]
     pub fn all_reduce_backward(&self, tensor: &Tensor) -> Result<Tensor> {
@@ -205,14 +213,14 @@ impl<B: CommBackend> TensorGroup<B> {
     /// the gradient as it is.
     #[track_caller]
     #[doc(alias = "gather_from_tensor_model_parallel_region")]
-    pub fn all_gather_forward(
+    pub fn all_gather_uneven_forward(
         &self,
         tensor: &Tensor,
         dim: impl Dim,
         counts: &[usize],
     ) -> Result<Tensor> {
         let group = self.group.with_caller_location();
-        let dim = dim.to_index(tensor.shape(), "all_gather_forward")?;
+        let dim = dim.to_index(tensor.shape(), "all_gather_uneven_forward")?;
         collectives::all_gather_uneven(&group, tensor, dim, counts, Loss::Replicated)?.run(&group)
     }
 }

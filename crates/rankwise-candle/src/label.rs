@@ -1,9 +1,8 @@
 //! Checked labels, through which ranks compare what rankwise does not know of a tensor.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use candle_core::DType;
-use rankwise::{CommBackend, Link, ProcessGroup};
+use rankwise::{CommBackend, ProcessGroup};
+use rankwise_util::hash;
 
 use crate::packed::is_packed;
 
@@ -44,17 +43,11 @@ impl Label {
         if parts.iter().map(String::len).sum::<usize>() <= MAX_JOINED_BYTES {
             return Self(parts);
         }
-        let mut hasher = DefaultHasher::new();
-        parts.hash(&mut hasher);
-        Self(vec![format!("shapes with the hash {:x}", hasher.finish())])
+        Self(vec![format!("shapes with the hash {:x}", hash::of_text(&parts.concat()))])
     }
 
     pub fn on_group<B: CommBackend>(&self, group: &ProcessGroup<B>) -> ProcessGroup<B> {
         self.text().map_or_else(|| group.clone(), |text| group.__with_checked_detail(&text))
-    }
-
-    pub fn on_link<B: CommBackend>(&self, link: &Link<B>) -> Link<B> {
-        self.text().map_or_else(|| link.clone(), |text| link.__with_checked_detail(&text))
     }
 
     /// rankwise sees an MX type as `u8`.

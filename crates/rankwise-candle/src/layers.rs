@@ -1,11 +1,11 @@
 //! The tensor-parallel layers of Megatron-LM, each of which loads only this rank's shard.
 //!
-//! Between the layers, all ranks of the group hold the same activations and compute the same loss. Every
-//! gradient, of a shard or of a replicated weight, is then the one that a single process would compute.
+//! Before a column-parallel layer and after a row-parallel one, all ranks of the group hold the same activations.
+//! They compute the same loss, and the gradients are then those that a single process would compute.
 
 use std::ops::Range;
 
-use candle_core::{D, DType, Module, Tensor};
+use candle_core::{D, DType, Device, Module, Tensor};
 use candle_nn::Linear;
 use rankwise::{AnyBackend, CommBackend};
 
@@ -39,7 +39,13 @@ impl<B: CommBackend> ColumnParallelLinear<B> {
             Some(bias) => Some(checkpoint.load_shard(&bias, 0, range)?),
             None => None,
         };
-        Ok(Self { group: group.clone(), shard: Linear::new(weight, bias) })
+        Ok(Self { group: group.for_layer(name), shard: Linear::new(weight, bias) })
+    }
+
+    /// This rank's part of the layer, which does not communicate. Layers that have one input can share one
+    /// all-reduce: pass the input through [`TensorGroup::all_reduce_backward`], and the result to their shards.
+    pub fn shard(&self) -> &Linear {
+        &self.shard
     }
 }
 
@@ -73,7 +79,7 @@ impl<B: CommBackend> RowParallelLinear<B> {
     ) -> Result<Self> {
         let Shard { weight, .. } = Shard::load(group, checkpoint, name, 1, block_len)?;
         let bias = find_bias(checkpoint, name)?.map(|bias| checkpoint.load(&bias)).transpose()?;
-        Ok(Self { group: group.clone(), shard: Linear::new(weight, None), bias })
+        Ok(Self { group: group.for_layer(name), shard: Linear::new(weight, None), bias })
     }
 }
 
@@ -101,7 +107,10 @@ pub struct VocabParallelEmbedding<B: CommBackend = AnyBackend> {
 impl<B: CommBackend> VocabParallelEmbedding<B> {
     /// Loads this rank's part of `{name}.weight`, which has a row for each token.
     pub fn load(group: &TensorGroup<B>, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
-        Ok(Self { group: group.clone(), shard: Shard::load(group, checkpoint, name, 0, 1)? })
+        Ok(Self {
+            group: group.for_layer(name),
+            shard: Shard::load(group, checkpoint, name, 0, 1)?,
+        })
     }
 
     /// Uses the weight as a model's output layer. It returns the scores of the whole vocabulary, on all ranks.
@@ -109,7 +118,7 @@ impl<B: CommBackend> VocabParallelEmbedding<B> {
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         let layer = Linear::new(self.shard.weight.clone(), None);
         let own = layer.forward(&self.group.all_reduce_backward(hidden)?)?;
-        self.group.all_gather_forward(&own, D::Minus1, &self.shard.counts)
+        self.group.all_gather_uneven_forward(&own, D::Minus1, &self.shard.counts)
     }
 
     /// The embeddings of the tokens that this rank has, and zeros for the others.
@@ -122,7 +131,9 @@ impl<B: CommBackend> VocabParallelEmbedding<B> {
         }
         let mut rows = Vec::new();
         let mut is_own = Vec::new();
-        for id in ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()? {
+        for id in
+            ids.to_device(&Device::Cpu)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?
+        {
             let Some(token) = usize::try_from(id).ok().filter(|&token| token < vocabulary_len)
             else {
                 let message =
@@ -136,7 +147,7 @@ impl<B: CommBackend> VocabParallelEmbedding<B> {
         let count = rows.len();
         let found = weight.index_select(&Tensor::from_vec(rows, count, weight.device())?, 0)?;
         let mask = Tensor::from_vec(is_own, (count, 1), weight.device())?;
-        let own = found.broadcast_mul(&mask.to_dtype(found.dtype())?)?;
+        let own = mask.broadcast_as(found.shape())?.where_cond(&found, &found.zeros_like()?)?;
         Ok(own.reshape([ids.dims(), &[weight.dim(1)?]].concat())?)
     }
 }

@@ -1,7 +1,6 @@
 //! Data-parallel training of `Var`s.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::PoisonError;
 
 use candle_core::backprop::GradStore;
@@ -9,6 +8,7 @@ use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
 use rankwise::{AnyBackend, CommBackend, ErrorKind};
 use rankwise_ddp::Builder;
+use rankwise_util::hash;
 
 use crate::error::Result;
 use crate::group::TensorGroup;
@@ -44,6 +44,9 @@ pub struct DataParallel<B: CommBackend = AnyBackend> {
 impl<B: CommBackend> DataParallel<B> {
     /// Takes the `Var`s that `var_map` has now, and sets them on every rank to the values that they have on
     /// rank 0. They are matched by name, and all ranks must have the same names and shapes.
+    ///
+    /// So `group` must have only ranks with copies of the same weights, such as those along a mesh's "dp".
+    /// Given ranks with different shards or experts, this would overwrite them all with rank 0's.
     #[track_caller]
     pub fn from_var_map(group: &TensorGroup<B>, var_map: &VarMap) -> Result<Self> {
         Self::from_var_map_with_options(group, var_map, |builder| builder)
@@ -194,13 +197,10 @@ fn check_not_permuted(group: &TensorGroup<impl CommBackend>, vars: &[Var]) -> Re
 }
 
 fn hash_of_sample(var: &Var) -> Result<u64> {
-    let mut hasher = DefaultHasher::new();
-    var.dims().hash(&mut hasher);
-    let sample = var.detach().flatten_all()?.narrow(0, 0, var.elem_count().min(SAMPLE_LEN))?;
-    if sample.elem_count() > 0 {
-        for value in sample.to_dtype(DType::F32)?.to_vec1::<f32>()? {
-            value.to_bits().hash(&mut hasher);
-        }
+    let mut values = Vec::new();
+    if var.elem_count() > 0 {
+        let sample = var.detach().flatten_all()?.narrow(0, 0, var.elem_count().min(SAMPLE_LEN))?;
+        values = sample.to_dtype(DType::F32)?.to_vec1::<f32>()?;
     }
-    Ok(hasher.finish())
+    Ok(hash::of_text(&format!("{:?} {values:?}", var.dims())))
 }

@@ -6,10 +6,12 @@ use candle_core::Tensor;
 use candle_core::shape::Dim;
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp};
 
-use crate::call::{Call, StartedCall};
-use crate::coalesce::{StartedCalls, TensorCoalesced, finish_all};
+use crate::autograd::ForwardCall;
+use crate::call::Call;
+use crate::coalesce::{Calls, TensorCoalesced, finish_all};
 use crate::collectives::{self, Loss};
 use crate::error::Result;
+use crate::launch::start_coalesced;
 
 /// Starts a collective in the background; from [`TensorGroup::start`](crate::TensorGroup::start).
 ///
@@ -86,16 +88,19 @@ impl<B: CommBackend> TensorStart<B> {
         self,
         add_calls: impl FnOnce(&mut TensorCoalesced<B>),
     ) -> Result<TensorWork<Vec<Tensor>>> {
-        let StartedCalls { work, finishes } =
-            TensorCoalesced::collect(&self.group, add_calls)?.start(&self.group)?;
+        let Calls { launches, finishes } = TensorCoalesced::collect(&self.group, add_calls)?;
+        let work = start_coalesced(&self.group, launches)?;
+        let number = self.group.__issued_collectives();
         let device = self.group.device().clone();
-        Ok(TensorWork { wait: Box::new(move || finish_all(finishes, work.stream_wait(&device)?)) })
+        let wait = move || finish_all(finishes, work.stream_wait(&device)?, number);
+        Ok(TensorWork { wait: Box::new(wait) })
     }
 
-    fn launch(&self, call: Call) -> Result<TensorWork> {
-        let StartedCall { work, finish } = call.start(&self.group)?;
+    fn launch(&self, Call { launch, finish }: Call) -> Result<TensorWork> {
+        let work = launch.start(&self.group)?;
+        let call = ForwardCall::Collective { number: self.group.__issued_collectives() };
         let device = self.group.device().clone();
-        Ok(TensorWork { wait: Box::new(move || finish.apply(work.stream_wait(&device)?)) })
+        Ok(TensorWork { wait: Box::new(move || finish.apply(work.stream_wait(&device)?, call)) })
     }
 }
 

@@ -44,6 +44,20 @@ fn with_elements<R>(
     }
 }
 
+/// candle has no CUDA kernels to copy these types with strides.
+fn can_copy_strided(tensor: &Tensor) -> bool {
+    !(tensor.device().is_cuda()
+        && matches!(tensor.dtype(), DType::I16 | DType::I32 | DType::F8E4M3))
+}
+
+/// `Tensor::contiguous`, which goes through the host where candle has no kernel for it.
+pub(crate) fn contiguous(tensor: &Tensor) -> candle_core::Result<Tensor> {
+    if tensor.is_contiguous() || can_copy_strided(tensor) {
+        return tensor.contiguous();
+    }
+    tensor.to_device(&Device::Cpu)?.contiguous()?.to_device(tensor.device())
+}
+
 /// A tensor's elements, for a call that only borrows them.
 ///
 /// Work that goes on in the background needs a [`copy`](Self::copy) instead, because the tensor's clones
@@ -56,7 +70,7 @@ impl Input {
         if packed::is_packed(tensor.dtype()) {
             return Ok(Self(packed::to_bytes(tensor)?));
         }
-        Ok(Self(tensor.detach().contiguous()?))
+        Ok(Self(contiguous(&tensor.detach())?))
     }
 
     pub fn copy(&self) -> Result<Output> {
@@ -90,7 +104,7 @@ impl Output {
     /// Storage for an operation that overwrites all of it. On a GPU it is not zeroed.
     pub fn new(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
         let shape = shape.into();
-        let len = packed::stored_len(dtype, checked_element_count(&shape)?)?;
+        let len = packed::stored_len(dtype, checked_element_count(&shape, dtype, device)?)?;
         let stored_dtype = if packed::is_packed(dtype) { DType::U8 } else { dtype };
         let flat = Shape::from(len);
         let storage = match device {
@@ -112,10 +126,10 @@ impl Output {
         if tensor.elem_count() == 0 {
             return Ok(copy);
         }
-        let source = if packed::is_packed(tensor.dtype()) {
-            packed::to_bytes(tensor)?
-        } else {
-            tensor.clone()
+        let source = match tensor.dtype() {
+            dtype if packed::is_packed(dtype) => packed::to_bytes(tensor)?,
+            _ if !can_copy_strided(tensor) => contiguous(tensor)?,
+            _ => tensor.clone(),
         };
         let (storage, layout) = source.storage_and_layout();
         match (&*storage, &mut copy.storage) {
@@ -137,14 +151,24 @@ impl Output {
     }
 }
 
-/// A shape can come from the application's counts, and candle would panic on one that is far too large.
-fn checked_element_count(shape: &Shape) -> Result<usize> {
-    /// No machine has memory for more.
-    const MAX_ELEMENTS: usize = 1 << 44;
-    match shape.dims().iter().try_fold(1_usize, |count, &len| count.checked_mul(len)) {
-        Some(count) if count <= MAX_ELEMENTS => Ok(count),
-        _ => Err(invalid_argument(format!("a result of the shape {shape:?} is too large")).into()),
+/// A shape can come from the application's counts, and on the CPU candle aborts if it gets no memory.
+fn checked_element_count(shape: &Shape, dtype: DType, device: &Device) -> Result<usize> {
+    /// Asking the allocator twice would slow a small call.
+    const MAX_UNCHECKED_BYTES: usize = 1 << 30;
+    let too_large = || invalid_argument(format!("a result of the shape {shape:?} is too large"));
+    let count = shape
+        .dims()
+        .iter()
+        .try_fold(1_usize, |count, &len| count.checked_mul(len))
+        .ok_or_else(too_large)?;
+    let bytes = count.checked_mul(dtype.size_in_bytes().max(1)).ok_or_else(too_large)?;
+    if device.is_cpu() && bytes > MAX_UNCHECKED_BYTES {
+        let mut trial = Vec::<u8>::new();
+        trial.try_reserve_exact(bytes).map_err(|_| too_large())?;
+        // The compiler may assume that an unused allocation succeeds.
+        std::hint::black_box(trial);
     }
+    Ok(count)
 }
 
 // SAFETY: the memory is lent by the `Buffer` implementation of the storage's own vector or CUDA slice.

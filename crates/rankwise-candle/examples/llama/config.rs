@@ -14,6 +14,7 @@ pub struct Config {
     hidden_size: usize,
     num_attention_heads: NonZero<usize>,
     num_key_value_heads: Option<NonZero<usize>>,
+    hidden_act: Option<String>,
     head_dim: Option<usize>,
     pub num_hidden_layers: usize,
     pub max_position_embeddings: usize,
@@ -58,6 +59,12 @@ impl Config {
             return Err(
                 "the model scales its rotary embedding, which this example does not do".into()
             );
+        }
+        if let Some(other) = config.hidden_act.as_ref().filter(|&name| name != "silu") {
+            return Err(format!(
+                "the model's activation is {other}, and this example has only silu"
+            )
+            .into());
         }
         Ok(config)
     }

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device};
-use hf_hub::api::sync::ApiBuilder;
 use rankwise::Env;
 use rankwise_candle::{Checkpoint, TensorGroup};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenizers::Tokenizer;
 
-use crate::Result;
+use crate::{Result, hub};
 
 pub const WEIGHTS: &str = "model.safetensors";
 /// A large model has this in place of [`WEIGHTS`].
@@ -100,10 +99,9 @@ fn find_file(model: &str, name: &str) -> Result<PathBuf> {
             Err(format!("{model} has no {name}").into())
         };
     }
-    let file = ApiBuilder::from_env().build()?.model(model.into()).get(name);
-    Ok(file.map_err(|cause| {
-        format!("{model} is no folder, and the model hub does not give its {name}: {cause}")
-    })?)
+    hub::download(model, name).map_err(|cause| {
+        format!("{model} is no folder, and the model hub does not give its {name}: {cause}").into()
+    })
 }
 
 pub fn read_text(file: &Path) -> Result<String> {

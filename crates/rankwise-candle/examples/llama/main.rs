@@ -10,6 +10,7 @@ mod chat;
 mod config;
 mod files;
 mod fine_tune;
+mod hub;
 mod model;
 mod template;
 #[cfg(test)]

@@ -1,5 +1,5 @@
 //! Llama, divided as in Megatron-LM. Each rank has some of the attention heads, of the hidden units and of
-//! the vocabulary, so a block's forward pass takes two all-reduces.
+//! the vocabulary, so a block takes two all-reduces in each pass.
 //!
 //! It uses candle's plain operations throughout, since the fused ones silently give no gradient.
 
@@ -13,6 +13,7 @@ use rankwise_candle::{
 use crate::config::Config;
 
 pub struct Llama {
+    group: TensorGroup,
     embedding: VocabParallelEmbedding,
     blocks: Vec<Block>,
     norm: Norm,
@@ -35,6 +36,7 @@ struct KeysAndValues {
     values: Tensor,
 }
 
+/// The inputs of its column-parallel layers have been through `all_reduce_backward` already.
 struct Block {
     attention_norm: Norm,
     attention: Attention,
@@ -86,6 +88,7 @@ impl Llama {
         let pairs = config.head_len() / 2;
         let frequency = |pair| config.rope_theta().powf(-(pair as f64) / pairs as f64) as f32;
         Ok(Self {
+            group: group.clone(),
             embedding: VocabParallelEmbedding::load(group, checkpoint, "model.embed_tokens")?,
             blocks,
             norm: Norm::load(config, checkpoint, "model.norm")?,
@@ -110,10 +113,11 @@ impl Llama {
         let mut earlier = std::mem::take(&mut cache.blocks).into_iter();
         let mut hidden = self.embedding.forward(&Tensor::new(tokens, device)?)?;
         for block in &self.blocks {
-            let input = block.attention_norm.forward(&hidden)?;
+            let input = self.group.all_reduce_backward(&block.attention_norm.forward(&hidden)?)?;
             let known = block.attention.keys_and_values(&input, &positions, earlier.next())?;
             hidden = (hidden + block.attention.attend(&input, &positions, &known)?)?;
-            hidden = (&hidden + block.mlp(&block.mlp_norm.forward(&hidden)?)?)?;
+            let input = self.group.all_reduce_backward(&block.mlp_norm.forward(&hidden)?)?;
+            hidden = (hidden + block.mlp(&input)?)?;
             cache.blocks.push(known);
         }
         cache.len += tokens.len();
@@ -159,8 +163,8 @@ impl Block {
     }
 
     fn mlp(&self, input: &Tensor) -> Result<Tensor> {
-        let gate = self.gate.forward(input)?.silu()?;
-        self.down.forward(&(gate * self.up.forward(input)?)?)
+        let gate = self.gate.shard().forward(input)?.silu()?;
+        self.down.forward(&(gate * self.up.shard().forward(input)?)?)
     }
 }
 
@@ -172,8 +176,8 @@ impl Attention {
         positions: &Positions,
         earlier: Option<KeysAndValues>,
     ) -> Result<KeysAndValues> {
-        let keys = positions.rotate(&self.by_head(&self.key.forward(input)?)?)?;
-        let values = self.by_head(&self.value.forward(input)?)?;
+        let keys = positions.rotate(&self.by_head(&self.key.shard().forward(input)?)?)?;
+        let values = self.by_head(&self.value.shard().forward(input)?)?;
         let Some(earlier) = earlier else { return Ok(KeysAndValues { keys, values }) };
         Ok(KeysAndValues {
             keys: Tensor::cat(&[earlier.keys, keys], 2)?,
@@ -187,7 +191,7 @@ impl Attention {
         positions: &Positions,
         known: &KeysAndValues,
     ) -> Result<Tensor> {
-        let queries = positions.rotate(&self.by_head(&self.query.forward(input)?)?)?;
+        let queries = positions.rotate(&self.by_head(&self.query.shard().forward(input)?)?)?;
         let (_, query_heads, new_len, head_len) = queries.dims4()?;
         let (_, key_heads, all_len, _) = known.keys.dims4()?;
 

@@ -235,6 +235,9 @@ fn bad_arguments_change_nothing(group: &TensorGroup) -> Result<()> {
         refused(group.all_gather_uneven(&rows, 0, &ones), "give rank 0 1 along dimension 0");
         refused(group.all_to_all_uneven(&rows, &vec![2; size], &ones), "do not add up");
         refused(group.all_to_all_uneven(&rows, &ones, &vec![usize::MAX; size]), "too large");
+        if group.device().is_cpu() {
+            refused(group.all_to_all_uneven(&rows, &ones, &vec![1 << 50; size]), "too large");
+        }
         refused(group.all_reduce(&rows.to_dtype(DType::U32)?, Avg), "avg");
         let coalesced = group.coalesce(|calls| {
             calls.all_reduce(&rows, Sum);

@@ -4,7 +4,7 @@ use candle_core::{Context, DType, Tensor, Var};
 use rankwise::ErrorKind::{InvalidArgument, Mismatch};
 use rankwise::ProcessGroup;
 use rankwise::ReduceOp::{Avg, Sum};
-use rankwise_candle::{Result, TensorGroup, find_group_error};
+use rankwise_candle::{Checkpoint, ColumnParallelLinear, Result, TensorGroup, find_group_error};
 use rankwise_tests::assert_error;
 
 use crate::{assert_same, group_result};
@@ -17,7 +17,8 @@ on_each_device! { [2]:
     backward_passes_in_one_order_give_the_right_gradients
     backward_passes_that_cross_name_both_lines
     identity_operators_that_cross_are_a_mismatch_too
-    every_call_compares_shapes
+    layers_in_different_orders_are_a_mismatch
+    every_collective_compares_shapes
     dimensions_of_size_one_and_plain_buffers_match
     the_applications_checked_label_still_counts
     the_error_survives_candles_wrappers
@@ -93,7 +94,29 @@ fn identity_operators_that_cross_are_a_mismatch_too(group: &TensorGroup) -> Resu
     let a = group.all_reduce_backward(&var)?.sum_all()?;
     let b = group.all_reduce_backward(&var)?.sum_all()?;
     let loss = if group.rank() == 0 { (a + b)? } else { (b + a)? };
-    assert_mismatch(group, loss.backward().map_err(Into::into), "backward of call 2");
+    assert_mismatch(
+        group,
+        loss.backward().map_err(Into::into),
+        "backward of identity 2 after call 0",
+    );
+    Ok(())
+}
+
+fn layers_in_different_orders_are_a_mismatch(group: &TensorGroup) -> Result<()> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let weight = Tensor::ones((2, 2), DType::F32, group.device())?;
+    candle_core::safetensors::save(
+        &[("q.weight", weight.clone()), ("k.weight", weight)].into(),
+        file.path(),
+    )?;
+    let checkpoint = Checkpoint::open(&[file.path()], DType::F32, group.device())?;
+    let mut losses = Vec::new();
+    for name in [["q", "k"], ["k", "q"]][group.rank()] {
+        let layer = ColumnParallelLinear::load(group, &checkpoint, name, 1)?;
+        losses.push(Var::ones((1, 2), DType::F32, group.device())?.apply(&layer)?.sum_all()?);
+    }
+    let result = (&losses[0] + &losses[1])?.backward();
+    assert_mismatch(group, result.map_err(Into::into), "q, backward of identity");
     Ok(())
 }
 
@@ -102,9 +125,9 @@ fn fresh(group: &TensorGroup) -> Result<TensorGroup> {
     TensorGroup::new(ProcessGroup::from_env(group.group().device().clone())?, group.device())
 }
 
-fn every_call_compares_shapes(group: &TensorGroup) -> Result<()> {
+fn every_collective_compares_shapes(group: &TensorGroup) -> Result<()> {
     type Call = fn(&TensorGroup, &Tensor) -> Result<()>;
-    let calls: [Call; 9] = [
+    let calls: [Call; 7] = [
         |group, x| group.all_reduce(x, Sum).map(drop),
         |group, x| group.all_gather(x, 0).map(drop),
         |group, x| group.reduce_scatter(x, 0, Sum).map(drop),
@@ -112,15 +135,6 @@ fn every_call_compares_shapes(group: &TensorGroup) -> Result<()> {
         |group, x| group.broadcast(x, 0).map(drop),
         |group, x| Ok(group.start_all_reduce(x, Sum)?.wait().map(drop)?),
         |group, x| group.coalesce(|calls| calls.all_reduce(x, Sum)).map(drop),
-        |group, x| match group.rank() {
-            0 => group.send(x, 1).and_then(|()| Ok(group.group().barrier()?)),
-            _ => group.recv(x.shape(), x.dtype(), 0).map(drop),
-        },
-        |group, x| {
-            let link = group.link(1 - group.rank())?;
-            link.send(x)?;
-            link.recv(x.shape(), x.dtype()).map(drop)
-        },
     ];
     let x = Tensor::ones([(2, 4), (4, 2)][group.rank()], DType::F32, group.device())?;
     for call in calls {
@@ -134,6 +148,19 @@ fn every_call_compares_shapes(group: &TensorGroup) -> Result<()> {
     let other = fresh(group)?;
     let square = Tensor::ones((2, 2), DType::F32, group.device())?;
     assert_mismatch(&other, other.reduce_scatter(&square, group.rank(), Sum), "along dimension 1");
+    let other = fresh(group)?;
+    assert_mismatch(
+        &other,
+        other.all_gather_uneven(&square, group.rank(), &[2, 2]),
+        "along dimension 1",
+    );
+
+    // A receiver chooses its shape.
+    if group.rank() == 0 {
+        group.send(&x, 1)?;
+    } else {
+        assert_same(&group.recv(8, DType::F32, 0)?, &x.flatten_all()?);
+    }
     Ok(group.group().destroy()?)
 }
 
@@ -146,6 +173,11 @@ fn dimensions_of_size_one_and_plain_buffers_match(group: &TensorGroup) -> Result
         let mut plain = rankwise::DeviceBuffer::from_slice(group.group().device(), &[1.0_f32; 6])?;
         group.group().all_reduce(&mut plain, Sum)?;
     }
+    // The ranks still agree on the numbers of later calls.
+    let var = Var::ones(2, DType::F32, group.device())?;
+    let gradients =
+        group.all_reduce(&group.all_reduce_backward(&var)?, Sum)?.sum_all()?.backward()?;
+    assert_eq!(gradients.get(&var).unwrap().to_vec1::<f32>()?, [4.0; 2]);
     Ok(group.group().destroy()?)
 }
 

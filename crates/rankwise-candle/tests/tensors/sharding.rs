@@ -107,7 +107,8 @@ fn megatrons_layers_give_the_gradients_of_one_process(group: &TensorGroup) -> Re
 }
 
 /// How many of each rank's tokens go to each of the two experts. Its tokens are in that order.
-const ROUTING: [[usize; 2]; 4] = [[1, 5], [3, 0], [0, 2], [4, 3]];
+/// Rank 1's expert gets none at all.
+const ROUTING: [[usize; 2]; 4] = [[1, 0], [3, 0], [0, 2], [4, 3]];
 
 /// A replicated layer, and then one of two experts for each token.
 struct ExpertLayer {
@@ -172,7 +173,8 @@ fn experts_with_uneven_routing_give_the_gradients_of_one_process(
         received.to_vec1::<u32>()?.into_iter().map(|count| count as usize).collect();
     let tokens = layer.tokens_of(group.rank())?;
     let routed = ep.all_to_all_uneven(&tokens, &sent, &received)?;
-    let outputs = ep.all_to_all_uneven(&layer.expert(ep.rank(), &routed)?, &received, &sent)?;
+    let computed = if routed.dim(0)? == 0 { routed } else { layer.expert(ep.rank(), &routed)? };
+    let outputs = ep.all_to_all_uneven(&computed, &received, &sent)?;
     let mut gradients = ExpertLayer::loss(&tokens, &outputs)?.backward()?;
     over_all_ranks.average(&mut gradients)?;
     over_copies.average(&mut gradients)?;

@@ -34,6 +34,14 @@ const TYPES: [(DType, usize); 14] = [
 /// The bytes of a tensor's whole storage.
 fn bytes_of(tensor: &Tensor) -> Result<Vec<u8>> {
     use CpuStorage::{F4, F6E2M3, F6E3M2, F8E8M0};
+    #[cfg(feature = "cuda")]
+    if let Storage::Cuda(cuda) = &*tensor.storage_and_layout().0 {
+        use candle_core::cuda_backend::CudaStorageSlice::{F4, F6E2M3, F6E3M2, F8E8M0};
+        // candle cannot copy these to the CPU.
+        if let F4(bytes) | F6E2M3(bytes) | F6E3M2(bytes) | F8E8M0(bytes) = &cuda.slice {
+            return Ok(cuda.device.clone_dtoh(bytes)?);
+        }
+    }
     let on_cpu = tensor.to_device(&Device::Cpu)?;
     if let Storage::Cpu(F4(bytes) | F6E2M3(bytes) | F6E3M2(bytes) | F8E8M0(bytes)) =
         &*on_cpu.storage_and_layout().0
@@ -66,6 +74,10 @@ fn every_type_can_be_moved(group: &TensorGroup) -> Result<()> {
             group.all_gather_uneven(&own.narrow(0, 0, 1 + rank)?, 0, &[1, 2])?,
             &[row(0, 1), row(1, 1), row(1, 2)],
         );
+        if row_bytes >= 8 && dtype != DType::F8E8M0 {
+            let columns = group.all_gather(&own.t()?, 1)?.to_device(&Device::Cpu)?;
+            check(columns.t()?.contiguous()?, &[row(0, 1), row(0, 2), row(1, 1), row(1, 2)]);
+        }
         link.send(&own)?;
         check(link.recv((2, 8), dtype)?, &[row(1 - rank, 1), row(1 - rank, 2)]);
     }

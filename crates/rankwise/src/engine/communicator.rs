@@ -1,6 +1,7 @@
 //! A communicator's data, and how it fails.
 
 use std::fmt;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Once, OnceLock};
 
 use rankwise_backend::{AnyComm, CommBackend, Error, ErrorKind};
@@ -38,6 +39,8 @@ pub(crate) struct Communicator {
     pub(super) has_spread_failure: Once,
     /// Whether strict mode or the check for NaNs is on.
     pub(super) has_launch_checks: bool,
+    /// Unlike the recorder's count, this includes started collectives that have not been launched yet.
+    pub issued_collectives: AtomicU64,
 }
 
 impl Communicator {

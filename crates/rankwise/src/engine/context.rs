@@ -78,7 +78,8 @@ impl SharedContext {
                 && context.device.id() == device.id()
                 && context.backend_info == backend_info
             {
-                let launch_order = known.launch_order.upgrade().unwrap_or_default();
+                let in_use = known.launch_order.upgrade().inspect(|order| order.mark_shared());
+                let launch_order = in_use.unwrap_or_default();
                 known.launch_order = Arc::downgrade(&launch_order);
                 return Ok(OtherDevice { context, launch_order });
             }
@@ -103,8 +104,8 @@ impl SharedContext {
     }
 }
 
-/// Counts the device operations that background threads have yet to launch. Only a link that is
-/// connecting, or working through what was issued meanwhile, has any.
+/// Counts the device operations that background threads have yet to launch. They come from a link that is
+/// connecting, from a started `_bytes` form, and from what was issued behind either.
 #[derive(Debug, Default)]
 pub(crate) struct DeferredLaunches {
     /// Each deferred launch holds a clone, so the reference count is the counter.

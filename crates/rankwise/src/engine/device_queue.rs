@@ -121,7 +121,6 @@ fn is_free(event: &Arc<Event>) -> bool {
 
 impl DeviceQueue {
     pub fn new(runtime: &Arc<dyn DeviceRuntime>, order: Arc<LaunchOrder>) -> Result<Self> {
-        order.add_group();
         Ok(Self {
             runtime: Arc::clone(runtime),
             ordering_event: Event::new(runtime)?,

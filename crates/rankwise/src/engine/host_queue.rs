@@ -1,7 +1,8 @@
 //! A group's queue of started operations, and the worker thread that runs them in the order of issue.
 //!
 //! On the host every started operation comes here, since the backend's launch blocks. On a device a
-//! launch only queues work, so only a link that is still connecting uses the queue.
+//! launch only queues work, so the queue is used only by a link that is still connecting, and by a started
+//! `_bytes` form.
 //!
 //! Waking the worker and hearing back from it takes many times as long as a small operation. Two rules
 //! spare a program that cost when it would gain nothing from the worker:

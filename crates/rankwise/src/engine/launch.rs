@@ -48,7 +48,20 @@ pub(super) struct RecordedOp<'a> {
 impl Communicator {
     /// Validates and launches an operation that borrows its buffers.
     pub fn run(&self, call: &Call<'_>, request: &mut dyn Request) -> CallResult<()> {
-        self.with_validated(call, request, |op| self.lock()?.run_borrowed(call, op))
+        self.with_validated(call, request, |op| {
+            self.note_issued(op);
+            self.lock()?.run_borrowed(call, op)
+        })
+    }
+
+    /// Counts a collective that the application has called or started, and whose arguments are good.
+    #[inline]
+    pub fn note_issued(&self, validated: &ValidatedOp<'_>) {
+        if !matches!(validated.op(), Op::Transfers(_)) {
+            // An atomic addition would slow a small call, and threads that race here have no order anyway.
+            let count = self.issued_collectives.load(Ordering::Relaxed);
+            self.issued_collectives.store(count + 1, Ordering::Relaxed);
+        }
     }
 
     /// Validates `request`, and calls `use_op` while its buffers are borrowed. Bad arguments, and

@@ -4,7 +4,7 @@
 //! communicators overlap, and start in a different order on two ranks, they can deadlock. So each
 //! operation's stream first waits for the operation before it, whichever group that was in.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -25,9 +25,9 @@ pub(crate) struct LaunchOrder {
     /// the other locks, since it runs the application's code, which may call the groups again.
     pub(super) replay_lock: RwLock<()>,
     replaying_thread: Mutex<Option<ThreadId>>,
-    /// How many groups have ever been in this order. It never falls, since the moment at which a group
+    /// Whether a second group has ever been in this order. It stays set, since the moment at which a group
     /// is freed differs between ranks.
-    group_count: AtomicUsize,
+    is_shared: AtomicBool,
 }
 
 /// The latest operation in a launch order.
@@ -66,18 +66,17 @@ impl LastLaunch {
 }
 
 impl LaunchOrder {
-    /// A new order for one group, whose first operation comes after the last one of this order.
+    /// A new order, whose first operation comes after the last one of this order.
     pub(super) fn branch(&self) -> Self {
-        let last = Mutex::new(self.last.lock().clone());
-        Self { last, group_count: AtomicUsize::new(1), ..Self::default() }
+        Self { last: Mutex::new(self.last.lock().clone()), ..Self::default() }
     }
 
-    pub(super) fn add_group(&self) {
-        self.group_count.fetch_add(1, Ordering::Relaxed);
+    pub fn mark_shared(&self) {
+        self.is_shared.store(true, Ordering::Relaxed);
     }
 
     pub fn is_shared(&self) -> bool {
-        self.group_count.load(Ordering::Relaxed) > 1
+        self.is_shared.load(Ordering::Relaxed)
     }
 
     pub(super) fn is_replaying_on_this_thread(&self) -> bool {

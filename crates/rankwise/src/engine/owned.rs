@@ -1,6 +1,7 @@
 //! Makes a communicator, and frees it on a thread that may block.
 
 use std::ops::Deref;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Once, OnceLock, Weak};
 
 use rankwise_backend::Result;
@@ -193,5 +194,6 @@ fn new_communicator(context: &Arc<SharedContext>, config: CommConfig) -> Result<
         launch_lock: Mutex::new(()),
         has_spread_failure: Once::new(),
         has_launch_checks: is_strict || job.settings.check_nan,
+        issued_collectives: AtomicU64::new(0),
     }))
 }

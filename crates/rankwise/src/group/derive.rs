@@ -117,6 +117,8 @@ impl GroupHandle {
 
     /// The backend's `split` is collective, so a rank with no colour has to call it too.
     fn split_without_child(&self, call_text: &str, parent: &AnyComm) -> CallResult<()> {
+        // The other ranks' order is shared now, and all ranks must refuse the same calls.
+        self.comm.launch_order().mark_shared();
         let waiting = SetupWaitGuard::default();
         let own_rank = self.comm.state.info.job_rank();
         waiting.wait.begin(own_rank, call_text.to_owned(), self.options.timeout);
@@ -188,6 +190,11 @@ impl GroupHandle {
     ) -> Result<Self> {
         let context = &self.comm.context;
         let launch_order = self.comm.launch_order();
+        launch_order.mark_shared();
+        if !self.options.device.is_host() {
+            // The child's operations must not get between the steps of a started `_bytes` form.
+            self.comm.host_queue.drain(&self.comm.state);
+        }
         let config = ChildConfig { call_text, name, ranks, context, launch_order };
         self.derive_on(config, &self.options.device, make_comm)
     }

@@ -127,8 +127,8 @@ impl<B: CommBackend> Link<B> {
     /// Fills `buffer` from the peer's next send.
     ///
     /// On a device the receive is only queued. But it may block the host while one of this rank's
-    /// links is connecting, or is launching the transfers that were issued meanwhile. A receive from
-    /// [`start`](Self::start) never does.
+    /// links is connecting, or is launching the transfers that were issued meanwhile, and while a `_bytes` form is
+    /// under way in the background. A receive from [`start`](Self::start) never does.
     #[track_caller]
     pub fn recv(&self, buffer: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let LinkHandle { state, options } = &self.handle;
@@ -146,15 +146,6 @@ impl<B: CommBackend> Link<B> {
     #[track_caller]
     pub fn recv_bytes(&self) -> Result<Vec<u8>> {
         self.start().recv_bytes()?.wait()
-    }
-
-    /// For rankwise's other crates; no part of the API. It adds to this handle's checked label.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn __with_checked_detail(&self, detail: &str) -> Self {
-        let mut link = self.clone();
-        link.handle.options.add_checked_detail(detail);
-        link
     }
 
     /// Sends and receives that take their buffers and run in the background.

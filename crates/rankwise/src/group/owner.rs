@@ -26,9 +26,15 @@ pub(super) struct GroupOwner {
     pub shrink_attempts: AtomicU64,
     /// Whether the other ranks have shrunk the group without this one.
     pub is_excluded: AtomicBool,
-    /// With this, `rankwise-candle` numbers its forward calls, however often the group is wrapped.
-    pub shared_counter: AtomicU64,
+    last_local_step: Mutex<LocalStep>,
     pub closer: Closer,
+}
+
+/// A step of the application that involves no communication. `rankwise-candle` numbers its identity operators so.
+#[derive(Default)]
+struct LocalStep {
+    after_collective: u64,
+    number: u64,
 }
 
 impl GroupOwner {
@@ -43,9 +49,18 @@ impl GroupOwner {
             forming_subgroups: Mutex::default(),
             shrink_attempts: AtomicU64::new(0),
             is_excluded: AtomicBool::new(false),
-            shared_counter: AtomicU64::new(0),
+            last_local_step: Mutex::default(),
             closer: Closer::new(vec![comm], options, monitor_guard),
         }
+    }
+
+    pub fn next_local_step(&self, after_collective: u64) -> u64 {
+        let mut last = self.last_local_step.lock();
+        if last.after_collective != after_collective {
+            *last = LocalStep { after_collective, number: 0 };
+        }
+        last.number += 1;
+        last.number
     }
 
     /// The first call with a key makes the link with `connect`.

@@ -118,11 +118,18 @@ impl<B: CommBackend> ProcessGroup<B> {
         group
     }
 
-    /// For rankwise's other crates; no part of the API. It counts from 1, in a counter that all handles of
-    /// the group share.
+    /// For rankwise's other crates; no part of the API. It is the number of collectives that have been called
+    /// or started on any handle of the group.
     #[doc(hidden)]
-    pub fn __next_number(&self) -> u64 {
-        self.handle.owner.shared_counter.fetch_add(1, Ordering::Relaxed) + 1
+    pub fn __issued_collectives(&self) -> u64 {
+        self.handle.comm.issued_collectives.load(Ordering::Relaxed)
+    }
+
+    /// For rankwise's other crates; no part of the API. It numbers steps that involve no communication, from 1
+    /// after each collective.
+    #[doc(hidden)]
+    pub fn __next_local_step(&self) -> u64 {
+        self.handle.owner.next_local_step(self.__issued_collectives())
     }
 
     /// A handle on which [`PreMulSum`](crate::ReduceOp::PreMulSum) multiplies this rank's input by

@@ -76,6 +76,7 @@ impl StartedOp {
         let call = self.options.call_at(self.location);
         let mut outcome = None;
         let launch = |op: &ValidatedOp<'_>| -> CallResult<()> {
+            self.comm.note_issued(op);
             let guard = self.comm.lock()?;
             outcome = Some(if is_captured {
                 LaunchOutcome {
@@ -109,7 +110,9 @@ impl StartedOp {
                 // The events are recorded here, since a handle may mean another stream on the worker thread.
                 inputs = DeferredInputs::record(&self.streams.caller, op)?;
                 self.comm.check_input_not_void(op.op(), &inputs.streams)?;
-                Ok(self.comm.host_queue.start_thread()?)
+                self.comm.host_queue.start_thread()?;
+                self.comm.note_issued(op);
+                Ok(())
             },
         );
         if let Err(error) = accepted {

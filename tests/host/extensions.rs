@@ -169,8 +169,9 @@ fn local_arguments_and_their_lengths_may_differ() {
         threads(backend, 2, |group| {
             let rank = group.rank() as u8;
             let local_arguments = [10 + rank];
-            let call =
-                ExtensionCall::new("local", "echo").with_local_arguments(&local_arguments).uneven();
+            let call = ExtensionCall::new("local", "echo")
+                .with_local_arguments(&local_arguments)
+                .with_uneven(true);
             let input = vec![0.0_f64; rank.into()];
             // SAFETY: the call takes any input, one local argument, and an output of two bytes.
             let work = unsafe { group.start().call_extension_into(call, input, [0_u8; 2]) };

@@ -141,7 +141,7 @@ mod after_a_rank_gives_up {
 
         fn bytes(&mut self) -> &mut [u8] {
             // SAFETY: no launch of this rank is under way, so the backend promises that nothing writes it.
-            unsafe { self.memory.bytes().as_bytes_mut() }
+            unsafe { self.memory.buffer().as_bytes_mut() }
         }
     }
 
@@ -174,7 +174,7 @@ mod after_a_rank_gives_up {
     #[test]
     fn a_late_peer_does_not_write_its_buffer() {
         two_ranks(|mut rank| {
-            let buffer = rank.memory.bytes();
+            let buffer = rank.memory.buffer();
             let all_reduce = Op::AllReduce { input: buffer, output: buffer, op: Sum };
             if rank.number == 0 {
                 assert_eq!(rank.launch(all_reduce, &soon()).unwrap_err().kind(), Timeout);
@@ -196,7 +196,7 @@ mod after_a_rank_gives_up {
             let mut gathered = vec![0_u8; 2 * LEN];
             let output = RawBuffer::new(gathered.as_mut_ptr(), 2 * LEN, DType::U8);
             let all_gather =
-                Op::AllGather { input: rank.memory.bytes(), output, parts: Parts::Even(LEN) };
+                Op::AllGather { input: rank.memory.buffer(), output, parts: Parts::Even(LEN) };
             if rank.number == 0 {
                 // Rank 1 has announced its buffer by now, so this rank does its part and waits for the end.
                 rank.barrier.wait();

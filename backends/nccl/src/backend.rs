@@ -92,7 +92,7 @@ impl<V: Variant> CommBackend for NcclBased<V> {
 
     fn info(&self) -> BackendInfo {
         let mut info = base_info(V::NAME, &self.library);
-        if V::HAS_ALL_REDUCTIONS {
+        if V::HAS_PREMUL_SUM_AND_FP8 {
             info = add_optional_reductions(info, &self.library);
         }
         self.variant.describe(info)

@@ -44,7 +44,7 @@ pub trait Variant: Sized + Send + Sync + 'static {
     const HAS_DUMP: bool = false;
     /// Whether the library also has the pre-multiplied sum and the reductions of 8-bit floats, wherever
     /// NVIDIA's NCCL of the same version does. [`launch`](Self::launch) then gets those too.
-    const HAS_ALL_REDUCTIONS: bool = false;
+    const HAS_PREMUL_SUM_AND_FP8: bool = false;
     /// Whether to use the library's `ncclMemAlloc` and its registration, where it has them.
     const HAS_REGISTERED_MEMORY: bool = false;
 
@@ -101,7 +101,7 @@ pub struct Stock;
 impl Variant for Stock {
     const NAME: &'static str = "nccl";
     const HOW_TO_INSTALL: &'static str = "`pip install nvidia-nccl-cu12`, or the libnccl2 package";
-    const HAS_ALL_REDUCTIONS: bool = true;
+    const HAS_PREMUL_SUM_AND_FP8: bool = true;
     const HAS_REGISTERED_MEMORY: bool = true;
 
     fn recognize(_: &Library) -> Result<Self> {

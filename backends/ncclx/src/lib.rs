@@ -42,7 +42,7 @@ impl Variant for Ncclx {
     const NAME: &str = "ncclx";
     const HOW_TO_INSTALL: &str = "build comms/ncclx of meta-pytorch/torchcomms as a shared library";
     const HAS_DUMP: bool = true;
-    const HAS_ALL_REDUCTIONS: bool = true;
+    const HAS_PREMUL_SUM_AND_FP8: bool = true;
 
     fn recognize(library: &Library) -> Result<Self> {
         // SAFETY: `GetUniqueHash` is the function's type in NCCLX's header.

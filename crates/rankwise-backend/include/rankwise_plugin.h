@@ -196,11 +196,11 @@ typedef struct RankwiseCapability {
 } RankwiseCapability;
 
 // A set of calls that a backend offers besides the standard operations.
-typedef struct RankwiseExtension {
+typedef struct RankwiseExtensionInfo {
     struct RankwiseBytes name;
     // Each version has all the calls of those before it, unchanged.
     uint32_t version;
-} RankwiseExtension;
+} RankwiseExtensionInfo;
 
 // An open backend's name and capabilities. `name` and `version` are required; the rest may be empty.
 typedef struct RankwiseInfo {
@@ -224,7 +224,7 @@ typedef struct RankwiseInfo {
     const struct RankwiseCapability *capabilities;
     size_t capability_count;
     // Since 1.1.
-    const struct RankwiseExtension *extensions;
+    const struct RankwiseExtensionInfo *extensions;
     size_t extension_count;
     // Since 1.1. The C type of the handle that it lends to applications, such as "ncclComm_t".
     struct RankwiseBytes native_handle;
@@ -361,7 +361,7 @@ typedef struct RankwiseInit {
     // Since 1.1. `RANKWISE_INIT_*` bits.
     uint64_t flags;
     // Since 1.1. How long a rank may be silent before the job counts it as lost; 0 if unknown.
-    uint64_t heartbeat_timeout_ms;
+    uint64_t heartbeat_timeout_ns;
 } RankwiseInit;
 
 // Elements in the communicator's kind of memory.
@@ -480,7 +480,9 @@ typedef RankwiseStatus (*RankwiseDerive)(void *backend,
                                          struct RankwiseReport *report);
 
 // Memory from a plugin's `alloc`.
-typedef struct RankwiseMemory {
+typedef struct RankwiseRegisteredMemory {
+    // The host sets it, and the plugin leaves it as it is.
+    size_t size;
     // Aligned to 64 bytes; or null, to have the host allocate ordinary memory.
     void *ptr;
     size_t bytes;
@@ -488,7 +490,7 @@ typedef struct RankwiseMemory {
     void *context;
     // The host calls it once, before `close`. The communicator may have been freed by then.
     void (*free)(void *context);
-} RankwiseMemory;
+} RankwiseRegisteredMemory;
 
 // What a plugin offers: the methods of the `CommBackend` trait. It lasts as long as the process.
 typedef struct RankwisePlugin {
@@ -530,12 +532,12 @@ typedef struct RankwisePlugin {
     // Since 1.1. Sets whether `peer` is already inside the receive that matches this rank's next send to it.
     // Returns false if the backend can never tell.
     bool (*is_receive_posted)(void *backend, void *comm, size_t peer, bool *is_posted);
-    // Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros.
+    // Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros, but for its `size`.
     RankwiseStatus (*alloc)(void *backend,
                             void *comm,
                             size_t bytes,
                             const struct RankwiseDeadline *deadline,
-                            struct RankwiseMemory *memory,
+                            struct RankwiseRegisteredMemory *memory,
                             struct RankwiseReport *report);
 } RankwisePlugin;
 

@@ -54,8 +54,8 @@ impl<'a> ExtensionCall<'a> {
 
     /// Sets [`is_uneven`](Self::is_uneven).
     #[must_use]
-    pub fn uneven(self) -> Self {
-        Self { is_uneven: true, ..self }
+    pub fn with_uneven(self, is_uneven: bool) -> Self {
+        Self { is_uneven, ..self }
     }
 }
 

@@ -204,7 +204,7 @@ kinds! {
 impl OpKind {
     /// Whether operations of this kind take a [`ReduceOp`].
     #[inline]
-    pub const fn reduces(self) -> bool {
+    pub(crate) const fn reduces(self) -> bool {
         matches!(
             self,
             Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterUneven

@@ -34,7 +34,7 @@ impl RegisteredMemory {
     }
 
     /// The memory, as elements of `u8`.
-    pub fn bytes(&self) -> RawBuffer {
+    pub fn buffer(&self) -> RawBuffer {
         self.bytes
     }
 }

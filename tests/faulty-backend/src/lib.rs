@@ -184,7 +184,7 @@ impl CommBackend for Faulty {
         // SAFETY: the memory lives as long as its owner. Giving it out twice is the bug, and the case that
         // catches it uses one buffer at a time.
         Ok(Some(unsafe {
-            RegisteredMemory::new(first.bytes().ptr(), first.bytes().len(), Arc::clone(first))
+            RegisteredMemory::new(first.buffer().ptr(), first.buffer().len(), Arc::clone(first))
         }))
     }
 

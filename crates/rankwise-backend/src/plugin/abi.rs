@@ -312,7 +312,7 @@ pub struct RankwiseCapability {
 /// A set of calls that a backend offers besides the standard operations.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct RankwiseExtension {
+pub struct RankwiseExtensionInfo {
     pub name: RankwiseBytes,
     /// Each version has all the calls of those before it, unchanged.
     pub version: u32,
@@ -342,7 +342,7 @@ pub struct RankwiseInfo {
     pub capabilities: *const RankwiseCapability,
     pub capability_count: usize,
     /// Since 1.1.
-    pub extensions: *const RankwiseExtension,
+    pub extensions: *const RankwiseExtensionInfo,
     pub extension_count: usize,
     /// Since 1.1. The C type of the handle that it lends to applications, such as "ncclComm_t".
     pub native_handle: RankwiseBytes,
@@ -380,7 +380,7 @@ pub struct RankwiseInit {
     /// Since 1.1. `RANKWISE_INIT_*` bits.
     pub flags: u64,
     /// Since 1.1. How long a rank may be silent before the job counts it as lost; 0 if unknown.
-    pub heartbeat_timeout_ms: u64,
+    pub heartbeat_timeout_ns: u64,
 }
 
 /// One rank's arguments to `split` or `shrink`.
@@ -499,7 +499,9 @@ pub struct RankwiseLaunch {
 /// Memory from a plugin's `alloc`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct RankwiseMemory {
+pub struct RankwiseRegisteredMemory {
+    /// The host sets it, and the plugin leaves it as it is.
+    pub size: usize,
     /// Aligned to 64 bytes; or null, to have the host allocate ordinary memory.
     pub ptr: *mut c_void,
     pub bytes: usize,
@@ -614,14 +616,14 @@ pub struct RankwisePlugin {
             is_posted: *mut bool,
         ) -> bool,
     >,
-    /// Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros.
+    /// Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros, but for its `size`.
     pub alloc: Option<
         unsafe extern "C" fn(
             backend: *mut c_void,
             comm: *mut c_void,
             bytes: usize,
             deadline: *const RankwiseDeadline,
-            memory: *mut RankwiseMemory,
+            memory: *mut RankwiseRegisteredMemory,
             report: *mut RankwiseReport,
         ) -> RankwiseStatus,
     >,

@@ -23,7 +23,7 @@ use super::host::adopt_host;
 use super::info::ExportedInfo;
 use super::init::{with_imported_init, with_imported_split};
 use super::launch::with_imported_launch;
-use super::memory::{NO_MEMORY, export_memory};
+use super::memory::export_memory;
 use super::report::{catch_and_log, catch_and_report};
 use crate::{CommBackend, DeviceRuntime, Result};
 
@@ -182,7 +182,7 @@ unsafe extern "C" fn alloc<B: CommBackend>(
     comm: Handle,
     bytes: usize,
     deadline: *const RankwiseDeadline,
-    memory_out: *mut RankwiseMemory,
+    memory_out: *mut RankwiseRegisteredMemory,
     report: *mut RankwiseReport,
 ) -> RankwiseStatus {
     // SAFETY: both handles are live (handle rule), and the other pointers are valid during this call (borrow
@@ -191,7 +191,9 @@ unsafe extern "C" fn alloc<B: CommBackend>(
         catch_and_report(report, || {
             with_imported_deadline(deadline, |deadline| {
                 let memory = as_backend::<B>(backend).alloc(as_comm::<B>(comm), bytes, deadline)?;
-                memory_out.write(memory.map_or(NO_MEMORY, export_memory));
+                if let Some(memory) = memory {
+                    export_memory(memory, &mut *memory_out);
+                }
                 Ok(())
             })
         })

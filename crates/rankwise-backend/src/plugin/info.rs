@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use super::abi::{
-    RANKWISE_FLAG_COMPARES_CALLS, RankwiseBytes, RankwiseCapability, RankwiseExtension,
+    RANKWISE_FLAG_COMPARES_CALLS, RankwiseBytes, RankwiseCapability, RankwiseExtensionInfo,
     RankwiseInfo,
 };
 use super::data::{read_sized, slice_or_empty};
@@ -16,7 +16,7 @@ pub(super) struct ExportedInfo {
     _info: BackendInfo,
     _hints: Vec<RankwiseBytes>,
     _capabilities: Vec<RankwiseCapability>,
-    _extensions: Vec<RankwiseExtension>,
+    _extensions: Vec<RankwiseExtensionInfo>,
 }
 
 impl ExportedInfo {
@@ -63,8 +63,11 @@ fn export_capability(capability: &Capability) -> RankwiseCapability {
     }
 }
 
-fn export_extension(extension: &ExtensionInfo) -> RankwiseExtension {
-    RankwiseExtension { name: RankwiseBytes::borrowed(&extension.name), version: extension.version }
+fn export_extension(extension: &ExtensionInfo) -> RankwiseExtensionInfo {
+    RankwiseExtensionInfo {
+        name: RankwiseBytes::borrowed(&extension.name),
+        version: extension.version,
+    }
 }
 
 /// The variants of an enum's `ALL` whose bits are set. A newer plugin may set bits that this host does not

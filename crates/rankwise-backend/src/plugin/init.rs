@@ -48,9 +48,9 @@ pub(super) fn with_exported_init(
         deadline: deadline.as_ptr(),
         local_address: RankwiseBytes::borrowed(&local_address),
         flags: if init.is_link { RANKWISE_INIT_LINK } else { 0 },
-        heartbeat_timeout_ms: init
+        heartbeat_timeout_ns: init
             .heartbeat_timeout
-            .map_or(0, |timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+            .map_or(0, |timeout| timeout.as_nanos().try_into().unwrap_or(u64::MAX)),
     })
 }
 
@@ -82,8 +82,8 @@ pub(super) unsafe fn with_imported_init(
             init.hints = &hints;
             init.local_address = raw.local_address.to_string_lossy().parse().ok();
             init.is_link = raw.flags & RANKWISE_INIT_LINK != 0;
-            init.heartbeat_timeout = (raw.heartbeat_timeout_ms != 0)
-                .then(|| Duration::from_millis(raw.heartbeat_timeout_ms));
+            init.heartbeat_timeout = (raw.heartbeat_timeout_ns != 0)
+                .then(|| Duration::from_nanos(raw.heartbeat_timeout_ns));
             work(&init)
         })
     }

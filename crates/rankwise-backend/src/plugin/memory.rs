@@ -3,19 +3,27 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use super::abi::RankwiseMemory;
+use super::abi::RankwiseRegisteredMemory;
 use super::data::Handle;
 use super::report::catch_and_log;
 use crate::RegisteredMemory;
 
 /// What `alloc` leaves in place if the backend has no memory of its own.
-pub(super) const NO_MEMORY: RankwiseMemory =
-    RankwiseMemory { ptr: ptr::null_mut(), bytes: 0, context: ptr::null_mut(), free: None };
+pub(super) const NO_MEMORY: RankwiseRegisteredMemory = RankwiseRegisteredMemory {
+    size: size_of::<RankwiseRegisteredMemory>(),
+    ptr: ptr::null_mut(),
+    bytes: 0,
+    context: ptr::null_mut(),
+    free: None,
+};
 
-pub(super) fn export_memory(memory: RegisteredMemory) -> RankwiseMemory {
-    let bytes = memory.bytes();
-    let context = Box::into_raw(Box::new(memory)).cast();
-    RankwiseMemory { ptr: bytes.ptr().cast(), bytes: bytes.len(), context, free: Some(free) }
+/// Fills in all of `raw` but its size, which is the host's.
+pub(super) fn export_memory(memory: RegisteredMemory, raw: &mut RankwiseRegisteredMemory) {
+    let buffer = memory.buffer();
+    raw.ptr = buffer.ptr().cast();
+    raw.bytes = buffer.len();
+    raw.context = Box::into_raw(Box::new(memory)).cast();
+    raw.free = Some(free);
 }
 
 /// # Safety
@@ -49,7 +57,7 @@ impl Drop for ImportedOwner {
 /// # Safety
 /// `raw` is what a plugin's `alloc` has just written, and `backend` keeps that plugin's backend open.
 pub(super) unsafe fn import_memory(
-    raw: RankwiseMemory,
+    raw: RankwiseRegisteredMemory,
     backend: Box<dyn Send + Sync>,
 ) -> Option<RegisteredMemory> {
     if raw.ptr.is_null() {

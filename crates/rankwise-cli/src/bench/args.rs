@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true)]
     placement: Option<Placement>,
     /// Coalesce up to 1024 calls in each launch, on buffers of their own; times are for each call
-    #[arg(short = 'm', long, aliases = ["agg_iters", "coalesce"], value_name = "N", default_value = "1", allow_negative_numbers = true, value_parser = parse_positive)]
+    #[arg(short = 'm', long, alias = "agg_iters", value_name = "N", default_value = "1", allow_negative_numbers = true, value_parser = parse_positive)]
     pub agg_iters: usize,
     /// 1 or 2 takes the buffers from the group's alloc, which chooses how to register them
     #[arg(short = 'R', long, alias = "local_register", value_name = "MODE", default_value = "0", allow_negative_numbers = true, value_parser = ["0", "1", "2"])]

@@ -40,7 +40,7 @@ pub struct LoadedBackend {
 #[derive(Serialize)]
 struct CapabilityReport {
     ops: Vec<String>,
-    types: Vec<String>,
+    dtypes: Vec<String>,
     reductions: Vec<String>,
 }
 
@@ -70,7 +70,7 @@ impl LoadedBackend {
         for capability in info.capabilities() {
             capabilities.push(CapabilityReport {
                 ops: names(&capability.ops),
-                types: names(&capability.dtypes),
+                dtypes: names(&capability.dtypes),
                 reductions: names(&capability.reductions),
             });
         }

@@ -37,7 +37,7 @@ impl Allocations {
         dtype: DType,
         len: usize,
     ) -> Result<DeviceBuffer> {
-        let bytes = memory.bytes();
+        let bytes = memory.buffer();
         if bytes.len() < len * dtype.size() {
             let message = format!("the backend gave only {} bytes for {dtype}[{len}]", bytes.len());
             return Err(Error::new(ErrorKind::Backend, message));

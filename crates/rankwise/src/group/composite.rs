@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use rankwise_backend::{DType, Element, Result};
 
-use super::GroupHandle;
 use crate::engine::{LaunchGuard, OwnedComm};
 use crate::memory::DeviceBuffer;
 use crate::op::{Call, CallOptions, Collective, Composite, OutOfPlace, RankInfo, Request};
@@ -20,26 +19,22 @@ pub(crate) struct CompositeCall<'a> {
     pub(super) group: RankInfo,
 }
 
-impl GroupHandle {
-    /// Runs `steps`, unless `argument_check` has failed.
-    ///
-    /// A rank that stopped half way would leave its peers waiting, so any error in the steps fails the
-    /// group.
-    #[track_caller]
-    pub fn run_composite<R>(
-        &self,
-        composite: Composite,
-        argument_check: Result<()>,
-        steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R>,
-    ) -> Result<R> {
-        let call = self.options.call();
-        argument_check.map_err(|error| call.add_context(composite.name(), error))?;
-        let guard = self.comm.lock().map_err(CallError::explain)?;
-        run_steps(&self.comm, guard, call, composite, steps).map_err(CallError::explain)
-    }
+/// Runs `steps`, unless `argument_check` has failed.
+///
+/// A rank that stopped half way would leave its peers waiting, so any error in the steps fails the group.
+pub(super) fn run_composite<R>(
+    comm: &OwnedComm,
+    call: Call<'_>,
+    composite: Composite,
+    argument_check: Result<()>,
+    steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R>,
+) -> Result<R> {
+    argument_check.map_err(|error| call.add_context(composite.name(), error))?;
+    let guard = comm.lock().map_err(CallError::explain)?;
+    run_steps(comm, guard, call, composite, steps).map_err(CallError::explain)
 }
 
-/// Like [`GroupHandle::run_composite`], in the background. On a device the steps run in the group's
+/// Like [`run_composite`], in the background. On a device the steps run in the group's
 /// communication stream.
 pub(super) fn start_composite<R: Send + 'static>(
     comm: &Arc<OwnedComm>,

@@ -6,15 +6,16 @@ use std::time::Instant;
 
 use rankwise_backend::{Error, ErrorKind, Result};
 
+use super::composite::{CompositeCall, run_composite};
 use super::owner::GroupOwner;
 use crate::config::timeouts::{GIVE_UP_IDLE_TIMEOUT, TEARDOWN_POLL_PERIOD};
 use crate::dump::full_dump;
 use crate::engine::{OwnedComm, QueueGraph};
 use crate::memory::Device;
 use crate::monitor::MonitorGuard;
-use crate::op::{CallOptions, Request};
+use crate::op::{CallOptions, Composite, Request};
 use crate::record::GroupDump;
-use crate::state::CallError;
+use crate::state::{CallError, CallResult};
 use crate::util::error::invalid_argument;
 use crate::work::{self, OwnedRequest, Submitted};
 
@@ -52,6 +53,17 @@ impl GroupHandle {
 
     pub fn options_for_child(&self) -> CallOptions {
         CallOptions { label: None, location: None, ..self.options.clone() }
+    }
+
+    /// Runs a call of several operations, as [`run_composite`] describes.
+    #[track_caller]
+    pub fn run_composite<R>(
+        &self,
+        composite: Composite,
+        argument_check: Result<()>,
+        steps: impl FnOnce(&CompositeCall<'_>) -> CallResult<R>,
+    ) -> Result<R> {
+        run_composite(&self.comm, self.options.call(), composite, argument_check, steps)
     }
 
     pub(super) fn with_stream(&self, device: &Device) -> Result<Self> {

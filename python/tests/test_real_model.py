@@ -32,7 +32,8 @@ def train(wrapper, file):
         model = DistributedDataParallel(model)
     else:
         mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
-        for module in [*model.transformer.h, model]:
+        blocks = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+        for module in [*blocks, model]:
             fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     losses = []

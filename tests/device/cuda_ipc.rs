@@ -28,6 +28,8 @@ macro_rules! on_both_drivers {
     )*};
 }
 
+pub(crate) use on_both_drivers;
+
 on_both_drivers! {
     processes_conform [3],
     threads_conform [1],
@@ -40,7 +42,7 @@ on_both_drivers! {
     a_group_can_be_dropped_while_another_waits [2],
 }
 
-fn ranks(sizes: &[usize]) -> Ranks {
+pub fn ranks(sizes: &[usize]) -> Ranks {
     let ranks = Ranks::processes(sizes).env("RANKWISE_BACKEND", &plugin("cuda-ipc"));
     // A job of one process runs its ranks as threads, whose streams each need a hardware queue.
     let has_threads = sizes == [1];
@@ -51,7 +53,7 @@ fn backend() -> AnyBackend {
     AnyBackend::open(Some(plugin("cuda-ipc").as_ref())).unwrap()
 }
 
-fn builder() -> Builder {
+pub fn builder() -> Builder {
     ProcessGroup::builder(Device::cuda(0).unwrap()).env(Env::read().unwrap())
 }
 

@@ -6,6 +6,7 @@ mod cuda;
 mod cuda_endings;
 mod cuda_graphs;
 mod cuda_ipc;
+mod cuda_ipc_registered;
 mod cuda_links;
 mod cuda_streams;
 mod ddp;

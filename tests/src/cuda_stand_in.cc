@@ -294,7 +294,8 @@ int cuModuleGetFunction(Kernel* kernel, const char* code, const char* name) {
   const std::map<std::string, Kernel> all = {ENTRY(i8), ENTRY(u8), ENTRY(i32), ENTRY(u32), ENTRY(i64),
                                              ENTRY(u64), ENTRY(f16), ENTRY(bf16), ENTRY(f32), ENTRY(f64),
                                              ENTRY(i16), ENTRY(u16), ENTRY(f8e4m3), ENTRY(f8e5m2),
-                                             {"copy_all", (Kernel)(void*)copy_all}};
+                                             {"copy_all", (Kernel)(void*)copy_all},
+                                             {"copy_unless", (Kernel)(void*)copy_unless}};
   if (!std::strstr(code, (std::string(".entry ") + name + "(").c_str())) return INVALID;
   *kernel = all.at(name);
   return OK;
@@ -303,6 +304,7 @@ int cuLaunchKernel(Kernel kernel, u32 blocks, u32, u32, u32 threads, u32, u32, u
   if (blocks == 0 || threads != 256) return INVALID;
   std::function<void()> run;
   if ((void*)kernel == (void*)copy_all) run = std::bind(copy_all, *(Copies*)at[0]);
+  else if ((void*)kernel == (void*)copy_unless) run = std::bind(copy_unless, *(Copy*)at[0], *(u64**)at[1]);
   else run = std::bind(kernel, *(void**)at[0], *(u64*)at[1], *(Sources*)at[2], *(int*)at[3], *(Op*)at[4], *(u64*)at[5]);
   return enqueue(stream, [=] {
     for (THREADS = blocks * threads, THREAD = 0; THREAD < THREADS; THREAD++) run();

@@ -7,12 +7,16 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use rankwise_backend::{
-    DeviceRuntime, Direction, Dump, Error, ErrorKind, Init, Launch, Op, RankList, Result, Stream,
+    Deadline, DeviceRuntime, Direction, Dump, Error, ErrorKind, Init, Launch, Op, RankList,
+    RegisteredMemory, Result, Stream,
 };
 
+use crate::allocation::MIN_REGISTERED_BYTES;
+use crate::background::drop_in_background;
 use crate::driver::Gpu;
 use crate::layout::Layout;
 use crate::poll::poll_until;
+use crate::registered::Registered;
 use crate::staging::Staging;
 use crate::transfers::Transfers;
 use crate::{coalesced, collectives};
@@ -31,7 +35,7 @@ const LEGACY_STREAM: usize = 1;
 pub struct CudaIpcComm {
     /// `drop` moves this to another thread, or leaks it.
     staging: ManuallyDrop<Staging>,
-    /// Only `launch` locks this, and it does so before it takes the GPU's `FreeGuard`.
+    /// Only `launch` and `alloc` lock this, and they do so before they take the GPU's `FreeGuard`.
     launch_state: Mutex<LaunchState>,
     is_destroyed: AtomicBool,
     /// Whether a launch has been captured in a CUDA graph.
@@ -43,6 +47,7 @@ struct LaunchState {
     /// The parity of the slot for the next round of a collective.
     collective_parity: usize,
     transfers: Transfers,
+    registered: Registered,
 }
 
 impl fmt::Debug for CudaIpcComm {
@@ -60,7 +65,11 @@ impl CudaIpcComm {
         let staging = Staging::connect(init, gpu, layout)?;
         Ok(Self {
             staging: ManuallyDrop::new(staging),
-            launch_state: Mutex::new(LaunchState { collective_parity: 0, transfers }),
+            launch_state: Mutex::new(LaunchState {
+                collective_parity: 0,
+                transfers,
+                registered: Registered::default(),
+            }),
             is_destroyed: AtomicBool::new(false),
             was_captured: AtomicBool::new(false),
         })
@@ -105,6 +114,26 @@ impl CudaIpcComm {
         ])
     }
 
+    pub(crate) fn alloc(
+        &self,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        let staging = &*self.staging;
+        if bytes < MIN_REGISTERED_BYTES || staging.layout.ranks == 1 {
+            return Ok(None);
+        }
+        let check = || {
+            self.health()?;
+            deadline.check()
+        };
+        let allocation = self.launch_state.lock().registered.allocate(staging, bytes, &check)?;
+        let address = allocation.buffer_address(staging.rank);
+        // SAFETY: the driver has allocated that much on this GPU, aligned to 256 bytes, and only the allocation's drop
+        // frees it. A peer writes it only in an all-reduce that this rank has made too.
+        Ok(Some(unsafe { RegisteredMemory::new(address, bytes, allocation) }))
+    }
+
     /// # Safety
     /// The operation keeps the rules of [`Op`], and its buffers are on this GPU and last until the work
     /// is done. The stream is live, and is ordered after the previous launch's work.
@@ -121,7 +150,7 @@ impl CudaIpcComm {
 
         // SAFETY: the stream is live.
         let is_capturing = unsafe { staging.gpu.runtime.is_capturing(stream) };
-        // SAFETY: this function requires the same of the operation and the stream as these three do.
+        // SAFETY: this function requires the same of the operation and the stream as these four do.
         // The staging memory is freed only after `last_use`, which is recorded below, or never.
         let enqueued = unsafe {
             match *launch.op {
@@ -131,7 +160,10 @@ impl CudaIpcComm {
                 Op::Coalesced(calls) => {
                     coalesced::enqueue(staging, &mut state.collective_parity, launch, calls)
                 }
-                _ => collectives::enqueue(staging, &mut state.collective_parity, launch),
+                _ => match state.registered.plan(staging, launch.op) {
+                    Some(direct) => direct.enqueue(staging, stream),
+                    None => collectives::enqueue(staging, &mut state.collective_parity, launch),
+                },
             }
         };
 
@@ -161,7 +193,8 @@ impl CudaIpcComm {
         let rank = staging.rank;
         let users = staging.flags.add_default_stream_user(rank);
         for peer in 0..staging.layout.ranks {
-            if peer != rank && staging.is_in_this_process(peer) && users.contains(peer) {
+            if peer != rank && staging.processes().is_in_this_process(peer) && users.contains(peer)
+            {
                 let message = "ranks that are threads cannot share the default stream; give each a \
                                device from `Device::with_new_stream`, and make its buffers there";
                 return Err(Error::new(ErrorKind::InvalidConfig, message).with_ranks([rank, peer]));
@@ -178,7 +211,7 @@ impl Drop for CudaIpcComm {
         if !*self.was_captured.get_mut() {
             // SAFETY: the field is not used again, and has no destructor of its own.
             let staging = unsafe { ManuallyDrop::take(&mut self.staging) };
-            staging.free_in_background();
+            drop_in_background(staging);
         }
     }
 }

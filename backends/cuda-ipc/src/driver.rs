@@ -2,7 +2,7 @@
 //! kernels of `reduce.cu`.
 
 use std::collections::HashMap;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 
 use cudarc::driver::sys;
 use rankwise_backend::{
@@ -63,6 +63,7 @@ pub struct Gpu {
 struct Kernels {
     reduce: HashMap<DType, Kernel>,
     copy_all: Kernel,
+    copy_unless: Kernel,
 }
 
 impl Gpu {
@@ -93,9 +94,9 @@ impl Gpu {
     }
 
     /// Allocates with `cuMemAlloc`, since `cuIpcGetMemHandle` cannot export memory from a pool.
-    pub fn allocate(&self, bytes: usize, hint: &str) -> Result<u64> {
+    pub fn allocate(&self, bytes: usize, purpose: &str) -> Result<u64> {
         let mut address = 0;
-        let action = format!("allocate {} MiB (the hint {hint})", bytes >> 20);
+        let action = format!("allocate {} MiB ({purpose})", bytes >> 20);
         // SAFETY: the driver writes one address, to a local variable.
         self.call(&action, || unsafe { sys::cuMemAlloc_v2(&mut address, bytes) })?;
         Ok(address)
@@ -245,6 +246,27 @@ impl Gpu {
         Ok(())
     }
 
+    /// Queues a copy that is left out if the 64-bit word at `is_cancelled` is not 0 by then.
+    ///
+    /// # Safety
+    /// It meets the conditions of [`copy`](Self::copy). The word is aligned, and lasts as long.
+    pub unsafe fn copy_unless(
+        &self,
+        stream: Stream,
+        copy: DeviceCopy,
+        is_cancelled: *mut u8,
+    ) -> Result<()> {
+        let blocks = blocks_for(copy.bytes);
+        let mut args = [Arg::new(&copy), Arg::new(&is_cancelled)];
+        self.runtime.bind()?;
+        // SAFETY: the context was just bound, and `args` are the parameters of `copy_unless` in `reduce.cu`. This
+        // function requires a live stream and memory that lasts.
+        unsafe {
+            self.kernels.copy_unless.launch(stream, blocks, THREADS_PER_BLOCK as u32, &mut args)
+        }
+        .map_err(failed("run a copy"))
+    }
+
     /// Queues a reduction of `sources`, in their order, into `to`. Those of a pre-multiplied sum have been
     /// [scaled](Self::scale) already.
     ///
@@ -308,14 +330,19 @@ impl Gpu {
             Arg::new(&op_code),
             Arg::new(&factor),
         ];
-        let blocks = to.byte_len().div_ceil(THREADS_PER_BLOCK * VECTOR_BYTES).min(MAX_BLOCKS);
+        let blocks = blocks_for(to.byte_len());
 
         self.runtime.bind()?;
         // SAFETY: the context was just bound, and `args` are the parameters of `REDUCE` in
         // `reduce.cu`. This function requires a live stream and memory that lasts.
-        unsafe { kernel.launch(stream, blocks as u32, THREADS_PER_BLOCK as u32, &mut args) }
+        unsafe { kernel.launch(stream, blocks, THREADS_PER_BLOCK as u32, &mut args) }
             .map_err(failed("run a reduction"))
     }
+}
+
+/// The size of the grid for a kernel whose threads share `bytes` among them.
+fn blocks_for(bytes: usize) -> u32 {
+    bytes.div_ceil(THREADS_PER_BLOCK * VECTOR_BYTES).clamp(1, MAX_BLOCKS) as u32
 }
 
 /// The value of `enum Op` in `reduce.cu`.
@@ -347,12 +374,13 @@ fn check_supported(runtime: &Cuda) -> Result<()> {
 fn load_kernels(runtime: &Cuda) -> Result<Kernels> {
     let ptx = concat!(include_str!("reduce.ptx"), "\0");
     let module = Module::load(runtime, ptx).map_err(failed("load kernels"))?;
+    let find = |name: &CStr| module.kernel(name).map_err(failed("find a kernel"));
     let mut reduce = HashMap::new();
     for dtype in KERNEL_TYPES {
         let name = CString::new(format!("reduce_{dtype}")).unwrap_or_default();
-        reduce.insert(dtype, module.kernel(&name).map_err(failed("find a kernel"))?);
+        reduce.insert(dtype, find(&name)?);
     }
-    Ok(Kernels { reduce, copy_all: module.kernel(c"copy_all").map_err(failed("find a kernel"))? })
+    Ok(Kernels { reduce, copy_all: find(c"copy_all")?, copy_unless: find(c"copy_unless")? })
 }
 
 /// Restates the failure of a feature that a driver, a container or a GPU may lack, with advice.

@@ -16,21 +16,28 @@
 //
 // - `layout`: the slots of a rank's staging memory.
 // - `driver` and `free_guard`: the driver calls, and when it is safe to make those that free memory.
-// - `sync_flags`: the flags that say whether a slot is full or empty.
-// - `rendezvous` and `staging`: setting the shared memory up, and releasing it.
+// - `shared_memory` and `background`: GPU memory that all ranks have mapped, and the thread that frees it.
+// - `directory` and `sync_flags`: the shared host memory, with the flags that say whether a slot is full or empty.
+// - `rendezvous` and `staging`: setting the staging memory up, and releasing it.
+// - `allocation`: the same for registered memory.
 // - `plan` and `handshake`: what a collective stages, and the use of the flags around that.
-// - `collectives`, `coalesced` and `transfers`: the operations.
+// - `collectives`, `coalesced`, `registered` and `transfers`: the operations.
 // - `comm`: the communicator, which ties these together.
+mod allocation;
+mod background;
 mod coalesced;
 mod collectives;
 mod comm;
+mod directory;
 mod driver;
 mod free_guard;
 mod handshake;
 mod layout;
 mod plan;
 mod poll;
+mod registered;
 mod rendezvous;
+mod shared_memory;
 mod staging;
 mod sync_flags;
 mod timeouts;
@@ -40,7 +47,8 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use rankwise_backend::{
-    BackendInfo, CommBackend, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch, OpKind, Result,
+    BackendInfo, CommBackend, Deadline, DeviceRuntime, Dump, Error, ErrorKind, Init, Launch,
+    OpKind, RegisteredMemory, Result,
 };
 use rankwise_cuda::Cuda;
 
@@ -103,6 +111,15 @@ impl CommBackend for CudaIpc {
 
     fn health(&self, comm: &CudaIpcComm) -> Result<()> {
         comm.health()
+    }
+
+    unsafe fn alloc(
+        &self,
+        comm: &CudaIpcComm,
+        bytes: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<RegisteredMemory>> {
+        comm.alloc(bytes, deadline)
     }
 
     unsafe fn launch(&self, comm: &CudaIpcComm, launch: &Launch<'_>) -> Result<()> {

@@ -151,14 +151,20 @@ REDUCE(f64, double)
 struct Copy { char* to; const char* from; u64 bytes; };
 struct Copies { Copy at[128]; };
 
-// Each block makes one copy.
-KERNEL copy_all(Copies copies) {
-  char* to = copies.at[THREAD / 256].to;
-  const char* from = copies.at[THREAD / 256].from;
-  u64 bytes = copies.at[THREAD / 256].bytes;
-  u64 vectors = (u64(to) | u64(from)) % sizeof(Vector) ? 0 : bytes / sizeof(Vector);
-  for (u64 index = THREAD % 256; index < vectors; index += 256) {
-    reinterpret_cast<Vector*>(to)[index] = reinterpret_cast<const Vector*>(from)[index];
+DEVICE void copy_part(Copy copy, u64 thread, u64 threads) {
+  u64 vectors = (u64(copy.to) | u64(copy.from)) % sizeof(Vector) ? 0 : copy.bytes / sizeof(Vector);
+  for (u64 index = thread; index < vectors; index += threads) {
+    reinterpret_cast<Vector*>(copy.to)[index] = reinterpret_cast<const Vector*>(copy.from)[index];
   }
-  for (u64 index = vectors * sizeof(Vector) + THREAD % 256; index < bytes; index += 256) to[index] = from[index];
+  for (u64 index = vectors * sizeof(Vector) + thread; index < copy.bytes; index += threads) {
+    copy.to[index] = copy.from[index];
+  }
+}
+
+// Each block makes one copy.
+KERNEL copy_all(Copies copies) { copy_part(copies.at[THREAD / 256], THREAD % 256, 256); }
+
+// The whole grid makes one copy.
+KERNEL copy_unless(Copy copy, const u64* is_cancelled) {
+  if (!*is_cancelled) copy_part(copy, THREAD, THREADS);
 }

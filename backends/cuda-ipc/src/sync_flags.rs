@@ -2,7 +2,8 @@
 //!
 //! Each slot of staging memory has a flag for each reader. The writer's stream waits for *empty*, fills
 //! the slot and sets *full*. The reader's stream waits for *full*, reads the slot and sets *empty*. The
-//! flags hold a state and not a counter, so a captured CUDA graph can be replayed.
+//! flags hold a state and not a counter, so a captured CUDA graph can be replayed. A rank's registered
+//! buffer has such a flag too, which is *full* while another rank may reduce it.
 //!
 //! # Aborting
 //!
@@ -25,6 +26,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rankwise_backend::{Error, Result, Stream};
 use rankwise_util::memfd::{self, MmapRaw};
 
+use crate::directory::Directory;
 use crate::driver::Gpu;
 use crate::layout::{MAX_RANKS, Slot};
 
@@ -46,6 +48,23 @@ pub enum SlotState {
     Full = 2,
 }
 
+/// What a flag guards.
+#[derive(Clone, Copy, Debug)]
+pub enum Guarded {
+    Slot(Slot),
+    /// The buffer that `owner` has passed to its current call.
+    RegisteredBuffer {
+        owner: usize,
+        reducer: usize,
+    },
+}
+
+impl From<Slot> for Guarded {
+    fn from(slot: Slot) -> Self {
+        Self::Slot(slot)
+    }
+}
+
 #[repr(C, align(8))]
 struct Flag {
     /// A [`SlotState`], or the state of an exit gate.
@@ -59,6 +78,8 @@ struct Flag {
 struct Shared {
     /// Indexed by the slot's writer, reader, kind and parity.
     slot_flags: [[[[Flag; 2]; 2]; MAX_RANKS]; MAX_RANKS],
+    /// Indexed by the registered buffer's owner and reducer.
+    buffer_flags: [[Flag; MAX_RANKS]; MAX_RANKS],
     /// Indexed by rank.
     exit_gates: [Flag; MAX_RANKS],
     /// The rank that aborted first, plus 1; or 0.
@@ -67,6 +88,7 @@ struct Shared {
     detached: AtomicU32,
     /// A bit for each rank that has launched on its process's default stream.
     on_default_stream: AtomicU32,
+    directory: Directory,
 }
 
 /// A set of ranks, with a bit for each.
@@ -95,7 +117,7 @@ impl SyncFlags {
         let file = memfd::create(MEMFD_NAME, SHARED_BYTES)
             .map_err(|cause| Error::system("make shared flags", cause))?;
         let flags = Self::map(gpu, &file)?;
-        for flag in flags.all_slot_flags() {
+        for flag in flags.all_memory_flags() {
             flag.state.store(SlotState::Empty as u32, SeqCst);
         }
         for gate in &flags.shared().exit_gates {
@@ -131,36 +153,52 @@ impl SyncFlags {
         unsafe { &*self.mapping.as_ptr().cast() }
     }
 
-    fn all_slot_flags(&self) -> &[Flag] {
-        self.shared().slot_flags.as_flattened().as_flattened().as_flattened()
+    fn all_memory_flags(&self) -> impl Iterator<Item = &Flag> {
+        let Shared { slot_flags, buffer_flags, .. } = self.shared();
+        let slot_flags = slot_flags.as_flattened().as_flattened().as_flattened();
+        slot_flags.iter().chain(buffer_flags.as_flattened())
     }
 
-    fn slot_flag(&self, slot: Slot) -> &Flag {
-        &self.shared().slot_flags[slot.from][slot.to][slot.kind as usize][slot.parity]
+    fn flag_of(&self, memory: Guarded) -> &Flag {
+        let Shared { slot_flags, buffer_flags, .. } = self.shared();
+        match memory {
+            Guarded::Slot(slot) => &slot_flags[slot.from][slot.to][slot.kind as usize][slot.parity],
+            Guarded::RegisteredBuffer { owner, reducer } => &buffer_flags[owner][reducer],
+        }
     }
 
-    fn device_address_of(&self, flag: &Flag) -> u64 {
-        let offset = std::ptr::from_ref(flag).addr() - self.mapping.as_ptr().addr();
+    fn device_address_of<T>(&self, field: &T) -> u64 {
+        let offset = std::ptr::from_ref(field).addr() - self.mapping.as_ptr().addr();
         self.device_address + offset as u64
     }
 
-    /// Makes later work in `stream` wait until `slot` is in `state`, or until an abort.
+    /// Makes later work in `stream` wait until `memory` is in `state`, or until an abort.
     ///
     /// # Safety
     /// `stream` is live, and `self` is not dropped before the stream has passed the wait.
-    pub unsafe fn stream_wait(&self, stream: Stream, slot: Slot, state: SlotState) -> Result<()> {
-        let address = self.device_address_of(self.slot_flag(slot));
+    pub unsafe fn stream_wait(
+        &self,
+        stream: Stream,
+        memory: impl Into<Guarded>,
+        state: SlotState,
+    ) -> Result<()> {
+        let address = self.device_address_of(self.flag_of(memory.into()));
         // SAFETY: the stream is live, and the flag is 8 aligned bytes that stay registered until
         // `self` is dropped.
         unsafe { self.gpu.stream_wait_any_bit(stream, address, state as u64 | RELEASED_BIT) }
     }
 
-    /// Puts `slot` in `state`, after the work that is now in `stream`.
+    /// Puts `memory` in `state`, after the work that is now in `stream`.
     ///
     /// # Safety
     /// `stream` is live, and `self` is not dropped before the stream has made the write.
-    pub unsafe fn stream_set(&self, stream: Stream, slot: Slot, state: SlotState) -> Result<()> {
-        let address = self.device_address_of(self.slot_flag(slot));
+    pub unsafe fn stream_set(
+        &self,
+        stream: Stream,
+        memory: impl Into<Guarded>,
+        state: SlotState,
+    ) -> Result<()> {
+        let address = self.device_address_of(self.flag_of(memory.into()));
         // SAFETY: the stream is live, and the flag starts with its 4-byte state, which stays
         // registered until `self` is dropped.
         unsafe { self.gpu.stream_write(stream, address, state as u32) }
@@ -195,7 +233,7 @@ impl SyncFlags {
         for gate in &shared.exit_gates {
             gate.state.store(GATE_CLOSED, SeqCst);
         }
-        for flag in self.all_slot_flags() {
+        for flag in self.all_memory_flags() {
             flag.is_released.store(1, SeqCst);
         }
         shared.exit_gates[rank].is_released.store(1, SeqCst);
@@ -204,6 +242,15 @@ impl SyncFlags {
     /// The rank that aborted first, if any has.
     pub fn aborted_by(&self) -> Option<usize> {
         (self.shared().aborted_by.load(SeqCst) as usize).checked_sub(1)
+    }
+
+    /// The device address of a 64-bit word that is 0 until an abort, and is set before any wait is released.
+    pub fn abort_word_address(&self) -> *mut u8 {
+        self.device_address_of(&self.shared().aborted_by) as *mut u8
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.shared().directory
     }
 
     /// Announces that `rank` has unmapped its peers' staging memory.

@@ -1,8 +1,9 @@
 //! Orders the uses of one [`DeviceBuffer`](super::DeviceBuffer) across streams.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rankwise_backend::{Result, Stream};
 
 use super::{Device, Event};
@@ -17,7 +18,8 @@ pub(super) struct UseTracker {
     /// Present if the owner stream is CUDA's per-thread stream. Each thread then uses the buffer on a
     /// different stream, so every use waits for this event and records it again.
     per_thread_use: Option<Mutex<Event>>,
-    foreign_use: Mutex<Option<ForeignUse>>,
+    /// Most buffers never have one, and then a use takes no lock.
+    foreign_use: OnceLock<Mutex<ForeignUse>>,
     has_unrecorded_use: AtomicBool,
 }
 
@@ -39,7 +41,7 @@ impl UseTracker {
         };
         Ok(Self {
             per_thread_use,
-            foreign_use: Mutex::default(),
+            foreign_use: OnceLock::new(),
             has_unrecorded_use: AtomicBool::new(false),
         })
     }
@@ -77,7 +79,7 @@ impl UseTracker {
             self.check_idle_for_capture()?;
             return Ok(false);
         }
-        if let Some(foreign_use) = &mut *self.foreign_use.lock()
+        if let Some(mut foreign_use) = self.lock_foreign_use()
             && foreign_use.is_outstanding
         {
             foreign_use.end.stream_wait(owner.stream())?;
@@ -101,12 +103,16 @@ impl UseTracker {
     }
 
     fn has_outstanding_use(&self) -> bool {
-        self.foreign_use.lock().as_ref().is_some_and(|foreign_use| foreign_use.is_outstanding)
+        self.lock_foreign_use().is_some_and(|foreign_use| foreign_use.is_outstanding)
+    }
+
+    fn lock_foreign_use(&self) -> Option<MutexGuard<'_, ForeignUse>> {
+        self.foreign_use.get().map(Mutex::lock)
     }
 
     /// A capturing stream cannot wait for an event from before the capture, so none may be pending.
     pub fn check_idle_for_capture(&self) -> Result<()> {
-        if let Some(foreign_use) = &*self.foreign_use.lock()
+        if let Some(foreign_use) = self.lock_foreign_use()
             && foreign_use.is_outstanding
             && !foreign_use.end.query()?
         {
@@ -135,10 +141,12 @@ impl UseTracker {
 
     fn record_end_of_foreign_use(&self, other: &Device) -> Result<()> {
         let Some(runtime) = other.runtime() else { return Ok(()) };
-        let mut slot = self.foreign_use.lock();
-        let foreign_use = match &mut *slot {
+        let mut foreign_use = match self.lock_foreign_use() {
             Some(foreign_use) => foreign_use,
-            None => slot.insert(ForeignUse { end: Event::new(runtime)?, is_outstanding: false }),
+            None => {
+                let first = ForeignUse { end: Event::new(runtime)?, is_outstanding: false };
+                self.foreign_use.get_or_init(|| Mutex::new(first)).lock()
+            }
         };
         // There is only one event, so the new record has to come after the use that it replaces.
         if foreign_use.is_outstanding {

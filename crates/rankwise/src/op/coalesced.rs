@@ -6,6 +6,8 @@
 use std::fmt;
 
 use rankwise_backend::{Op, ReduceOp, Result, Stream};
+use smallbox::space::S4;
+use smallbox::{SmallBox, smallbox};
 use smallvec::SmallVec;
 
 use super::overlap::{Access, is_written_memory_shared};
@@ -23,7 +25,7 @@ pub struct Coalesced<'a> {
     calls: Vec<AddedCall>,
     /// This and the next have one entry for each call.
     call_sites: Vec<SourceLine>,
-    buffers: Vec<Box<dyn CallBuffers + Send + 'a>>,
+    buffers: Vec<AnyBuffers<'a>>,
 }
 
 struct AddedCall {
@@ -43,6 +45,9 @@ trait CallBuffers {
     /// Calls [`Buffer::follow`] on the buffers, and returns whether all of them could.
     fn follow(&mut self, device: &Device) -> Result<bool>;
 }
+
+/// It has room for two references to slices. An allocation for each call would cost a fifth of the host's time.
+type AnyBuffers<'a> = SmallBox<dyn CallBuffers + Send + 'a, S4>;
 
 struct OneBuffer<'a, B: ?Sized>(&'a mut B);
 
@@ -94,7 +99,7 @@ macro_rules! methods {
         #[doc = concat!("Adds [`ProcessGroup::", stringify!($name), "`](crate::ProcessGroup::", stringify!($name), ").")]
         #[track_caller]
         pub fn $name<$($ty: $bound + $thread + ?Sized),*>(&mut self, $($arg: $arg_ty),*) {
-            self.add($collective, Box::new($buffers));
+            self.add($collective, smallbox!($buffers));
         }
     )*};
 }
@@ -105,7 +110,7 @@ impl<'a> Coalesced<'a> {
     }
 
     #[track_caller]
-    fn add(&mut self, collective: Collective<'static>, buffers: Box<dyn CallBuffers + Send + 'a>) {
+    fn add(&mut self, collective: Collective<'static>, buffers: AnyBuffers<'a>) {
         self.calls.push(AddedCall { collective, is_in_place: buffers.is_in_place() });
         self.call_sites.push(SourceLine::caller());
         self.buffers.push(buffers);
@@ -196,7 +201,7 @@ impl Request for Coalesced<'_> {
 
 /// Adds the memory of all `buffers` to `list`, and calls `rest` while they are borrowed.
 fn borrow_all(
-    buffers: &mut [Box<dyn CallBuffers + Send + '_>],
+    buffers: &mut [AnyBuffers<'_>],
     list: &mut Vec<Memory>,
     rest: Rest<'_>,
 ) -> Result<()> {

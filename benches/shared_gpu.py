@@ -20,11 +20,20 @@ TARGETS = {1 << 10: 1.5, 1 << 20: 2.5, 1 << 26: 50}
 MAX_RATIO_TO_PROTOTYPE = 1.5
 # The least speed-up of 100 coalesced all-reduces of 4 KiB over the same one by one.
 MIN_COALESCING_GAIN = 20
+# The least speed-up at 64 MiB of registered memory over an ordinary buffer.
+MIN_REGISTERED_GAIN = 1.2
 
 
 def time(command: Sequence[object]) -> dict[int, float]:
     rows = [json.loads(line) for line in run(command).splitlines() if line[:1] == "{"]
     return {row["bytes"]: row["median_us"] for row in rows}
+
+
+def report_gain(title: str, plain_us: float, tuned_us: float, min_gain: float) -> bool:
+    gain = plain_us / tuned_us
+    missed = "" if gain >= min_gain else " MISSED"
+    print(f"{title}: {plain_us:.0f} us and {tuned_us:.0f} us; speed-up {gain:.2f}{missed}")
+    return gain >= min_gain
 
 
 def main() -> int:
@@ -47,6 +56,7 @@ def main() -> int:
         }
         rounds = [{name: time(how) for name, how in contenders.items()} for _ in range(args.rounds)]
         many = json.loads(run([*contenders["cuda-ipc"], "--many"]))
+        large = json.loads(run([*contenders["cuda-ipc"], "--registered"]))
 
     print(f"| Bytes | {' | '.join(contenders)} | Speed-up | Times the prototype |")
     is_met = True
@@ -59,13 +69,11 @@ def main() -> int:
         print(f"| {size} | {times} | {gain:.1f} | {cost:.2f} |{'' if holds else ' MISSED'}")
         is_met &= holds
 
-    gain = many["apart_us"] / many["coalesced_us"]
-    holds = gain >= MIN_COALESCING_GAIN
-    print(
-        f"100 of 4 KiB: {many['apart_us']:.0f} us apart, {many['coalesced_us']:.0f} us coalesced;"
-        f" speed-up {gain:.1f}{'' if holds else ' MISSED'}"
-    )
-    return int(not (is_met and holds))
+    title = "100 of 4 KiB, apart and coalesced"
+    is_met &= report_gain(title, many["apart_us"], many["coalesced_us"], MIN_COALESCING_GAIN)
+    title = "64 MiB, ordinary and registered"
+    is_met &= report_gain(title, large["ordinary_us"], large["registered_us"], MIN_REGISTERED_GAIN)
+    return int(not is_met)
 
 
 if __name__ == "__main__":

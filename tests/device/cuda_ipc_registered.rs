@@ -13,6 +13,7 @@ on_both_drivers! {
     each_reducer_gives_the_bits_of_a_staged_call [2, 3],
     an_abort_leaves_the_buffer_of_a_rank_that_made_no_call_alone [2],
     buffers_of_different_allocations_are_a_mismatch [2],
+    an_allocation_does_not_wait_for_a_receive_on_a_link [2],
 }
 
 fn registered(group: &ProcessGroup, values: &[f32]) -> DeviceBuffer {
@@ -65,6 +66,29 @@ fn buffers_of_different_allocations_are_a_mismatch() {
     let mut buffers = [0; 2].map(|_| registered(&group, &vec![1.0; LEN]));
     let queued = group.all_reduce(&mut buffers[group.rank()], ReduceOp::Sum);
     assert_error(queued.and_then(|()| group.destroy()), Mismatch, "alloc");
+    // This waits for the stream, and so for whatever this rank writes.
+    buffers[group.rank()].to_vec::<f32>().unwrap();
+    announce("drained");
+    await_news("drained", 0..2);
+    assert!(buffers[1 - group.rank()].to_vec::<f32>().unwrap() == vec![1.0; LEN]);
+}
+
+fn an_allocation_does_not_wait_for_a_receive_on_a_link() {
+    let group = builder().build().unwrap();
+    let link = group.link(1 - group.rank()).unwrap();
+    // In the second round the link has connected, so the receive waits on the GPU.
+    for _ in 0..2 {
+        let message = buffer(&group, &[group.rank() as u32]);
+        if group.rank() == 0 {
+            let receiving = link.start().recv(message).unwrap();
+            group.alloc::<f32>(LEN).unwrap();
+            assert_eq!(receiving.wait().unwrap().to_vec::<u32>().unwrap(), [1]);
+        } else {
+            group.alloc::<f32>(LEN).unwrap();
+            link.send(&message).unwrap();
+        }
+    }
+    group.destroy().unwrap();
 }
 
 #[test]

@@ -2,21 +2,19 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use rankwise_backend::{Error, ErrorKind, Result};
+use rankwise_backend::{RawBuffer, Result};
 
 use crate::background::drop_in_background;
-use crate::directory::{Entry, MAX_ALLOCATIONS};
+use crate::directory::Entry;
 use crate::driver::{Gpu, VECTOR_BYTES};
 use crate::poll::{poll_for, poll_until};
 use crate::shared_memory::SharedMemory;
 use crate::staging::Staging;
 use crate::sync_flags::SyncFlags;
 
-/// Staging a shorter buffer takes next to no time, so it is not worth a mapping in every process.
-pub const MIN_REGISTERED_BYTES: usize = 256 << 10;
-
-/// It may outlive its communicator. Drop it only once this rank's work on it is done.
+/// One call's memory, which may outlive its communicator. Drop it only once this rank's work on it is done.
 pub struct Allocation {
     /// `drop` moves this to another thread.
     parts: ManuallyDrop<Parts>,
@@ -24,13 +22,16 @@ pub struct Allocation {
     padded_bytes: usize,
 }
 
-/// Dropping it unmaps the peers' buffers, waits until they have unmapped this rank's, and frees that.
+/// Dropping this unmaps the peers' buffers, waits until they have unmapped this rank's, and frees that.
 struct Parts {
     gpu: &'static Gpu,
     flags: Arc<SyncFlags>,
     memory: SharedMemory,
     own_entry: Entry,
+    /// Indexed by rank. It is incomplete after a failed setup.
     joined_entries: Vec<Entry>,
+    /// How many of the communicator's allocations this rank has yet to free, this one included.
+    unfreed_count: Arc<AtomicUsize>,
 }
 
 impl Allocation {
@@ -40,11 +41,13 @@ impl Allocation {
         staging: &Staging,
         number: u64,
         bytes: usize,
+        unfreed_count: &Arc<AtomicUsize>,
         check: &dyn Fn() -> Result<()>,
     ) -> Result<Self> {
         let &Staging { gpu, ref flags, rank, layout, .. } = staging;
         let directory = flags.directory();
-        let own_entry = directory.claim_entry(rank).ok_or_else(too_many_allocations)?;
+        let own_entry = wait_for(check, || directory.claim_entry(rank))?;
+        unfreed_count.fetch_add(1, SeqCst);
         let mut allocation = Self {
             parts: ManuallyDrop::new(Parts {
                 gpu,
@@ -52,6 +55,7 @@ impl Allocation {
                 memory: SharedMemory::new(gpu, staging.processes().clone()),
                 own_entry,
                 joined_entries: Vec::new(),
+                unfreed_count: Arc::clone(unfreed_count),
             }),
             padded_bytes: bytes.next_multiple_of(VECTOR_BYTES),
         };
@@ -75,6 +79,16 @@ impl Allocation {
     /// The address of the buffer of `rank` in this process.
     pub fn buffer_address(&self, rank: usize) -> *mut u8 {
         self.parts.memory.address(rank, 0)
+    }
+
+    pub fn entry(&self, rank: usize) -> Entry {
+        self.parts.joined_entries[rank]
+    }
+
+    /// Whether `buffer` begins where this rank's buffer does, and lies within it.
+    pub fn starts_with(&self, buffer: RawBuffer) -> bool {
+        buffer.ptr() == self.buffer_address(self.parts.memory.processes.own_rank)
+            && buffer.byte_len() <= self.padded_bytes
     }
 
     /// The address of an aligned word after this rank's buffer, which only this rank's operations use.
@@ -104,6 +118,7 @@ impl Drop for Parts {
         poll_until(|| directory.try_free(self.own_entry, |peer| processes.has_exited(peer)));
         // SAFETY: every other user has unmapped the memory or has exited, and no rank can join a free entry.
         unsafe { self.memory.free_own_part() };
+        self.unfreed_count.fetch_sub(1, SeqCst);
     }
 }
 
@@ -112,11 +127,4 @@ fn wait_for<T>(check: &dyn Fn() -> Result<()>, attempt: impl Fn() -> Option<T>) 
         Some(value) => Some(Ok(value)),
         None => check().err().map(Err),
     })
-}
-
-fn too_many_allocations() -> Error {
-    let message = format!(
-        "cuda-ipc holds up to {MAX_ALLOCATIONS} registered buffers for a group; drop some, or use larger ones"
-    );
-    Error::new(ErrorKind::InvalidArgument, message)
 }

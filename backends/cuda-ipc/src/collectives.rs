@@ -21,7 +21,7 @@ pub unsafe fn enqueue(staging: &Staging, parity: &mut usize, launch: &Launch<'_>
     let plan = Plan::new(*launch.op)?;
     let stream = launch.stream;
     let is_scaled = launch.op.reduction() == Some(ReduceOp::PreMulSum);
-    let factor = if is_scaled { Some(launch.factor()?) } else { None };
+    let factor = if is_scaled { Some(launch.premul_factor()?) } else { None };
     let piece_bytes = match plan.input {
         Input::Whole(_) => staging.layout.part_bytes(1),
         Input::Scattered(..) => staging.layout.part_bytes(staging.layout.ranks),

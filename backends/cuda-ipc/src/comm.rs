@@ -11,8 +11,6 @@ use rankwise_backend::{
     RegisteredMemory, Result, Stream,
 };
 
-use crate::allocation::MIN_REGISTERED_BYTES;
-use crate::background::drop_in_background;
 use crate::driver::Gpu;
 use crate::layout::Layout;
 use crate::poll::poll_until;
@@ -120,17 +118,15 @@ impl CudaIpcComm {
         deadline: &Deadline<'_>,
     ) -> Result<Option<RegisteredMemory>> {
         let staging = &*self.staging;
-        if bytes < MIN_REGISTERED_BYTES || staging.layout.ranks == 1 {
-            return Ok(None);
-        }
         let check = || {
             self.health()?;
             deadline.check()
         };
         let allocation = self.launch_state.lock().registered.allocate(staging, bytes, &check)?;
+        let Some(allocation) = allocation else { return Ok(None) };
         let address = allocation.buffer_address(staging.rank);
         // SAFETY: the driver has allocated that much on this GPU, aligned to 256 bytes, and only the allocation's drop
-        // frees it. A peer writes it only in an all-reduce that this rank has made too.
+        // frees it. A peer writes it only in an all-reduce to which this rank has passed it.
         Ok(Some(unsafe { RegisteredMemory::new(address, bytes, allocation) }))
     }
 
@@ -211,7 +207,7 @@ impl Drop for CudaIpcComm {
         if !*self.was_captured.get_mut() {
             // SAFETY: the field is not used again, and has no destructor of its own.
             let staging = unsafe { ManuallyDrop::take(&mut self.staging) };
-            drop_in_background(staging);
+            staging.free_in_background();
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::layout::MAX_RANKS;
 use crate::shared_memory::ExportedMemory;
 
 /// The most registered buffers that a rank can have on one communicator at a time.
-pub const MAX_ALLOCATIONS: usize = 4096;
+pub const MAX_ALLOCATIONS: usize = 1024;
 
 const _: () = assert!(MAX_RANKS <= u8::BITS as usize);
 
@@ -33,10 +33,10 @@ struct Announcement {
 }
 
 /// Names one rank's part of an allocation.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Entry {
-    owner: usize,
-    index: usize,
+    pub owner: usize,
+    pub index: usize,
 }
 
 pub struct AnnouncedPart {

@@ -1,18 +1,25 @@
 //! An all-reduce on registered memory, which stages nothing.
 //!
 //! One rank reduces all the buffers into its own, and copies the result into the others. If each rank did a
-//! share, they would have to meet twice, and so the GPU would switch between their contexts more often. The
-//! ranks take turns at reducing: the one that has just done so is the first to go on, and so is usually not
-//! the last to arrive at the next call.
+//! share, they would synchronise twice, and the GPU would switch between their contexts more often. The ranks
+//! take turns at reducing, which saves further switches when calls follow one another.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use rankwise_backend::{Op, RawBuffer, ReduceOp, Result, Stream};
 
 use crate::allocation::Allocation;
+use crate::directory::MAX_ALLOCATIONS;
 use crate::driver::DeviceCopy;
+use crate::poll::poll_until;
 use crate::staging::Staging;
 use crate::sync_flags::{Guarded, SlotState};
+use crate::timeouts::FREE_TIMEOUT;
+
+/// Staging a shorter buffer takes next to no time, so it is not worth a mapping in every process.
+const MIN_REGISTERED_BYTES: usize = 256 << 10;
 
 /// A communicator's registered memory.
 #[derive(Default)]
@@ -20,6 +27,8 @@ pub struct Registered {
     allocations: Vec<Weak<Allocation>>,
     /// How many allocations there have been.
     count: u64,
+    /// How many this rank has yet to free. That happens in the background, some time after a drop.
+    unfreed_count: Arc<AtomicUsize>,
     /// The rank that reduces next.
     next_reducer: usize,
 }
@@ -33,30 +42,44 @@ pub struct DirectAllReduce {
 }
 
 impl Registered {
-    /// All ranks call this together. A wait for the others ends when `check` fails.
+    /// All ranks call this together. A wait for the others ends when `check` fails. Gives `None` on all
+    /// ranks if the buffer is to be an ordinary one.
     pub fn allocate(
         &mut self,
         staging: &Staging,
         bytes: usize,
         check: &dyn Fn() -> Result<()>,
-    ) -> Result<Arc<Allocation>> {
-        self.count += 1;
-        let allocation = Arc::new(Allocation::new(staging, self.count, bytes, check)?);
+    ) -> Result<Option<Arc<Allocation>>> {
+        // The members drop their allocations in one order, so all have the same number left.
         self.allocations.retain(|earlier| earlier.strong_count() > 0);
+        let live_count = self.allocations.len();
+        let start = Instant::now();
+        poll_until(|| {
+            self.unfreed_count.load(SeqCst) <= live_count || start.elapsed() >= FREE_TIMEOUT
+        });
+        if bytes < MIN_REGISTERED_BYTES
+            || staging.layout.ranks == 1
+            || live_count == MAX_ALLOCATIONS
+        {
+            return Ok(None);
+        }
+        self.count += 1;
+        let allocation =
+            Arc::new(Allocation::new(staging, self.count, bytes, &self.unfreed_count, check)?);
         self.allocations.push(Arc::downgrade(&allocation));
-        Ok(allocation)
+        Ok(Some(allocation))
     }
 
     /// Gives `None` if `op` has to be staged. Otherwise the caller must queue the result.
     pub fn plan(&mut self, staging: &Staging, op: &Op<'_>) -> Option<DirectAllReduce> {
         let &Op::AllReduce { input, output: buffer, op } = op else { return None };
-        // Only its own rank knows the factor of a buffer in a pre-multiplied sum.
-        if input.ptr() != buffer.ptr() || op == ReduceOp::PreMulSum {
+        // Ranks need not agree on where an empty buffer is from. In a pre-multiplied sum, only a buffer's own rank
+        // knows its factor.
+        if input.ptr() != buffer.ptr() || buffer.is_empty() || op == ReduceOp::PreMulSum {
             return None;
         }
         let mut allocations = self.allocations.iter().filter_map(Weak::upgrade);
-        let allocation =
-            allocations.find(|one| one.buffer_address(staging.rank) == buffer.ptr())?;
+        let allocation = allocations.find(|one| one.starts_with(buffer))?;
         let reducer = self.next_reducer;
         self.next_reducer = (reducer + 1) % staging.layout.ranks;
         Some(DirectAllReduce { allocation, buffer, op, reducer })
@@ -65,21 +88,22 @@ impl Registered {
 
 impl DirectAllReduce {
     /// # Safety
-    /// The stream is live, and is ordered after the communicator's previous launch. The buffer lies within the
-    /// allocation, which lasts until the queued work is done, as `staging` does.
+    /// The stream is live, and is ordered after the communicator's previous launch. The allocation and `staging`
+    /// last until the queued work is done.
     pub unsafe fn enqueue(&self, staging: &Staging, stream: Stream) -> Result<()> {
         let &Staging { ref flags, rank, layout, .. } = staging;
-        let flag_of = |owner| Guarded::RegisteredBuffer { owner, reducer: self.reducer };
+        let flag_of = |owner| Guarded::RegisteredBuffer(self.allocation.entry(owner));
+        let lent = SlotState::LentTo(self.reducer);
         // SAFETY: the stream is live, and the flags last as long as `staging`. The buffers are reduced only while
-        // each peer's flag is full, and so while that peer's stream waits for it to be empty.
+        // each peer has lent its own, and so while that peer's stream waits for it to be empty.
         unsafe {
             if rank != self.reducer {
-                flags.stream_set(stream, flag_of(rank), SlotState::Full)?;
+                flags.stream_set(stream, flag_of(rank), lent)?;
                 return flags.stream_wait(stream, flag_of(rank), SlotState::Empty);
             }
             let peers = (0..layout.ranks).filter(|&peer| peer != rank);
             for peer in peers.clone() {
-                flags.stream_wait(stream, flag_of(peer), SlotState::Full)?;
+                flags.stream_wait(stream, flag_of(peer), lent)?;
             }
             self.reduce_and_share(staging, stream)?;
             for peer in peers {
@@ -96,14 +120,14 @@ impl DirectAllReduce {
         let Self { allocation, buffer, op, .. } = self;
         // After an abort a peer may never have made this call, so its buffer must be left alone. The word that
         // says so is copied to the GPU first, since every thread of the kernel reads it.
-        let is_aborted = allocation.scratch_word_address();
-        let read_abort = DeviceCopy {
-            to: is_aborted,
-            from: flags.abort_word_address(),
+        let is_cancelled = allocation.scratch_word_address();
+        let read_word = DeviceCopy {
+            to: is_cancelled,
+            from: flags.cancel_word_address(),
             bytes: size_of::<u64>(),
         };
         // SAFETY: both words are aligned, and last until the copy is done.
-        unsafe { gpu.copy_all(stream, &[read_abort]) }?;
+        unsafe { gpu.copy_all(stream, &[read_word]) }?;
 
         let sources = (0..layout.ranks).map(|from| allocation.buffer_address(from));
         // SAFETY: all ranks' buffers are aligned, padded and of one size, and their owners keep them while this rank
@@ -113,7 +137,7 @@ impl DirectAllReduce {
             let to = allocation.buffer_address(peer);
             let copy = DeviceCopy { to, from: buffer.ptr(), bytes: buffer.byte_len() };
             // SAFETY: as above, the two buffers last and are long enough. They are separate allocations.
-            unsafe { gpu.copy_unless(stream, copy, is_aborted) }?;
+            unsafe { gpu.copy_unless(stream, copy, is_cancelled) }?;
         }
         Ok(())
     }

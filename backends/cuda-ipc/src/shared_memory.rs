@@ -32,7 +32,7 @@ pub struct ExportedMemory {
     pub ipc_handle: Vec<u8>,
 }
 
-/// It releases nothing when it is dropped, since only its owner knows when the peers have finished with it.
+/// A drop of this releases nothing, since only its owner knows when the peers have finished with it.
 pub struct SharedMemory {
     gpu: &'static Gpu,
     pub processes: Processes,

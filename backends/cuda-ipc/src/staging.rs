@@ -12,6 +12,7 @@ use crate::poll::poll_until;
 use crate::rendezvous;
 use crate::shared_memory::{ExportedMemory, Processes, SharedMemory};
 use crate::sync_flags::SyncFlags;
+use crate::timeouts::FREE_TIMEOUT;
 
 /// The store key for the path at which rank 0's flags can be opened.
 const FLAGS_PATH_KEY: &str = "sync_flags";
@@ -19,7 +20,7 @@ const FLAGS_PATH_KEY: &str = "sync_flags";
 /// One rank's staging memory, its mappings of its peers', and the flags that guard them all.
 ///
 /// Dropping it takes these steps, which can block without limit, so use
-/// [`drop_in_background`]:
+/// [`free_in_background`](Self::free_in_background):
 ///
 /// 1. Wait until this rank's work is done.
 /// 2. Unmap the peers' memory, and tell them so.
@@ -55,7 +56,7 @@ impl Staging {
         match staging.allocate_and_map(init) {
             Ok(()) => Ok(staging),
             Err(error) => {
-                drop_in_background(staging);
+                staging.free_in_background();
                 Err(error)
             }
         }
@@ -70,7 +71,7 @@ impl Staging {
         for part in rendezvous::all_gather(init, "memory", &own)? {
             self.memory.map_next(part)?;
         }
-        // This is the barrier that mapping needs.
+        // This is a barrier, since no rank may queue a wait for a peer until all have mapped the memory.
         rendezvous::all_gather(init, "readiness", &())?;
         Ok(())
     }
@@ -82,6 +83,13 @@ impl Staging {
     /// The device address of `slot` in this process.
     pub fn address(&self, slot: Slot) -> *mut u8 {
         self.memory.address(slot.from, self.layout.offset(slot))
+    }
+
+    /// Drops `self` on another thread, and waits up to [`FREE_TIMEOUT`] for that.
+    pub fn free_in_background(self) {
+        if let Some(task) = drop_in_background(self) {
+            let _ = task.wait(FREE_TIMEOUT);
+        }
     }
 
     /// Whether `rank` has unmapped this rank's memory, or its process has exited.

@@ -3,7 +3,7 @@
 //! Each slot of staging memory has a flag for each reader. The writer's stream waits for *empty*, fills
 //! the slot and sets *full*. The reader's stream waits for *full*, reads the slot and sets *empty*. The
 //! flags hold a state and not a counter, so a captured CUDA graph can be replayed. A rank's registered
-//! buffer has such a flag too, which is *full* while another rank may reduce it.
+//! buffer has such a flag too, which says what other rank may reduce it.
 //!
 //! # Aborting
 //!
@@ -26,7 +26,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rankwise_backend::{Error, Result, Stream};
 use rankwise_util::memfd::{self, MmapRaw};
 
-use crate::directory::Directory;
+use crate::directory::{Directory, Entry, MAX_ALLOCATIONS};
 use crate::driver::Gpu;
 use crate::layout::{MAX_RANKS, Slot};
 
@@ -39,24 +39,33 @@ const RELEASED_BIT: u64 = 1 << 32;
 const GATE_OPEN: u32 = 1;
 const GATE_CLOSED: u32 = 0;
 
-/// Each state is a bit of its own, since a stream waits for any bit of a mask.
 #[derive(Clone, Copy, Debug)]
 pub enum SlotState {
     /// The reader has no more use for the slot.
-    Empty = 1,
+    Empty,
     /// The slot has data that the reader has yet to read.
-    Full = 2,
+    Full,
+    /// That rank may reduce the registered buffer. The next call's reducer may look before this one has marked
+    /// it empty, and must not take it for its own.
+    LentTo(usize),
+}
+
+impl SlotState {
+    /// Each state is a bit of its own, since a stream waits for any bit of a mask.
+    fn bit(self) -> u32 {
+        match self {
+            Self::Empty => 1,
+            Self::Full => 2,
+            Self::LentTo(rank) => 4 << rank,
+        }
+    }
 }
 
 /// What a flag guards.
 #[derive(Clone, Copy, Debug)]
 pub enum Guarded {
     Slot(Slot),
-    /// The buffer that `owner` has passed to its current call.
-    RegisteredBuffer {
-        owner: usize,
-        reducer: usize,
-    },
+    RegisteredBuffer(Entry),
 }
 
 impl From<Slot> for Guarded {
@@ -78,12 +87,14 @@ struct Flag {
 struct Shared {
     /// Indexed by the slot's writer, reader, kind and parity.
     slot_flags: [[[[Flag; 2]; 2]; MAX_RANKS]; MAX_RANKS],
-    /// Indexed by the registered buffer's owner and reducer.
-    buffer_flags: [[Flag; MAX_RANKS]; MAX_RANKS],
+    /// Indexed by a registered buffer's [`Entry`]. So ranks that pass different allocations never meet.
+    buffer_flags: [[Flag; MAX_ALLOCATIONS]; MAX_RANKS],
     /// Indexed by rank.
     exit_gates: [Flag; MAX_RANKS],
     /// The rank that aborted first, plus 1; or 0.
     aborted_by: AtomicU64,
+    /// 1 once an abort has closed the exit gates. Kernels then leave the peers' registered buffers alone.
+    is_cancelled: AtomicU64,
     /// A bit for each rank that has unmapped its peers' staging memory.
     detached: AtomicU32,
     /// A bit for each rank that has launched on its process's default stream.
@@ -118,7 +129,7 @@ impl SyncFlags {
             .map_err(|cause| Error::system("make shared flags", cause))?;
         let flags = Self::map(gpu, &file)?;
         for flag in flags.all_memory_flags() {
-            flag.state.store(SlotState::Empty as u32, SeqCst);
+            flag.state.store(SlotState::Empty.bit(), SeqCst);
         }
         for gate in &flags.shared().exit_gates {
             gate.state.store(GATE_OPEN, SeqCst);
@@ -163,7 +174,7 @@ impl SyncFlags {
         let Shared { slot_flags, buffer_flags, .. } = self.shared();
         match memory {
             Guarded::Slot(slot) => &slot_flags[slot.from][slot.to][slot.kind as usize][slot.parity],
-            Guarded::RegisteredBuffer { owner, reducer } => &buffer_flags[owner][reducer],
+            Guarded::RegisteredBuffer(entry) => &buffer_flags[entry.owner][entry.index],
         }
     }
 
@@ -185,7 +196,9 @@ impl SyncFlags {
         let address = self.device_address_of(self.flag_of(memory.into()));
         // SAFETY: the stream is live, and the flag is 8 aligned bytes that stay registered until
         // `self` is dropped.
-        unsafe { self.gpu.stream_wait_any_bit(stream, address, state as u64 | RELEASED_BIT) }
+        unsafe {
+            self.gpu.stream_wait_any_bit(stream, address, u64::from(state.bit()) | RELEASED_BIT)
+        }
     }
 
     /// Puts `memory` in `state`, after the work that is now in `stream`.
@@ -201,7 +214,7 @@ impl SyncFlags {
         let address = self.device_address_of(self.flag_of(memory.into()));
         // SAFETY: the stream is live, and the flag starts with its 4-byte state, which stays
         // registered until `self` is dropped.
-        unsafe { self.gpu.stream_write(stream, address, state as u32) }
+        unsafe { self.gpu.stream_write(stream, address, state.bit()) }
     }
 
     /// Makes later work in `stream` wait while the exit gate of `rank` is closed.
@@ -219,7 +232,7 @@ impl SyncFlags {
 
     /// The ranks that have yet to read something that `writer` has staged.
     pub fn pending_readers(&self, writer: usize) -> Vec<usize> {
-        let is_full = |flag: &Flag| flag.state.load(SeqCst) == SlotState::Full as u32;
+        let is_full = |flag: &Flag| flag.state.load(SeqCst) == SlotState::Full.bit();
         let by_reader = &self.shared().slot_flags[writer];
         (0..MAX_RANKS).filter(|&to| by_reader[to].as_flattened().iter().any(is_full)).collect()
     }
@@ -229,10 +242,11 @@ impl SyncFlags {
         let shared = self.shared();
         // This comes first, so that whoever sees a stream drain also sees that its results are invalid.
         let _ = shared.aborted_by.compare_exchange(0, rank as u64 + 1, SeqCst, SeqCst);
-        // The gates close before any wait is released, so no invalid result gets past them.
+        // The gates close before any copy is cancelled or wait is released, so no invalid result gets past them.
         for gate in &shared.exit_gates {
             gate.state.store(GATE_CLOSED, SeqCst);
         }
+        shared.is_cancelled.store(1, SeqCst);
         for flag in self.all_memory_flags() {
             flag.is_released.store(1, SeqCst);
         }
@@ -245,8 +259,8 @@ impl SyncFlags {
     }
 
     /// The device address of a 64-bit word that is 0 until an abort, and is set before any wait is released.
-    pub fn abort_word_address(&self) -> *mut u8 {
-        self.device_address_of(&self.shared().aborted_by) as *mut u8
+    pub fn cancel_word_address(&self) -> *mut u8 {
+        self.device_address_of(&self.shared().is_cancelled) as *mut u8
     }
 
     pub fn directory(&self) -> &Directory {

@@ -6,6 +6,8 @@ use rankwise_util::timeouts::COMM_DROP_TIMEOUT;
 
 /// How long dropping a communicator waits for the thread that frees its staging memory. The thread
 /// goes on after that. The wait makes it rare for a process to exit while that thread is in the driver.
+///
+/// A new registered buffer waits as long for the dropped ones to be freed, since it may need their room.
 pub const FREE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The shortest sleep of `poll_until`, with which a wait starts.

@@ -16,6 +16,8 @@ from rankwise._job import Job
 from rankwise._tensors import HOST, Staging
 from rankwise._work import CudaWork, HostWork
 
+_GPU_CHECK_PERIOD = timedelta(milliseconds=50)
+
 
 @dataclass(slots=True)
 class Request:
@@ -85,7 +87,10 @@ class Group:
             if staging.has_copies:
                 self._copy_back_without_wait(work)
             return work
-        group.run(call, request.ops)
+        if group is self._host and (gpu_group := self._existing_gpu_group()):
+            self._wait_on_host(group.start(call, request.ops), gpu_group)
+        else:
+            group.run(call, request.ops)
         staging.copy_back()
         return None
 
@@ -116,7 +121,10 @@ class Group:
         call = _native.Call(*_call_site.of_caller(), timeout=timeout)
         if is_async:
             return HostWork(self._host.start_barrier(call), Staging(), [])
-        self._host.barrier(call)
+        if gpu_group := self._existing_gpu_group():
+            self._wait_on_host(self._host.start_barrier(call), gpu_group)
+        else:
+            self._host.barrier(call)
         self._copy_back_completed()
         return None
 
@@ -144,9 +152,24 @@ class Group:
         self._staged_works = [work for work in self._staged_works if not work.is_completed()]
 
     def _native_groups(self) -> list[_native.Group]:
-        if self._gpu is None or self._gpu.group is None:
-            return [self._host]
-        return [self._host, self._gpu.group]
+        gpu_group = self._existing_gpu_group()
+        return [self._host, gpu_group] if gpu_group else [self._host]
+
+    def _existing_gpu_group(self) -> _native.Group | None:
+        return self._gpu.group if self._gpu else None
+
+    def _wait_on_host(self, work: _native.Work, gpu_group: _native.Group) -> None:
+        """Raises a failure of `gpu_group` too, since a peer that has seen one will never come."""
+        try:
+            while not work.wait_for(_GPU_CHECK_PERIOD):
+                gpu_group.check()
+            work.wait()
+        except BaseException as error:
+            # The work would otherwise stay queued, as after Ctrl-C.
+            self._host.abort(self._call(None, 0), repr(error))
+            # If the peer has left already, the host's error is only the result of the GPU's.
+            gpu_group.check()
+            raise
 
     def _call(
         self, label: str | None, stream: int, premul_factor: float | None = None

@@ -17,18 +17,6 @@ from rankwise._registration import NAME
 from rankwise._tensors import Staging
 from rankwise._work import CombinedWork
 
-_REDUCTIONS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.PRODUCT: "prod",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.BAND: "band",
-    dist.ReduceOp.BOR: "bor",
-    dist.ReduceOp.BXOR: "bxor",
-    dist.ReduceOp.RedOpType.PREMUL_SUM: "premulsum",
-}
-
 
 class _Reduction(NamedTuple):
     name: str
@@ -36,6 +24,16 @@ class _Reduction(NamedTuple):
 
 
 _SUM = _Reduction("sum")
+_REDUCTIONS = {
+    dist.ReduceOp.SUM: _SUM,
+    dist.ReduceOp.AVG: _Reduction("avg"),
+    dist.ReduceOp.PRODUCT: _Reduction("prod"),
+    dist.ReduceOp.MIN: _Reduction("min"),
+    dist.ReduceOp.MAX: _Reduction("max"),
+    dist.ReduceOp.BAND: _Reduction("band"),
+    dist.ReduceOp.BOR: _Reduction("bor"),
+    dist.ReduceOp.BXOR: _Reduction("bxor"),
+}
 
 
 @not_compiled
@@ -370,9 +368,15 @@ def _only(items: Any) -> Any:
 
 def _reduction(opts: Any, tensor: Tensor) -> _Reduction:
     reduction = _SUM
-    if opts is not None:
-        name = _REDUCTIONS[opts.reduceOp.op]
-        reduction = _Reduction(name, _premul_factor(opts) if name == "premulsum" else None)
+    # Comparing is three times as fast as looking up.
+    if opts is not None and opts.reduceOp != dist.ReduceOp.SUM:
+        factor = _premul_factor(opts)
+        if factor is not None:
+            reduction = _Reduction("premulsum", factor)
+        elif opts.reduceOp.op in _REDUCTIONS:
+            reduction = _REDUCTIONS[opts.reduceOp.op]
+        else:
+            raise refusal(f"{opts.reduceOp.op} is not a reduction", "Unsupported")
     _tensors.check_can_reduce(tensor.dtype, reduction.name)
     return reduction
 

@@ -57,8 +57,9 @@ def encoding_of(dtype: torch.dtype) -> Encoding:
 
 
 def check_can_reduce(dtype: torch.dtype, reduction: str) -> None:
-    is_linear = reduction in ("sum", "avg", "premulsum")
-    if dtype not in _NATIVE_ENCODINGS and not (dtype in _COMPLEX_ENCODINGS and is_linear):
+    if dtype in _NATIVE_ENCODINGS:
+        return
+    if dtype not in _COMPLEX_ENCODINGS or reduction not in ("sum", "avg", "premulsum"):
         raise refusal(f"{dtype} has no {reduction}; convert it first", "Unsupported")
 
 

@@ -1,5 +1,6 @@
 """PyTorch's `Work` and `Future` for a started operation. They need no thread."""
 
+import functools
 import sys
 import threading
 import time
@@ -129,6 +130,12 @@ def _is_called_by_autograd_engine() -> bool:
     )
 
 
+@functools.cache
+def _current_stream(ordinal: int, handle: int) -> torch.cuda.Stream:
+    """Making the object is slow, so it is kept under the current stream's `handle`."""
+    return torch.cuda.current_stream(ordinal)
+
+
 @not_compiled
 class CudaWork(_Work):
     """As with PyTorch's NCCL backend, a wait orders the current stream and lets the host go on."""
@@ -150,13 +157,15 @@ class CudaWork(_Work):
             self._finish()
 
     def _finish(self) -> None:
-        stream = torch.cuda.current_stream(self._future_stream.device)
-        self._work.stream_wait(stream.cuda_stream)
+        ordinal = self._future_stream.device_index
+        handle = torch._C._cuda_getCurrentRawStream(ordinal)
+        stream = _current_stream(ordinal, handle)
+        self._work.stream_wait(handle)
         if self._outputs_ready is not None:
             stream.wait_event(self._outputs_ready)
             return
         self._staging.copy_back()
-        if stream.cuda_stream != self._issuing_stream:
+        if handle != self._issuing_stream:
             # The issuing stream has not waited, and could otherwise reuse this memory too soon.
             for tensor in self._staging.used:
                 tensor.record_stream(stream)

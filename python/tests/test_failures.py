@@ -1,5 +1,6 @@
 """Errors have a kind, the ranks at fault, and the application's lines."""
 
+import contextlib
 import ctypes
 import os
 import pickle
@@ -12,7 +13,7 @@ import pytest
 import rankwise
 import torch
 import torch.distributed as dist
-from ranks import BIN, DEVICE, error_of, next_line, on_cpu, ranks, run_script, tensor, zeros
+from ranks import BIN, DEVICE, error_of, next_line, on_cpu, on_gpu, ranks, run_script, tensor, zeros
 from torch.nn.parallel import DistributedDataParallel
 
 DESTROY = "dist.destroy_process_group()"
@@ -50,6 +51,24 @@ def test_shapes_are_compared():
     error = error_of(lambda: dist.all_reduce(zeros(3, 2) if dist.get_rank() == 2 else zeros(2, 3)))
     assert (error.kind, error.ranks) == ("Mismatch", [2])
     assert "shape [2, 3]" in str(error) and "shape [3, 2]" in str(error)
+
+
+@on_gpu
+@ranks(2)
+def test_a_failure_on_the_gpu_ends_a_collective_on_the_host():
+    def job():
+        dist.all_reduce(zeros(1 + dist.get_rank()))
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.zeros(1))
+
+    if dist.get_rank() == 0:
+        assert error_of(job).kind == "Mismatch"
+        touch("checked")
+    else:
+        with contextlib.suppress(rankwise.Error):
+            job()
+        wait_for_file("checked")
+    os._exit(0)
 
 
 @ranks(2)

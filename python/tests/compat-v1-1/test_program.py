@@ -23,8 +23,12 @@ def main():
 
     options = rankwise.Options(cpu_backend="tcp", cuda_backend=None)
     over_tcp = dist.new_group(pg_options=options)
+    dist.all_reduce(total, group=over_tcp)
+    assert total.tolist() == [4, 4]
+
+    over_shm = dist.new_group()
     with pytest.raises(rankwise.Error) as raised:
-        dist.all_reduce(torch.ones(2 + dist.get_rank()), group=over_tcp)
+        dist.all_reduce(torch.ones(2 + dist.get_rank()), group=over_shm)
     assert isinstance(raised.value, RuntimeError)
     assert raised.value.kind == "Mismatch"
     assert 1 in raised.value.ranks

@@ -112,7 +112,7 @@ fn an_application_can_call_nccl_on_the_lent_communicator() {
             let path = group.backend_info().library.as_ref().unwrap();
             let library = rankwise_backend::open_library(path).unwrap();
             let all_reduce = *library.get::<AllReduce>("ncclAllReduce").unwrap();
-            group.with_native("ncclComm_t", |comm, stream| {
+            group.call_native("ncclComm_t", |comm, stream| {
                 all_reduce(address, address, 5, NCCL_INT32, NCCL_SUM, comm, stream.0)
             })
         };

@@ -230,7 +230,7 @@ fn a_call_on_the_lent_communicator_is_released_at_the_deadline_and_only_then_fre
     let barrier: extern "C" fn(*mut c_void) -> c_int = nccl.control("stand_in_barrier");
     // SAFETY: the closure passes the handle to its own library, and does not keep it.
     let call = |group: &ProcessGroup<Nccl>| unsafe {
-        group.with_native("ncclComm_t", |comm, _stream| barrier(comm))
+        group.call_native("ncclComm_t", |comm, _stream| barrier(comm))
     };
     assert_eq!(call(&group), Ok(0));
     nccl.inject("barrier", BLOCK);

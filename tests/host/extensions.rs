@@ -100,7 +100,7 @@ fn what_a_backend_lacks_is_refused_and_the_group_stays_usable() {
         unsafe {
             assert_error(group.start().call_extension(call, 1.0_f32), Unsupported, "no extension");
             assert_error(
-                group.with_native("ncclComm_t", |_, _| ()),
+                group.call_native("ncclComm_t", |_, _| ()),
                 Unsupported,
                 "lends no handle",
             );
@@ -189,10 +189,10 @@ fn the_native_handle_is_lent_by_its_type() {
             let read = |handle: *mut c_void, _| unsafe { handle.cast::<usize>().read() };
             // SAFETY: the closure neither keeps the handle nor calls the group.
             unsafe {
-                assert_error(group.with_native("MPI_Comm", read), Unsupported, "lends size_t *");
-                assert_eq!(group.with_native("size_t *", read), Ok(group.rank()));
+                assert_error(group.call_native("MPI_Comm", read), Unsupported, "lends size_t *");
+                assert_eq!(group.call_native("size_t *", read), Ok(group.rank()));
             }
-            assert_eq!(group.dump().operations.pop().unwrap().call, "with_native");
+            assert_eq!(group.dump().operations.pop().unwrap().call, "call_native");
             group.destroy().unwrap();
         });
     }
@@ -203,7 +203,7 @@ fn a_panic_with_the_native_handle_fails_the_group() {
     for backend in local_backends() {
         threads(backend, 1, |group| {
             // SAFETY: the closure does not use the handle.
-            let result = unsafe { group.with_native("size_t *", |_, _| panic!("as asked")) };
+            let result = unsafe { group.call_native("size_t *", |_, _| panic!("as asked")) };
             assert_error(result, Panicked, "as asked");
             assert_error(group.barrier(), Panicked, "as asked");
         });

@@ -49,7 +49,7 @@ impl<'a> Operator<'a> {
             // 1950). With one rank, the sum is the same.
             ReduceOp::Avg if comm.size() == 1 => ncclRedOp_t::ncclSum,
             ReduceOp::Avg => ncclRedOp_t::ncclAvg,
-            ReduceOp::PreMulSum => return Self::premul_sum(comm, launch.factor()?, dtype),
+            ReduceOp::PreMulSum => return Self::premul_sum(comm, launch.premul_factor()?, dtype),
             _ => return Err(Error::unsupported(op)),
         };
         Ok(Self { raw, owner: None })

@@ -142,8 +142,8 @@ impl CommBackend for Shm {
         comm.peers.health()
     }
 
-    fn is_receive_posted(&self, comm: &ShmComm, peer: usize) -> Option<bool> {
-        Some(comm.pipes.is_receive_posted(&comm.peers, peer))
+    fn is_recv_posted(&self, comm: &ShmComm, peer: usize) -> Option<bool> {
+        Some(comm.pipes.is_recv_posted(&comm.peers, peer))
     }
 
     unsafe fn alloc(

@@ -59,7 +59,7 @@ impl Pipes {
     }
 
     /// Whether `peer` has posted the receive for this rank's next send.
-    pub fn is_receive_posted(&self, peers: &Peers, peer: usize) -> bool {
+    pub fn is_recv_posted(&self, peers: &Peers, peer: usize) -> bool {
         if peer == peers.rank() || peer >= peers.size() {
             return false;
         }

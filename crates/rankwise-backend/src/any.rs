@@ -116,8 +116,8 @@ impl CommBackend for AnyBackend {
         comm.0.health()
     }
 
-    fn is_receive_posted(&self, comm: &AnyComm, peer: usize) -> Option<bool> {
-        comm.0.is_receive_posted(peer)
+    fn is_recv_posted(&self, comm: &AnyComm, peer: usize) -> Option<bool> {
+        comm.0.is_recv_posted(peer)
     }
 
     unsafe fn alloc(

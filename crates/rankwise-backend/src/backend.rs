@@ -15,7 +15,7 @@ pub type Dump = BTreeMap<String, String>;
 ///
 /// # Threads
 /// On one communicator, `launch`, `alloc`, `split`, `shrink` and `destroy` never overlap, but may come from
-/// different threads. `abort`, `dump`, `health` and `is_receive_posted` may be called at any time, even after
+/// different threads. `abort`, `dump`, `health` and `is_recv_posted` may be called at any time, even after
 /// `destroy` or `abort`, and must not wait for a call that is stuck.
 ///
 /// # Failure
@@ -81,7 +81,7 @@ pub trait CommBackend: Sized + Send + Sync + 'static {
     /// host then sends at once, without a copy or a thread. It is polled, so it must be quick. By default it
     /// gives `None`, which means that the backend can never tell.
     #[doc(alias = "MPI_Rsend")]
-    fn is_receive_posted(&self, _comm: &Self::Comm, _peer: usize) -> Option<bool> {
+    fn is_recv_posted(&self, _comm: &Self::Comm, _peer: usize) -> Option<bool> {
         None
     }
 

@@ -42,7 +42,7 @@ pub(crate) trait ErasedComm: Send + Sync {
     fn abort(&self);
     fn dump(&self) -> Result<Dump>;
     fn health(&self) -> Result<()>;
-    fn is_receive_posted(&self, peer: usize) -> Option<bool>;
+    fn is_recv_posted(&self, peer: usize) -> Option<bool>;
 
     /// # Safety
     /// The caller meets the conditions of [`CommBackend::alloc`] for this communicator.
@@ -98,8 +98,8 @@ impl<B: CommBackend> ErasedComm for CommWithBackend<B> {
         self.backend.health(&self.comm)
     }
 
-    fn is_receive_posted(&self, peer: usize) -> Option<bool> {
-        self.backend.is_receive_posted(&self.comm, peer)
+    fn is_recv_posted(&self, peer: usize) -> Option<bool> {
+        self.backend.is_recv_posted(&self.comm, peer)
     }
 
     unsafe fn alloc(

@@ -21,7 +21,7 @@ pub struct Launch<'a> {
     pub deadline: &'a Deadline<'a>,
     /// The stream to queue on; null on the host.
     pub stream: Stream,
-    /// This rank's factor for [`PreMulSum`](crate::ReduceOp::PreMulSum); see [`factor`](Self::factor).
+    /// This rank's factor for [`PreMulSum`](crate::ReduceOp::PreMulSum); see [`premul_factor`](Self::premul_factor()).
     pub premul_factor: Option<f64>,
     /// Where the application made the call.
     pub site: CallSite<'a>,
@@ -44,7 +44,7 @@ impl<'a> Launch<'a> {
     /// What this rank's input is multiplied by in a [`PreMulSum`](crate::ReduceOp::PreMulSum).
     ///
     /// A group always sets it. It is missing only if a backend that wraps this one has dropped it.
-    pub fn factor(&self) -> Result<f64> {
+    pub fn premul_factor(&self) -> Result<f64> {
         let message =
             "premul_sum has lost its factor; a wrapper must pass on a copy of its `Launch`";
         self.premul_factor.ok_or_else(|| Error::new(ErrorKind::Backend, message))

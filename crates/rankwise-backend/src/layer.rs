@@ -129,14 +129,14 @@ pub unsafe trait Layer: Sized + Send + Sync + 'static {
         inner.health(&comm.inner)
     }
 
-    /// See [`CommBackend::is_receive_posted`].
-    fn is_receive_posted(
+    /// See [`CommBackend::is_recv_posted`].
+    fn is_recv_posted(
         &self,
         inner: &AnyBackend,
         comm: &LayerComm<Self::State>,
         peer: usize,
     ) -> Option<bool> {
-        inner.is_receive_posted(&comm.inner, peer)
+        inner.is_recv_posted(&comm.inner, peer)
     }
 
     /// See [`CommBackend::alloc`].
@@ -263,8 +263,8 @@ impl<L: Layer> CommBackend for Layered<L> {
         self.layer.health(&self.inner, comm)
     }
 
-    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> Option<bool> {
-        self.layer.is_receive_posted(&self.inner, comm, peer)
+    fn is_recv_posted(&self, comm: &Self::Comm, peer: usize) -> Option<bool> {
+        self.layer.is_recv_posted(&self.inner, comm, peer)
     }
 
     unsafe fn alloc(

@@ -197,7 +197,7 @@ kinds! {
     Scatter "scatter",
     ScatterUneven "scatter_uneven",
     Extension "extension",
-    Native "with_native",
+    Native "call_native",
     Coalesced "coalesce",
 }
 

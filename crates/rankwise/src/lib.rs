@@ -49,8 +49,8 @@ pub use cudarc;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use rankwise_backend::{
-    AnyBackend, BackendInfo, CommBackend, DType, DeviceId, Element, Error, ErrorKind,
-    ExtensionCall, OpKind, RawBuffer, ReduceOp, Result, Scalar, Stream,
+    AnyBackend, BackendInfo, Capability, CommBackend, DType, DeviceId, Element, Error, ErrorKind,
+    ExtensionCall, ExtensionInfo, OpKind, RawBuffer, ReduceOp, Result, Scalar, Stream,
 };
 #[cfg(feature = "cuda")]
 pub use rankwise_nccl::Nccl;

@@ -162,8 +162,8 @@ impl CommBackend for Faulty {
         self.shm.health(&comm.shm).or_else(|error| mishandle(&self.bug, error))
     }
 
-    fn is_receive_posted(&self, comm: &Comm, peer: usize) -> Option<bool> {
-        Some(self.bug == "always-posted" || self.shm.is_receive_posted(&comm.shm, peer)?)
+    fn is_recv_posted(&self, comm: &Comm, peer: usize) -> Option<bool> {
+        Some(self.bug == "always-posted" || self.shm.is_recv_posted(&comm.shm, peer)?)
     }
 
     unsafe fn alloc(

@@ -112,8 +112,8 @@ impl<B: CommBackend> CommBackend for Complete<B> {
         self.backend.health(&comm.comm)
     }
 
-    fn is_receive_posted(&self, comm: &Self::Comm, peer: usize) -> Option<bool> {
-        self.backend.is_receive_posted(&comm.comm, peer)
+    fn is_recv_posted(&self, comm: &Self::Comm, peer: usize) -> Option<bool> {
+        self.backend.is_recv_posted(&comm.comm, peer)
     }
 
     unsafe fn alloc(

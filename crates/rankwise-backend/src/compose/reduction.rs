@@ -86,7 +86,7 @@ impl<B: CommBackend> Composer<'_, B> {
     unsafe fn scale_and_sum_on_host(&self, kind: OpKind, operands: Operands<'_>) -> Result<()> {
         let Operands { input, input_parts, output, root, .. } = operands;
         let (dtype, op) = (input.dtype(), ReduceOp::Sum);
-        let factor = self.launch.factor()?;
+        let factor = self.launch.premul_factor()?;
         if kind == OpKind::AllReduce {
             // SAFETY: the output is as long as the input, and is the same buffer or disjoint.
             return unsafe {

@@ -608,7 +608,7 @@ pub struct RankwisePlugin {
     >,
     /// Since 1.1. Sets whether `peer` is already inside the receive that matches this rank's next send to it.
     /// Returns false if the backend can never tell.
-    pub is_receive_posted: Option<
+    pub is_recv_posted: Option<
         unsafe extern "C" fn(
             backend: *mut c_void,
             comm: *mut c_void,

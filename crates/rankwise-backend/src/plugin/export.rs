@@ -75,7 +75,7 @@ pub(crate) fn table_of<B: CommBackend>() -> &'static RankwisePlugin {
             split: Some(split::<B>),
             shrink: Some(shrink::<B>),
             device: Some(device::<B>),
-            is_receive_posted: Some(is_receive_posted::<B>),
+            is_recv_posted: Some(is_recv_posted::<B>),
             alloc: Some(alloc::<B>),
         }
     }
@@ -163,7 +163,7 @@ unsafe extern "C" fn launch<B: CommBackend>(
     }
 }
 
-unsafe extern "C" fn is_receive_posted<B: CommBackend>(
+unsafe extern "C" fn is_recv_posted<B: CommBackend>(
     backend: Handle,
     comm: Handle,
     peer: usize,
@@ -171,7 +171,7 @@ unsafe extern "C" fn is_receive_posted<B: CommBackend>(
 ) -> bool {
     // SAFETY: both handles are live (handle rule), and `is_posted_out` is valid during this call (borrow rule).
     catch_and_log(|| unsafe {
-        let answer = as_backend::<B>(backend).is_receive_posted(as_comm::<B>(comm), peer);
+        let answer = as_backend::<B>(backend).is_recv_posted(as_comm::<B>(comm), peer);
         is_posted_out.write(answer == Some(true));
         answer.is_some()
     })

@@ -249,8 +249,8 @@ impl CommBackend for Plugin {
         call_plugin!(comm.backend, health(comm.handle))
     }
 
-    fn is_receive_posted(&self, comm: &PluginComm, peer: usize) -> Option<bool> {
-        let ask = comm.backend.table.is_receive_posted.filter(|_| peer < comm.size)?;
+    fn is_recv_posted(&self, comm: &PluginComm, peer: usize) -> Option<bool> {
+        let ask = comm.backend.table.is_recv_posted.filter(|_| peer < comm.size)?;
         let mut is_posted = false;
         // SAFETY: `comm` keeps both handles live (handle rule), this call may overlap any other (thread rule),
         // and the plugin gets only a rank that it has.

@@ -131,7 +131,7 @@ fn backends_own_calls(group: &ProcessGroup) -> Result<()> {
     );
 
     // SAFETY: the handle points to a `Tally`, and is only read within the call.
-    let tally = unsafe { group.with_native("Tally*", |handle, _stream| *handle.cast::<Tally>())? };
+    let tally = unsafe { group.call_native("Tally*", |handle, _stream| *handle.cast::<Tally>())? };
     assert_eq!(tally.coalesced_all_reduces, 6);
     assert_eq!(tally.allocated_bytes, 4 * REGISTERED_LEN as u64);
     assert_eq!(tally.latest_factor, group.rank() as f64 + 1.0);

@@ -168,8 +168,8 @@ static RankwiseStatus tally_alloc(void *backend, void *handle, size_t bytes, con
     return RANKWISE_OK;
 }
 
-static bool tally_is_receive_posted(void *backend, void *comm, size_t peer, bool *is_posted) {
-    return inner->is_receive_posted(inner_backend(backend), inner_comm(comm), peer, is_posted);
+static bool tally_is_recv_posted(void *backend, void *comm, size_t peer, bool *is_posted) {
+    return inner->is_recv_posted(inner_backend(backend), inner_comm(comm), peer, is_posted);
 }
 
 static RankwiseStatus tally_destroy(void *backend, void *comm, RankwiseReport *report) {
@@ -194,7 +194,7 @@ const RankwisePlugin *rankwise_plugin_v1(const RankwiseHost *host) {
         .free = tally_free,
         .close = tally_close,
         .health = tally_health,
-        .is_receive_posted = tally_is_receive_posted,
+        .is_recv_posted = tally_is_recv_posted,
         .alloc = tally_alloc,
     };
     if (!RANKWISE_HAS(host, backends)) return NULL;

@@ -531,7 +531,7 @@ typedef struct RankwisePlugin {
                              struct RankwiseReport *report);
     // Since 1.1. Sets whether `peer` is already inside the receive that matches this rank's next send to it.
     // Returns false if the backend can never tell.
-    bool (*is_receive_posted)(void *backend, void *comm, size_t peer, bool *is_posted);
+    bool (*is_recv_posted)(void *backend, void *comm, size_t peer, bool *is_posted);
     // Since 1.1. Allocates at least `bytes` of registered memory. `*memory` starts as zeros, but for its `size`.
     RankwiseStatus (*alloc)(void *backend,
                             void *comm,

@@ -63,8 +63,7 @@ impl Env {
         LaunchInfo::read_as_newcomer(&read_var).map(Self)
     }
 
-    /// Whether this process joins a job that is running.
-    #[doc(hidden)]
+    /// Whether this process joins a job that is running, as `RANKWISE_NEWCOMER` says.
     pub fn is_newcomer(&self) -> bool {
         self.0.is_newcomer
     }

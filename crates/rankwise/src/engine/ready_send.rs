@@ -32,7 +32,7 @@ impl Communicator {
         let backend_comm = self.backend_comm.get()?;
         // After a panic the launch will meet the same trouble, and explain it.
         let is_posted = || {
-            let ask = || Ok(self.context.backend.is_receive_posted(backend_comm, peer));
+            let ask = || Ok(self.context.backend.is_recv_posted(backend_comm, peer));
             catch_backend_panic::<_, Error>(ask).ok()?
         };
         let mut start = None;

@@ -19,8 +19,8 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// keep the buffer.
     ///
     /// A backend can spare a collective its staging if all ranks pass the buffers that one call of `alloc` gave
-    /// them. Any other mix works on `shm`, but is a [mismatch](ErrorKind::Mismatch) on NCCL. On `shm`,
-    /// an all-reduce is spared only if its output is a whole buffer.
+    /// them. Any other mix works on `shm`, but is a [mismatch](ErrorKind::Mismatch) on `nccl` and
+    /// `cuda-ipc`. On `shm`, an all-reduce is spared only if its output is a whole buffer.
     ///
     /// In a job with PyTorch ranks, it involves no other rank and gives ordinary memory.
     ///
@@ -46,6 +46,7 @@ impl<B: CommBackend> ProcessGroup<B> {
     }
 
     /// Like [`alloc`](Self::alloc), for a type that is known only at run time.
+    #[doc(hidden)]
     #[track_caller]
     pub fn alloc_dtype(&self, dtype: DType, len: usize) -> Result<DeviceBuffer> {
         self.handle.alloc(dtype, len)

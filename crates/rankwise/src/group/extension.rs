@@ -80,14 +80,14 @@ impl<B: CommBackend> ProcessGroup<B> {
     /// - make no call on a group or link of this job, which could deadlock.
     #[track_caller]
     #[doc(alias = "ncclComm_t", alias = "_comm_ptr")]
-    pub unsafe fn with_native<R>(
+    pub unsafe fn call_native<R>(
         &self,
         type_name: &str,
         use_handle: impl FnOnce(*mut c_void, Stream) -> R,
     ) -> Result<R> {
         let use_handle = Cell::new(Some(use_handle));
         let result = Cell::new(None);
-        self.handle.with_native(type_name, &|handle, stream| {
+        self.handle.call_native(type_name, &|handle, stream| {
             if let Some(use_handle) = use_handle.take() {
                 result.set(Some(use_handle(handle, stream)));
             }
@@ -133,7 +133,7 @@ impl<B: CommBackend> Start<'_, B> {
 
 impl GroupHandle {
     #[track_caller]
-    fn with_native(&self, type_name: &str, use_handle: &dyn Fn(*mut c_void, Stream)) -> Result<()> {
+    fn call_native(&self, type_name: &str, use_handle: &dyn Fn(*mut c_void, Stream)) -> Result<()> {
         let info = &self.comm.context.backend_info;
         if info.native_handle.as_deref() != Some(type_name) {
             let offered = info.native_handle.as_deref().unwrap_or("no handle");
@@ -142,7 +142,7 @@ impl GroupHandle {
                 info.name
             );
             let error = Error::new(ErrorKind::Unsupported, message);
-            return Err(self.options.call().add_context("with_native", error));
+            return Err(self.options.call().add_context("call_native", error));
         }
         // The panic is caught here, since a plugin's frames may lie between this and the caller.
         let run = |handle, stream| catch_panic("the closure", || use_handle(handle, stream));

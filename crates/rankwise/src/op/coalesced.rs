@@ -46,7 +46,8 @@ trait CallBuffers {
     fn follow(&mut self, device: &Device) -> Result<bool>;
 }
 
-/// It has room for two references to slices. An allocation for each call would cost a fifth of the host's time.
+/// A box with room inside it for two references to slices. An allocation for each call would cost a fifth of
+/// the host's time.
 type AnyBuffers<'a> = SmallBox<dyn CallBuffers + Send + 'a, S4>;
 
 struct OneBuffer<'a, B: ?Sized>(&'a mut B);

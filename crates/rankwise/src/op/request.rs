@@ -234,7 +234,7 @@ pub(crate) struct Native<'a>(pub NativeCall<'a>);
 
 impl Request for Native<'_> {
     fn method(&self) -> &'static str {
-        "with_native"
+        "call_native"
     }
 
     fn with_validated(&mut self, _: &RankInfo, use_op: UseOp<'_>) -> Result<()> {

@@ -295,7 +295,7 @@ impl fmt::Display for Summary {
             Self::Coalesced { calls: 1 } => f.write_str("coalesce of 1 call"),
             Self::Coalesced { calls } => write!(f, "coalesce of {calls} calls"),
             Self::Extension { name, shape } => write!(f, "{name} {shape}"),
-            Self::Native => f.write_str("with_native"),
+            Self::Native => f.write_str("call_native"),
             Self::Barrier => f.write_str("barrier"),
             Self::Destroy => f.write_str("destroy"),
             Self::Replay => f.write_str("replay"),

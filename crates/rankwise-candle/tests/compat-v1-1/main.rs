@@ -50,9 +50,13 @@ fn layers(dp: &TensorGroup, tp: &TensorGroup, weights: &Path) -> Result<()> {
     let vars = VarMap::new();
     let checkpoint = Checkpoint::open(&[weights], DType::F32, CPU)?.with_var_map(&vars);
     assert!(checkpoint.contains("up.weight") && checkpoint.shape("up.weight")? == [2, 2]);
+    let fixed = Checkpoint::open(&[weights], DType::F32, CPU)?;
+    assert_eq!(fixed.load("up.weight")?.dims(), [2, 2]);
+    assert_eq!(fixed.load_shard("up.weight", 1, 1..2)?.to_vec2::<f32>()?, [[2.0], [4.0]]);
     let embed = VocabParallelEmbedding::load(tp, &checkpoint, "embed")?;
     let up = ColumnParallelLinear::load(tp, &checkpoint, "up", 1)?;
     let down = RowParallelLinear::load(tp, &checkpoint, "down", 1)?;
+    DataParallel::from_var_map_with_options(dp, &vars, |options| options.bucket_bytes(64))?;
     let mut parallel = DataParallel::from_var_map(dp, &vars)?;
 
     let embedded = embed.forward(&Tensor::new(&[dp.rank() as u32], CPU)?)?;
@@ -101,5 +105,7 @@ fn collectives(tp: &TensorGroup) -> Result<()> {
     })?;
     assert_eq!(results[0].to_scalar::<f32>()?, 0.5);
     assert_eq!(results[1].to_vec1::<i64>()?, [0, 1]);
+    let started = tp.start().coalesce(|calls| calls.all_reduce(&loss, Sum))?;
+    assert_eq!(started.wait()?[0].to_scalar::<f32>()?, 0.5);
     Ok(())
 }

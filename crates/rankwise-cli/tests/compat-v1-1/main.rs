@@ -4,6 +4,8 @@
 //! So these tests use no helper from outside the folder.
 
 mod application;
+mod backend;
+mod launching;
 
 use std::path::Path;
 use std::process::Command;

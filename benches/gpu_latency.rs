@@ -20,7 +20,8 @@ use crate::median::median;
 
 type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
-const SAMPLES: usize = 201;
+/// Enough that the median is not among the first calls, during which the group's log of calls still grows.
+const SAMPLES: usize = 1001;
 
 struct Case {
     name: &'static str,

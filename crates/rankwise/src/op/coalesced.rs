@@ -17,6 +17,9 @@ use crate::config::limits::MAX_COALESCED_CALLS;
 use crate::memory::{Buffer, BufferMut, Device, Memory};
 use crate::util::error::invalid_argument;
 
+/// The lists start with room for this many, since growing them delays the launch.
+const USUAL_CALLS: usize = 128;
+
 /// The calls of [`ProcessGroup::coalesce`](crate::ProcessGroup::coalesce).
 ///
 /// Each method adds the [`ProcessGroup`](crate::ProcessGroup) method of the same name, and keeps its buffers
@@ -107,9 +110,15 @@ macro_rules! methods {
 
 impl<'a> Coalesced<'a> {
     pub(crate) fn new() -> Self {
-        Self { calls: Vec::new(), call_sites: Vec::new(), buffers: Vec::new() }
+        Self {
+            calls: Vec::with_capacity(USUAL_CALLS),
+            call_sites: Vec::with_capacity(USUAL_CALLS),
+            buffers: Vec::with_capacity(USUAL_CALLS),
+        }
     }
 
+    // Unless this is inlined, its arguments are copied through the stack, which stalls the processor.
+    #[inline(always)]
     #[track_caller]
     fn add(&mut self, collective: Collective<'static>, buffers: AnyBuffers<'a>) {
         self.calls.push(AddedCall { collective, is_in_place: buffers.is_in_place() });

@@ -182,7 +182,7 @@ impl CallLog {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&self, log: &mut ChannelLog, call: LoggedCall) {
         log.head.count += 1;
         log.head.hash = mix(log.head.hash, call.fingerprint);

@@ -1,6 +1,5 @@
 """PyTorch's `Work` and `Future` for a started operation. They need no thread."""
 
-import functools
 import sys
 import threading
 import time
@@ -46,7 +45,7 @@ class _Work(dist.Work):
             while not self._has_ended():
                 if time.monotonic() >= deadline:
                     raise Error(f"the work is still running after {timeout}", "Timeout")
-                # Native work that has been handed to a stream returns at once.
+                # The copies back can outlast the native work, which then returns at once.
                 if self._work.wait_for(min(timeout, _SIGNAL_PERIOD)):
                     time.sleep(0)
         self._finish()
@@ -130,12 +129,6 @@ def _is_called_by_autograd_engine() -> bool:
     )
 
 
-@functools.cache
-def _current_stream(ordinal: int, handle: int) -> torch.cuda.Stream:
-    """Making the object is slow, so it is kept under the current stream's `handle`."""
-    return torch.cuda.current_stream(ordinal)
-
-
 @not_compiled
 class CudaWork(_Work):
     """As with PyTorch's NCCL backend, a wait orders the current stream and lets the host go on."""
@@ -151,26 +144,28 @@ class CudaWork(_Work):
         super().__init__(work, staging, outputs)
         self._issuing_stream = issuing_stream
         self._future_stream = future_stream
+        # The end of whatever the native work's own event does not cover.
         self._outputs_ready: torch.cuda.Event | None = None
         if torch.cuda.is_current_stream_capturing():
             # Captured work stays in the issuing stream, and has no event of its own.
             self._finish()
+            self._outputs_ready = torch.cuda.current_stream(staging.device).record_event()
 
     def _finish(self) -> None:
-        ordinal = self._future_stream.device_index
-        handle = torch._C._cuda_getCurrentRawStream(ordinal)
-        stream = _current_stream(ordinal, handle)
-        self._work.stream_wait(handle)
+        # PyTorch's stream objects are slow to make, so the usual case does without one.
+        ordinal = self._staging.device
+        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        self._work.stream_wait(stream)
         if self._outputs_ready is not None:
-            stream.wait_event(self._outputs_ready)
-            return
-        self._staging.copy_back()
-        if handle != self._issuing_stream:
+            torch.cuda.current_stream(ordinal).wait_event(self._outputs_ready)
+        elif self._staging.has_copies:
+            self._staging.copy_back()
+            self._outputs_ready = torch.cuda.current_stream(ordinal).record_event()
+        if stream != self._issuing_stream:
             # The issuing stream has not waited, and could otherwise reuse this memory too soon.
             for tensor in self._staging.used:
-                tensor.record_stream(stream)
+                tensor.record_stream(torch.cuda.current_stream(ordinal))
         self._staging.used.clear()
-        self._outputs_ready = stream.record_event()
 
     def _has_ended(self) -> bool:
         return super()._has_ended() and (self._outputs_ready is None or self._outputs_ready.query())

@@ -122,7 +122,14 @@ def test_started_work_is_ordered_between_two_streams():
         work = dist.all_reduce(value.add_(1), async_op=True)
     with torch.cuda.stream(consumer):
         work.wait()
-        assert value.unique().tolist() == [2]
+        first_copy = value.clone()
+    # A second wait orders its own stream too.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work.wait()
+        assert value.clone().unique().tolist() == [2]
+    with torch.cuda.stream(consumer):
+        assert first_copy.unique().tolist() == [2]
+    assert work.is_completed()
 
 
 @ranks(2)

@@ -74,4 +74,5 @@ pub mod __private {
         HINTS_VARIABLE, Hint, check_hint, check_settings, resolve_hints, start_logging,
     };
     pub use crate::diagnosis::diagnose;
+    pub use crate::work::Completion;
 }

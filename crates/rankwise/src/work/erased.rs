@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rankwise_backend::Result;
 
+use super::completion::Completion;
 use super::output::{AnyValue, Conversion};
 use super::slot::Wait;
 use super::stage::{Continuation, Stage, Step};
@@ -76,6 +77,13 @@ impl ErasedWork {
     pub(super) fn stream_wait(mut self, device: &Device) -> Result<AnyValue> {
         let launched = self.inner.stage.take_launched().map_err(CallError::explain)?;
         launched.into_value_on(device).map_err(CallError::explain)
+    }
+
+    pub(super) fn into_completion(mut self, device: &Device) -> Result<Completion> {
+        let launched = self.inner.stage.take_launched().map_err(CallError::explain)?;
+        let completion = Completion(launched.without_output());
+        launched.into_value_on(device).map_err(CallError::explain)?;
+        Ok(completion)
     }
 
     pub(super) fn wait_for(&mut self, timeout: Duration) -> Result<bool> {

@@ -31,8 +31,8 @@ pub(super) struct ContinuationStreams {
 
 /// Dropping it moves the output to its group's stash, since the device may still be using that.
 pub(super) struct Launched {
-    /// It is empty only once it has been moved out, on the way to this value's drop. The box keeps the many
-    /// moves of a `Launched` cheap.
+    /// It is empty only once it has been moved out, on the way to this value's drop, and in the result of
+    /// [`without_output`](Self::without_output). The box keeps the many moves of a `Launched` cheap.
     output: Option<Box<Output>>,
     pub in_flight: Vec<InFlight>,
     /// `None` if the work involves no group.
@@ -61,6 +61,11 @@ impl Launched {
             }
         }
         Self { output: Some(Box::new(Output::list(outputs))), in_flight, streams }
+    }
+
+    /// A copy that can only be waited for.
+    pub fn without_output(&self) -> Self {
+        Self { output: None, in_flight: self.in_flight.clone(), streams: None }
     }
 
     pub fn output(&mut self) -> &mut Output {

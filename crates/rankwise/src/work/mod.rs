@@ -4,6 +4,7 @@
 //! application compiles none of that again for its own types.
 
 mod comm_ref;
+mod completion;
 mod continuation;
 mod erased;
 mod launched;
@@ -16,6 +17,7 @@ mod task;
 mod typed;
 mod waker;
 
+pub use self::completion::Completion;
 pub(crate) use self::output::OwnedRequest;
 pub use self::rejected::Rejected;
 pub(crate) use self::submit::{Submitted, submit};

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rankwise_backend::Result;
 
+use super::completion::Completion;
 use super::erased::ErasedWork;
 use super::output::AnyValue;
 use super::stage::Stage;
@@ -116,6 +117,12 @@ impl<T: Send + 'static, K> Work<T, K> {
     /// this is [`wait`](Self::wait).
     pub fn stream_wait(self, device: &Device) -> Result<T> {
         self.erased.stream_wait(device).map(unbox)
+    }
+
+    /// Like [`stream_wait`](Self::stream_wait), but it drops the result, and can be waited for again.
+    #[doc(hidden)]
+    pub fn __into_completion(self, device: &Device) -> Result<Completion> {
+        self.erased.into_completion(device)
     }
 
     /// Goes on with `next`, which must start no collective. Its error or panic becomes the result.

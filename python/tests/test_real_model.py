@@ -35,7 +35,7 @@ def train(wrapper, file):
         blocks = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
         for module in [*blocks, model]:
             fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=2e-5)
     losses = []
     for _ in range(3):
         optimizer.zero_grad()
@@ -54,7 +54,8 @@ def test_the_losses_are_gloos(wrapper, tmp_path):
         return json.loads((tmp_path / "losses").read_text())
 
     expected = losses_on("gloo", None)
-    assert expected[-1] < expected[0]
+    # The loss falls by far more than the tolerance below, so wrong gradients would show.
+    assert expected[-1] < 0.999 * expected[0]
     for options in OPTIONS:
         losses = losses_on("rankwise", options)
         print(wrapper, options, losses, expected)

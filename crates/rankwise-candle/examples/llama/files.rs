@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device};
-use rankwise::Env;
 use rankwise_candle::{Checkpoint, TensorGroup};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -34,8 +33,11 @@ struct WeightIndex {
 impl ModelFiles {
     /// One rank of each machine downloads what is missing, however long that takes.
     pub fn find_on_all_ranks(group: &TensorGroup, model: &str) -> Result<Self> {
-        let downloaded =
-            if Env::read()?.local_rank() == 0 { Some(Self::find(model)?) } else { None };
+        // The local rank would not do, since it is 0 for all ranks that share a GPU.
+        let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
+        let machines = group.group().all_gather_value(&machine)?;
+        let is_first = !machines[..group.rank()].contains(&machine);
+        let downloaded = if is_first { Some(Self::find(model)?) } else { None };
         group.group().with_timeout(None).barrier()?;
         downloaded.map_or_else(|| Self::find(model), Ok)
     }

@@ -127,7 +127,8 @@ fn tiny_gradients(device: &Device) -> Result<()> {
 
 #[test]
 fn a_mesh_gives_the_gradients_of_one_process() {
-    Ranks::processes(&[4]).run(|| tiny_gradients(&Device::Cpu).unwrap());
+    // All have the local rank 0 then, and only rank 0 may look for the model before it is there.
+    Ranks::sharing_a_gpu(&[4]).run(|| tiny_gradients(&Device::Cpu).unwrap());
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn it_lists_good_and_broken_plugins() {
 fn a_backend_that_cannot_be_loaded_is_status_1() {
     let panics = format!("{}:open-panics", plugin("faulty"));
     for (backend, reason) in [
-        ("acme", "librankwise_acme.so to RANKWISE_PLUGIN_PATH"),
+        ("absent", "librankwise_absent.so to RANKWISE_PLUGIN_PATH"),
         ("shm:", "colon"),
         (&panics, "panicked"),
     ] {

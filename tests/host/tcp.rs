@@ -37,6 +37,19 @@ fn a_rank_connects_only_to_the_peers_that_it_needs() {
 }
 
 #[test]
+fn a_dump_finds_no_fault_with_a_peer_that_has_finished() {
+    threads(tcp(), 2, |group| {
+        group.barrier().unwrap();
+        if group.rank() == 0 {
+            let peer = || group.dump().backend_state.unwrap().remove("peer_1").unwrap();
+            wait_until(|| !peer().ends_with("connected"));
+            assert!(peer().ends_with("has left the group"), "{}", peer());
+        }
+        group.destroy().unwrap();
+    });
+}
+
+#[test]
 fn ranks_that_disagree_about_the_root_get_a_mismatch() {
     threads(tcp(), 3, |group| {
         // Every rank waits for another, so no transfer shows the mismatch.

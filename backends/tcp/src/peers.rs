@@ -77,6 +77,14 @@ impl End {
         matches!(self, Self::CloseReason(CloseReason::Left) | Self::Gone(_))
     }
 
+    /// For a dump, which may be of a healthy group that no longer needs `peer`.
+    pub fn describe(&self, peer: usize) -> String {
+        match self {
+            Self::CloseReason(CloseReason::Left) => "has left the group".into(),
+            _ => self.to_error(peer, None).message().to_owned(),
+        }
+    }
+
     /// The error of a transfer with `peer`.
     pub fn to_error(&self, peer: usize, address: Option<SocketAddr>) -> Error {
         let at = address.map(|address| format!(" at {address}")).unwrap_or_default();

@@ -14,7 +14,7 @@ use crate::memory::Device;
 use crate::util::error::{as_seen_by_peers, invalid_argument};
 
 /// Runs `body` on `size` ranks that are threads of this process, and returns their results in rank
-/// order. `device` picks each rank's device.
+/// order. `device` picks each rank's device, and `RANKWISE_BACKEND` may select the backend.
 ///
 /// If a rank fails or panics, the other ranks' groups are aborted, and its error or panic is passed
 /// on. So is a failure of a group that `body` never got to see.

@@ -141,7 +141,7 @@ impl TcpComm {
         for (rank, peer) in self.peers.all.iter().enumerate() {
             let Some(Contact { address, .. }) = peer.contact.get() else { continue };
             let state = match (peer.end.get(), peer.data.get()) {
-                (Some(end), _) => end.to_error(rank, None).message().to_owned(),
+                (Some(end), _) => end.describe(rank),
                 (None, Some(_)) => "connected".into(),
                 (None, None) => "connecting".into(),
             };

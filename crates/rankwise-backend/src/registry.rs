@@ -136,12 +136,16 @@ fn ambiguous(name: &str, linked_count: usize, plugin_file: Option<&Path>) -> Err
 fn not_found(name: &str) -> Error {
     let mut known: Vec<_> = linked_backends().into_iter().map(String::from).collect();
     known.extend(installed_plugins());
-    let message = format!(
-        "no backend is named {name:?}; choose from {}, or {}",
-        known.join(", "),
-        advice_for_unknown(name)
-    );
-    Error::new(ErrorKind::Unavailable, message)
+    Error::new(ErrorKind::Unavailable, unknown_name_message(name, &known))
+}
+
+fn unknown_name_message(name: &str, known: &[String]) -> String {
+    let advice = advice_for_unknown(name);
+    // A layer in a program of version 0.1.0 sees no linked backend, so there may be none to offer.
+    if known.is_empty() {
+        return format!("no backend is named {name:?}; {advice}");
+    }
+    format!("no backend is named {name:?}; choose from {}, or {advice}", known.join(", "))
 }
 
 /// Guesses what the user meant by `name`, and says how to get it.
@@ -162,4 +166,15 @@ fn advice_for_unknown(name: &str) -> String {
         plugin_file_name(name),
         folders.join(", ")
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_choice_is_offered_where_no_backend_is_known() {
+        let message = unknown_name_message("shm", &[]);
+        assert!(message.starts_with("no backend is named \"shm\"; add the folder"), "{message}");
+    }
 }

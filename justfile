@@ -1,5 +1,4 @@
 # Peers and checkers are installed under target/tools, with micromamba and pip.
-# Recipes that follow `cargo test` say `--workspace`, or cargo would pick other features and build everything again.
 tools := justfile_directory() / "target/tools"
 nccl_oldest := "2.18.3"
 nccl_newest := "2.32.7"
@@ -52,7 +51,7 @@ test-without-cuda:
 
 # Load NVIDIA's oldest supported and newest NCCL; needs no GPU
 test-wheels: (wheel nccl_oldest) (wheel nccl_newest)
-    RANKWISE_TEST_WHEELS="{{ tools }}/nccl" cargo test --workspace --test device -- --ignored wheels
+    RANKWISE_TEST_WHEELS="{{ tools }}/nccl" cargo test --test device -- --ignored wheels
 
 # Test against real PyTorch
 test-torch: torch
@@ -101,7 +100,7 @@ fuzz target seconds="60":
 # Compare the tensor-parallel Llama example with Python's transformers, and run it across network namespaces; needs root, and downloads 270 MB
 test-llama: torch
     "{{ tools }}/torch/bin/python" -m pip install -q transformers
-    RANKWISE_TEST_PYTHON="{{ tools }}/torch/bin/python" cargo test --workspace --example llama -- --ignored tokens_of_transformers
+    RANKWISE_TEST_PYTHON="{{ tools }}/torch/bin/python" cargo test --example llama -- --ignored tokens_of_transformers
     cargo build --workspace --example llama
     cargo test --workspace --test cluster -- --ignored llama
 

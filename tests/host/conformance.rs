@@ -1,16 +1,22 @@
 //! Every operation against the suite's reference, with ranks as threads and as processes.
 
 use std::ffi::OsStr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rankwise::ErrorKind::{InvalidArgument, InvalidConfig};
-use rankwise::{BackendInfo, CommBackend, DType, Device, Env, ReduceOp, Result, Shm, Tcp};
-use rankwise_backend::{Init, Launch, Op};
+use rankwise::{
+    BackendInfo, CommBackend, DType, Device, Env, MemoryStore, ReduceOp, Result, Shm, Tcp,
+};
+use rankwise_backend::{Init, Launch, Op, Plugin};
 use rankwise_conformance::Suite;
 use rankwise_conformance::workload::{Operation, Workload};
-use rankwise_tests::{DEADLINE, Ranks, assert_error, threads};
+use rankwise_tests::{
+    DEADLINE, InterceptedStore, Ranks, assert_error, plugin, threads, within_deadline,
+};
 
 const SIZES: [usize; 5] = [1, 2, 3, 5, 8];
 
@@ -74,6 +80,27 @@ fn a_mistake_in_the_options_is_an_error_and_runs_no_case() {
     let suite = Suite::new(Shm::default());
     assert_error(suite.clone().tolerance(2.0).run_threads(2), InvalidArgument, "tolerance is 2");
     assert_error(suite.hint("colour", "red").run_threads(2), InvalidConfig, "no hint");
+}
+
+#[test]
+fn a_stuck_case_is_reported_as_hung_though_the_runner_looks_late() {
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    let backend = Plugin::load(plugin("faulty").as_ref(), Some("hides-destroy".as_ref())).unwrap();
+    let suite = Suite::new(backend).only("mismatch/call_after_a_peers_destroy").timeout(TIMEOUT);
+    // The runner polls this key while it waits, so the delay keeps it away until after the timeout.
+    let store = InterceptedStore::with_hook(Arc::new(MemoryStore::new()), |key| {
+        if key.ends_with("/failure") {
+            std::thread::sleep(TIMEOUT * 3 / 2);
+        }
+    });
+    let report = within_deadline(move || {
+        let run = |rank| suite.run_rank(rank, 2, store.clone(), Device::host(), |_| {}).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| run(1));
+            run(0)
+        })
+    });
+    assert!(report.to_string().contains("it hung for 1s"), "{report}");
 }
 
 #[test]

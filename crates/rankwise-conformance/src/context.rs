@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rankwise::{AnyBackend, Builder, DType, Device, DeviceBuffer, Element, ProcessGroup, Store};
 
 use crate::failure::{CaseResult, ensure};
-use crate::timeouts::STORE_BARRIER_POLL_INTERVAL;
+use crate::timeouts::{GROUP_TIMEOUT_MARGIN, STORE_BARRIER_POLL_INTERVAL};
 use crate::workload::{Form, Operation, Workload};
 
 /// The part of a rank's state that is the same for all cases.
@@ -81,7 +81,7 @@ impl Context {
         for (key, value) in hints {
             builder = builder.hint(key, value);
         }
-        builder.name(name).timeout(self.timeout)
+        builder.name(name).timeout(self.timeout.saturating_add(GROUP_TIMEOUT_MARGIN))
     }
 
     fn build_group(&self, name: String) -> CaseResult<ProcessGroup> {

@@ -19,8 +19,9 @@ use crate::failure::{CaseResult, Failure};
 use crate::report::Verdict;
 use crate::timeouts::{CASE_END_MARGIN, CASE_POLL_INTERVAL, UNWIND_TIMEOUT};
 
-const HANG_HINT: &str = "a call that waits must end once `deadline.check()` fails or `abort` is \
-                         called, and `abort`, `dump` and `health` must not wait for it";
+const HANG_HINT: &str = "look for a call that waits for something that never comes. Such a call \
+                         must end once `deadline.check()` fails or `abort` is called, and `abort`, \
+                         `dump` and `health` must not wait for it";
 
 /// The start of a reason in the store that skips the case. Any other reason fails it.
 const SKIP_PREFIX: &str = "skipped: ";
@@ -74,7 +75,7 @@ impl Runner {
         }
         // Cancelling calls the backend's `abort`, which may be the very thing that hangs.
         thread::spawn("check", move || context.cancel()).map_err(thread_error)?;
-        let _ = task.wait(UNWIND_TIMEOUT.min(self.timeout));
+        let _ = task.wait(UNWIND_TIMEOUT);
         let reason = String::from_utf8_lossy(&reason);
         Ok(match reason.strip_prefix(SKIP_PREFIX) {
             Some(reason) => Verdict::Skipped(reason.into()),

@@ -6,6 +6,10 @@ use std::time::Duration;
 /// leaves room for the largest cases on a slow transport.
 pub const DEFAULT_CASE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The timeout of a case's groups is the case's own plus this margin. If the two were equal, a stuck
+/// call's error and the runner's report of a hang would race to be the reason for the failure.
+pub const GROUP_TIMEOUT_MARGIN: Duration = Duration::from_secs(3);
+
 /// How often the runner checks a running case for a hang, and the store for another rank's failure.
 pub const CASE_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -66,6 +70,8 @@ pub const CHILD_EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 // A case that has been cancelled must end its child process before the runner goes on.
 const _: () = assert!(CHILD_EXIT_TIMEOUT.as_nanos() < UNWIND_TIMEOUT.as_nanos());
+// A group that is still forming cannot be aborted, so its timeout must end it before the runner goes on.
+const _: () = assert!(GROUP_TIMEOUT_MARGIN.as_nanos() < UNWIND_TIMEOUT.as_nanos());
 // A peer may start a case late because it was still waiting for the previous one to unwind.
 const _: () = assert!(UNWIND_TIMEOUT.as_nanos() < CASE_END_MARGIN.as_nanos());
 // A cancelled case leaves a store barrier before the runner gives up on its thread.

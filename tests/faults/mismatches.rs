@@ -144,6 +144,13 @@ fn a_different_uneven_count_blames_both_ends(make_ranks: MakeRanks) {
     );
 }
 
+#[test]
+fn different_lists_of_counts_are_named_as_the_cause() {
+    let usual: Call = |group| group.all_gather_uneven(&[1], &mut [0; 3], &[1, 1, 1]);
+    let odd: Call = |group| group.all_gather_uneven(&[1; 2], &mut [0; 4], &[1, 2, 1]);
+    assert_mismatch(shm(3), usual, odd, &[1], &["all must pass the same list of counts"]);
+}
+
 fn a_rank_whose_uneven_counts_disagree_with_all_others_is_blamed_alone(make_ranks: MakeRanks) {
     let usual: Call =
         |group| group.gather_uneven(&buffer(group, &[1]), &mut buffer(group, &[0; 0]), &[], 1);

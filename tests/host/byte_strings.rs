@@ -152,7 +152,7 @@ mod cases {
             assert_error(
                 group.broadcast_value::<u32>(None, 0),
                 Mismatch,
-                "rank 0 cannot be read as a u32",
+                "rank 0 cannot be read as a u32; all ranks must use one type: invalid type: string",
             );
         }
         assert_eq!(group.all_gather_value(&group.rank()).unwrap(), [0, 1]);

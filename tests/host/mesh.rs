@@ -61,7 +61,8 @@ fn a_bad_mesh_leaves_the_group_usable() {
             (&[("a/b", 2)], "cannot name a dimension"),
         ];
         for (dimensions, text) in cases {
-            assert_error(group.mesh(dimensions), InvalidArgument, text);
+            let error = assert_error(group.mesh(dimensions), InvalidArgument, text);
+            assert!(error.message().starts_with(&format!("mesh at {}:", file!())), "{error}");
         }
         group.barrier().unwrap();
     });

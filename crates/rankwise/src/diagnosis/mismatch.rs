@@ -146,12 +146,17 @@ fn table(rows: &[Row<'_>]) -> String {
     // A colon marks a step of a composite call or a single part, whose count is the whole story.
     let is_whole_uneven_call = |call: &str| call.contains("_uneven") && !call.contains(':');
     let first_call = rows.first().map_or("", |row| &row.call.call);
+    // The counts are to blame only if nothing else on the lines differs.
+    let only_counts_differ = rows.iter().all(|row| {
+        is_whole_uneven_call(&row.call.call)
+            && without_count(&row.call.call) == without_count(first_call)
+    });
     let calls_look_alike = rows.iter().all(|row| row.call.call == first_call);
     // Only the name of an extension's call has a dot.
     let is_extension = first_call.split(' ').next().is_some_and(|name| name.contains('.'));
     if rows.iter().any(|row| allocations_in(&row.call.call) != allocations_in(first_call)) {
         text += "\n  on this backend all ranks must pass buffers from the same call of alloc, or none may";
-    } else if rows.iter().all(|row| is_whole_uneven_call(&row.call.call)) && !is_extension {
+    } else if only_counts_differ && !is_extension {
         text += "\n  each line shows that rank's own count; all must pass the same list of counts";
     } else if calls_look_alike && is_extension {
         text += "\n  the ranks give this call of an extension different arguments or outputs";
@@ -159,6 +164,13 @@ fn table(rows: &[Row<'_>]) -> String {
         text += "\n  the label is a checked one on only some of these ranks";
     }
     text
+}
+
+/// A call's text without its count, which is in the first brackets.
+fn without_count(call: &str) -> Option<String> {
+    let (before, rest) = call.split_once('[')?;
+    let (_, after) = rest.split_once(']')?;
+    Some(format!("{before}{after}"))
 }
 
 /// The end of a call's text that says which registered memory it has.

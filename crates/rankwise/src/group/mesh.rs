@@ -87,8 +87,10 @@ impl GroupHandle {
     #[track_caller]
     fn split_into_mesh(&self, dimensions: &[(&str, usize)]) -> Result<Vec<Self>> {
         let group = self.comm.rank_info;
+        // A closure does not inherit `#[track_caller]`, so the line is taken outside it.
+        let call = self.options.call();
         check_dimensions(dimensions, group.size)
-            .map_err(|error| self.options.call().add_context("mesh", error))?;
+            .map_err(|error| call.add_context("mesh", error))?;
         let mut parent = self.clone();
         parent.options.add_checked_detail(&describe(dimensions));
 

@@ -15,7 +15,7 @@ use crate::util::error::invalid_argument;
 /// # Values
 ///
 /// These block the host. A rank that cannot read a value as its `T` gets a
-/// [`Mismatch`](ErrorKind::Mismatch), and the group stays usable.
+/// [`Mismatch`](ErrorKind::Mismatch), and the group stays usable. As in JSON, `Some(None)` arrives as `None`.
 impl<B: CommBackend> ProcessGroup<B> {
     /// Returns the root's `value`. The other ranks' is ignored, and may be `None`.
     ///
@@ -72,6 +72,11 @@ fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
 /// `sender` is a rank of the job. The error blames no rank, since either end may have the wrong type.
 fn decode<T: DeserializeOwned>(bytes: &[u8], sender: usize) -> Result<T> {
     ciborium::from_reader(bytes).map_err(|cause| {
+        // ciborium displays its errors in their debug form.
+        let cause = match cause {
+            ciborium::de::Error::Semantic(_, text) => text,
+            other => other.to_string(),
+        };
         let message = format!(
             "the value of rank {sender} cannot be read as a {}; all ranks must use one type: {cause}",
             type_name::<T>()

@@ -44,6 +44,13 @@ struct OpenFile {
 impl Checkpoint {
     /// Reads the headers of the files. Floating-point tensors will be loaded as `dtype`, and all onto `device`.
     pub fn open(paths: &[impl AsRef<Path>], dtype: DType, device: &Device) -> Result<Self> {
+        if dtype.is_int() || is_packed(dtype) {
+            let message = format!(
+                "weights cannot be loaded as {}; use a type such as f32 or bf16",
+                dtype.as_str()
+            );
+            return Err(invalid_argument(message).into());
+        }
         let mut tensors = HashMap::new();
         for path in paths {
             let path = path.as_ref();
@@ -117,8 +124,10 @@ impl Checkpoint {
 
     fn find(&self, name: &str) -> Result<&StoredTensor> {
         self.tensors.get(name).ok_or_else(|| {
-            let example = match self.tensors.keys().min() {
-                Some(first) => format!("it has names such as {first}"),
+            let nearest =
+                self.tensors.keys().min_by_key(|other| (strsim::levenshtein(name, other), *other));
+            let example = match nearest {
+                Some(nearest) => format!("the nearest name is {nearest}"),
                 None => "it is empty".to_owned(),
             };
             invalid_argument(format!("the checkpoint has no tensor {name}; {example}")).into()
@@ -187,19 +196,26 @@ impl StoredTensor {
 /// A file is the length of its header, the header in JSON, and then the tensors.
 fn read_header(path: &Path) -> io::Result<HashMap<String, StoredTensor>> {
     let mut file = File::open(path)?;
+    let file_len = file.metadata()?.len();
+    let check_len = |needed: u64| {
+        if file_len < needed {
+            return Err(io::Error::other("it has been cut short; download it again"));
+        }
+        Ok(())
+    };
     let mut header_len = [0; 8];
+    check_len(8)?;
     file.read_exact(&mut header_len)?;
     let header_len = u64::from_le_bytes(header_len);
     if header_len > MAX_HEADER_BYTES {
         return Err(io::Error::other("it has another format, or is only a Git LFS pointer"));
     }
+    let data_start = 8 + header_len;
+    check_len(data_start)?;
     let mut header = vec![0; header_len as usize];
     file.read_exact(&mut header)?;
     let metadata: Metadata = serde_json::from_slice(&header)?;
-    let data_start = 8 + header_len;
-    if file.metadata()?.len().saturating_sub(data_start) < metadata.data_len() as u64 {
-        return Err(io::Error::other("it is shorter than its header says; download it again"));
-    }
+    check_len(data_start.saturating_add(metadata.data_len() as u64))?;
 
     let file = Arc::new(OpenFile { path: path.into(), file, data_start });
     let mut tensors = HashMap::new();

@@ -47,7 +47,8 @@ impl<B: CommBackend> TensorCoalesced<B> {
                 self.calls.finishes.push(finish);
             }
             Err(error) => {
-                self.first_error.get_or_insert(error);
+                let method = format!("call {} of coalesce", self.calls.launches.len() + 1);
+                self.first_error.get_or_insert(error.in_call(&self.group, &method));
             }
         }
     }

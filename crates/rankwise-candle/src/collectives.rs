@@ -31,7 +31,7 @@ pub(crate) fn all_reduce<B: CommBackend>(
     check_reducible(tensor)?;
     let label = Label::of_tensor(tensor.dims(), tensor.dtype());
     let backward = Backward::new(group, tensor, move |group, gradient| {
-        check_differentiable(op)?;
+        check_differentiable(group, op)?;
         match loss {
             Loss::Summed => all_reduce(group, gradient, op, loss)?.run(group),
             Loss::Replicated => Ok(gradient.clone()),
@@ -132,7 +132,7 @@ pub(crate) fn reduce_scatter<B: CommBackend>(
     // The collective needs each rank's part to be contiguous, so the ranks become the first dimension.
     let by_rank = contiguous(tensor)?.reshape((outer, size, inner))?.transpose(0, 1)?;
     let backward = Backward::new(group, tensor, move |group, gradient| {
-        check_differentiable(op)?;
+        check_differentiable(group, op)?;
         let factor = if op == ReduceOp::Avg { 1.0 / size as f64 } else { 1.0 };
         all_gather(group, &(gradient * factor)?, dim)?.run(group)
     });
@@ -265,10 +265,10 @@ pub(crate) fn check_reducible(tensor: &Tensor) -> Result<()> {
     Err(invalid_argument(format!("a {name} tensor can be moved, but not reduced")).into())
 }
 
-fn check_differentiable(op: ReduceOp) -> Result<()> {
+fn check_differentiable(group: &ProcessGroup<impl CommBackend>, op: ReduceOp) -> Result<()> {
     if matches!(op, ReduceOp::Sum | ReduceOp::Avg) {
         return Ok(());
     }
     let message = format!("a reduction by {op} is not differentiable; detach its result");
-    Err(invalid_argument(message).into())
+    Err(group.__add_context("backward of the call", invalid_argument(message)).into())
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use rankwise::ErrorKind;
+use rankwise::{CommBackend, ErrorKind, ProcessGroup};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,6 +18,17 @@ pub enum Error {
     /// An error from candle.
     #[error(transparent)]
     Candle(candle_core::Error),
+}
+
+impl Error {
+    /// Names `method` and the application's line in an error that this crate has found in an argument.
+    #[track_caller]
+    pub(crate) fn in_call(self, group: &ProcessGroup<impl CommBackend>, method: &str) -> Self {
+        match self {
+            Self::Group(error) => Self::Group(group.__add_context(method, error)),
+            Self::Candle(error) => Self::Candle(error),
+        }
+    }
 }
 
 impl<T> From<rankwise::Rejected<T>> for Error {

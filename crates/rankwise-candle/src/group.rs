@@ -4,6 +4,7 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Device, Shape, Tensor};
 use rankwise::{AnyBackend, CommBackend, ProcessGroup, ReduceOp, Work};
 
+use crate::call::Call;
 use crate::coalesce::{Calls, TensorCoalesced, finish_all};
 use crate::collectives::{self, Loss};
 use crate::device::group_device;
@@ -68,23 +69,35 @@ impl<B: CommBackend> TensorGroup<B> {
         self.group.size()
     }
 
-    /// A handle whose calls are compared on the name of their layer too, and show it in errors.
-    pub(crate) fn for_layer(&self, name: &str) -> Self {
-        Self { group: self.group.__with_checked_detail(name), device: self.device.clone() }
+    /// A handle whose calls are compared on `detail` too, and show it in errors.
+    pub(crate) fn with_checked_detail(&self, detail: &str) -> Self {
+        Self { group: self.group.__with_checked_detail(detail), device: self.device.clone() }
+    }
+
+    /// Runs the call that `prepare` makes of the application's arguments to `method`.
+    #[track_caller]
+    fn run(
+        &self,
+        method: &str,
+        prepare: impl FnOnce(&ProcessGroup<B>) -> Result<Call>,
+    ) -> Result<Tensor> {
+        let group = self.group.with_caller_location();
+        prepare(&group).map_err(|error| error.in_call(&group, method))?.run(&group)
     }
 
     /// The reduction of all ranks' tensors. A sum or an average is differentiable.
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        collectives::all_reduce(&group, tensor, op, Loss::Summed)?.run(&group)
+        self.run("all_reduce", |group| collectives::all_reduce(group, tensor, op, Loss::Summed))
     }
 
     /// Starts an all-reduce of a copy of `tensor`, as a [`Work`] that can be chained and awaited. Unlike
     /// that of [`start`](Self::start), its result is not differentiable.
     #[track_caller]
     pub fn start_all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Work<Tensor>> {
-        collectives::check_reducible(tensor)?;
+        if let Err(error) = collectives::check_reducible(tensor) {
+            return Err(error.in_call(&self.group, "start_all_reduce"));
+        }
         let group = Label::of_tensor(tensor.dims(), tensor.dtype()).on_group(&self.group);
         let work = group.start().all_reduce(Output::copy_of(tensor)?, op)?;
         Ok(work.map(Output::into_tensor))
@@ -93,9 +106,9 @@ impl<B: CommBackend> TensorGroup<B> {
     /// All ranks' tensors, concatenated along `dim` in rank order. It is differentiable.
     #[track_caller]
     pub fn all_gather(&self, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        collectives::all_gather(&group, tensor, dim.to_index(tensor.shape(), "all_gather")?)?
-            .run(&group)
+        self.run("all_gather", |group| {
+            collectives::all_gather(group, tensor, dim.to_index(tensor.shape(), "all_gather")?)
+        })
     }
 
     /// [`all_gather`](Self::all_gather) in which rank `r`'s tensor has the size `counts[r]` along `dim`.
@@ -106,26 +119,27 @@ impl<B: CommBackend> TensorGroup<B> {
         dim: impl Dim,
         counts: &[usize],
     ) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        let dim = dim.to_index(tensor.shape(), "all_gather_uneven")?;
-        collectives::all_gather_uneven(&group, tensor, dim, counts, Loss::Summed)?.run(&group)
+        self.run("all_gather_uneven", |group| {
+            let dim = dim.to_index(tensor.shape(), "all_gather_uneven")?;
+            collectives::all_gather_uneven(group, tensor, dim, counts, Loss::Summed)
+        })
     }
 
     /// This rank's part, along `dim`, of the reduction of all ranks' tensors. A sum or an average is
     /// differentiable.
     #[track_caller]
     pub fn reduce_scatter(&self, tensor: &Tensor, dim: impl Dim, op: ReduceOp) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        let dim = dim.to_index(tensor.shape(), "reduce_scatter")?;
-        collectives::reduce_scatter(&group, tensor, dim, op)?.run(&group)
+        self.run("reduce_scatter", |group| {
+            let dim = dim.to_index(tensor.shape(), "reduce_scatter")?;
+            collectives::reduce_scatter(group, tensor, dim, op)
+        })
     }
 
     /// Sends part `r` of the first dimension to rank `r`, and returns the parts from each rank. It is
     /// differentiable.
     #[track_caller]
     pub fn all_to_all(&self, tensor: &Tensor) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        collectives::all_to_all(&group, tensor)?.run(&group)
+        self.run("all_to_all", |group| collectives::all_to_all(group, tensor))
     }
 
     /// [`all_to_all`](Self::all_to_all) that sends `input_counts[r]` rows of the first dimension to rank `r`,
@@ -137,15 +151,15 @@ impl<B: CommBackend> TensorGroup<B> {
         input_counts: &[usize],
         output_counts: &[usize],
     ) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        collectives::all_to_all_uneven(&group, tensor, input_counts, output_counts)?.run(&group)
+        self.run("all_to_all_uneven", |group| {
+            collectives::all_to_all_uneven(group, tensor, input_counts, output_counts)
+        })
     }
 
     /// The root's tensor. On the other ranks, `tensor` gives only the shape and the element type.
     #[track_caller]
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        collectives::broadcast(&group, tensor, root)?.run(&group)
+        self.run("broadcast", |group| collectives::broadcast(group, tensor, root))
     }
 
     /// Runs the collectives that `add_calls` adds, on tensors of any types and sizes, in
@@ -205,8 +219,9 @@ impl<B: CommBackend> TensorGroup<B> {
     #[track_caller]
     #[doc(alias = "reduce_from_tensor_model_parallel_region")]
     pub fn all_reduce_forward(&self, tensor: &Tensor) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        collectives::all_reduce(&group, tensor, ReduceOp::Sum, Loss::Replicated)?.run(&group)
+        self.run("all_reduce_forward", |group| {
+            collectives::all_reduce(group, tensor, ReduceOp::Sum, Loss::Replicated)
+        })
     }
 
     /// Gathers as [`all_gather_uneven`](Self::all_gather_uneven) does, and passes back this rank's part of
@@ -219,8 +234,9 @@ impl<B: CommBackend> TensorGroup<B> {
         dim: impl Dim,
         counts: &[usize],
     ) -> Result<Tensor> {
-        let group = self.group.with_caller_location();
-        let dim = dim.to_index(tensor.shape(), "all_gather_uneven_forward")?;
-        collectives::all_gather_uneven(&group, tensor, dim, counts, Loss::Replicated)?.run(&group)
+        self.run("all_gather_uneven_forward", |group| {
+            let dim = dim.to_index(tensor.shape(), "all_gather_uneven_forward")?;
+            collectives::all_gather_uneven(group, tensor, dim, counts, Loss::Replicated)
+        })
     }
 }

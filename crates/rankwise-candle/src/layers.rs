@@ -10,7 +10,7 @@ use candle_nn::Linear;
 use rankwise::{AnyBackend, CommBackend};
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, invalid_argument};
+use crate::error::{Error, Result, invalid_argument};
 use crate::group::TensorGroup;
 
 /// A linear layer of which each rank computes some of the outputs.
@@ -19,7 +19,7 @@ use crate::group::TensorGroup;
 #[derive(Debug)]
 #[doc(alias = "ColwiseParallel")]
 pub struct ColumnParallelLinear<B: CommBackend = AnyBackend> {
-    group: TensorGroup<B>,
+    layer: Layer<B>,
     shard: Linear,
 }
 
@@ -27,7 +27,8 @@ impl<B: CommBackend> ColumnParallelLinear<B> {
     /// Loads this rank's part of `{name}.weight`, which is outputs by inputs, and of `{name}.bias` if there is one.
     ///
     /// The outputs are dealt in blocks of `block_len`, such as the size of an attention head, or 1. If the
-    /// blocks do not divide among the ranks, some ranks get one more.
+    /// blocks do not divide among the ranks, some ranks get one more: rank `r` starts at block
+    /// `blocks * r / ranks`, rounded down.
     pub fn load(
         group: &TensorGroup<B>,
         checkpoint: &Checkpoint,
@@ -39,7 +40,7 @@ impl<B: CommBackend> ColumnParallelLinear<B> {
             Some(bias) => Some(checkpoint.load_shard(&bias, 0, range)?),
             None => None,
         };
-        Ok(Self { group: group.for_layer(name), shard: Linear::new(weight, bias) })
+        Ok(Self { layer: Layer::new(group, checkpoint, name)?, shard: Linear::new(weight, bias) })
     }
 
     /// This rank's part of the layer, which does not communicate. Layers that have one input can share one
@@ -52,7 +53,8 @@ impl<B: CommBackend> ColumnParallelLinear<B> {
 impl<B: CommBackend> Module for ColumnParallelLinear<B> {
     #[track_caller]
     fn forward(&self, input: &Tensor) -> candle_core::Result<Tensor> {
-        self.shard.forward(&self.group.all_reduce_backward(input)?)
+        self.layer.check_input(input, self.shard.weight(), "the whole input")?;
+        self.shard.forward(&self.layer.group.all_reduce_backward(input)?)
     }
 }
 
@@ -63,7 +65,7 @@ impl<B: CommBackend> Module for ColumnParallelLinear<B> {
 #[derive(Debug)]
 #[doc(alias = "RowwiseParallel")]
 pub struct RowParallelLinear<B: CommBackend = AnyBackend> {
-    group: TensorGroup<B>,
+    layer: Layer<B>,
     shard: Linear,
     /// It is replicated, and added once, after the sum.
     bias: Option<Tensor>,
@@ -79,14 +81,21 @@ impl<B: CommBackend> RowParallelLinear<B> {
     ) -> Result<Self> {
         let Shard { weight, .. } = Shard::load(group, checkpoint, name, 1, block_len)?;
         let bias = find_bias(checkpoint, name)?.map(|bias| checkpoint.load(&bias)).transpose()?;
-        Ok(Self { group: group.for_layer(name), shard: Linear::new(weight, None), bias })
+        Ok(Self {
+            layer: Layer::new(group, checkpoint, name)?,
+            shard: Linear::new(weight, None),
+            bias,
+        })
     }
 }
 
 impl<B: CommBackend> Module for RowParallelLinear<B> {
     #[track_caller]
     fn forward(&self, input: &Tensor) -> candle_core::Result<Tensor> {
-        let sum = self.group.all_reduce_forward(&self.shard.forward(input)?)?;
+        let expected =
+            "its part of the input, as a column-parallel layer with the same blocks returns it";
+        self.layer.check_input(input, self.shard.weight(), expected)?;
+        let sum = self.layer.group.all_reduce_forward(&self.shard.forward(input)?)?;
         match &self.bias {
             Some(bias) => sum.broadcast_add(bias),
             None => Ok(sum),
@@ -96,38 +105,38 @@ impl<B: CommBackend> Module for RowParallelLinear<B> {
 
 /// An embedding of which each rank has some of the tokens.
 ///
-/// It takes token ids that are the same on all ranks, and so is its output. On a GPU, it waits for the ids in
-/// order to check them.
+/// It takes token ids that must be the same on all ranks, which is not checked, and so is its output. On a GPU,
+/// it waits for the ids in order to check that they are in the vocabulary.
 #[derive(Debug)]
 pub struct VocabParallelEmbedding<B: CommBackend = AnyBackend> {
-    group: TensorGroup<B>,
+    layer: Layer<B>,
     shard: Shard,
 }
 
 impl<B: CommBackend> VocabParallelEmbedding<B> {
     /// Loads this rank's part of `{name}.weight`, which has a row for each token.
     pub fn load(group: &TensorGroup<B>, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
-        Ok(Self {
-            group: group.for_layer(name),
-            shard: Shard::load(group, checkpoint, name, 0, 1)?,
-        })
+        let shard = Shard::load(group, checkpoint, name, 0, 1)?;
+        Ok(Self { layer: Layer::new(group, checkpoint, name)?, shard })
     }
 
     /// Uses the weight as a model's output layer. It returns the scores of the whole vocabulary, on all ranks.
     #[track_caller]
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let layer = Linear::new(self.shard.weight.clone(), None);
-        let own = layer.forward(&self.group.all_reduce_backward(hidden)?)?;
-        self.group.all_gather_uneven_forward(&own, D::Minus1, &self.shard.counts)
+        self.layer.check_input(hidden, &self.shard.weight, "the whole hidden states")?;
+        let linear = Linear::new(self.shard.weight.clone(), None);
+        let own = linear.forward(&self.layer.group.all_reduce_backward(hidden)?)?;
+        self.layer.group.all_gather_uneven_forward(&own, D::Minus1, &self.shard.counts)
     }
 
     /// The embeddings of the tokens that this rank has, and zeros for the others.
+    #[track_caller]
     fn own_embeddings(&self, ids: &Tensor) -> Result<Tensor> {
         let Shard { weight, range, counts } = &self.shard;
         let vocabulary_len: usize = counts.iter().sum();
         if !ids.dtype().is_int() {
             let message = format!("token ids must be integers, not {}", ids.dtype().as_str());
-            return Err(invalid_argument(message).into());
+            return Err(self.layer.invalid_input(message));
         }
         let mut rows = Vec::new();
         let mut is_own = Vec::new();
@@ -138,7 +147,7 @@ impl<B: CommBackend> VocabParallelEmbedding<B> {
             else {
                 let message =
                     format!("the token id {id} is not in the vocabulary of {vocabulary_len}");
-                return Err(invalid_argument(message).into());
+                return Err(self.layer.invalid_input(message));
             };
             // Another rank's token reads row 0, which the mask then replaces.
             rows.push(if range.contains(&token) { (token - range.start) as u32 } else { 0 });
@@ -155,7 +164,44 @@ impl<B: CommBackend> VocabParallelEmbedding<B> {
 impl<B: CommBackend> Module for VocabParallelEmbedding<B> {
     #[track_caller]
     fn forward(&self, ids: &Tensor) -> candle_core::Result<Tensor> {
-        Ok(self.group.all_reduce_forward(&self.own_embeddings(ids)?)?)
+        Ok(self.layer.group.all_reduce_forward(&self.own_embeddings(ids)?)?)
+    }
+}
+
+/// A layer's name and its group.
+#[derive(Debug)]
+struct Layer<B: CommBackend> {
+    name: String,
+    /// Its calls are compared on the layer's name and whole shape, which a shard's output does not show.
+    group: TensorGroup<B>,
+}
+
+impl<B: CommBackend> Layer<B> {
+    fn new(group: &TensorGroup<B>, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
+        let shape = checkpoint.shape(&format!("{name}.weight"))?;
+        Ok(Self {
+            name: name.into(),
+            group: group.with_checked_detail(&format!("{name} {shape:?}")),
+        })
+    }
+
+    /// `weight` is this rank's shard, and `expected` says in words what it is to be applied to.
+    #[track_caller]
+    fn check_input(&self, input: &Tensor, weight: &Tensor, expected: &str) -> Result<()> {
+        let width = weight.dim(1)?;
+        if input.dims().last() == Some(&width) {
+            return Ok(());
+        }
+        Err(self.invalid_input(format!(
+            "the input is {:?}, but its last dimension must be {width}; each rank passes {expected}",
+            input.dims()
+        )))
+    }
+
+    #[track_caller]
+    fn invalid_input(&self, message: String) -> Error {
+        let method = format!("layer {}", self.name);
+        self.group.group().__add_context(&method, invalid_argument(message)).into()
     }
 }
 
@@ -192,7 +238,8 @@ impl Shard {
         let ranks = group.size();
         if blocks < ranks {
             let message = format!(
-                "{name} has {blocks} blocks of {block_len}, so it takes at most {blocks} ranks, not {ranks}"
+                "dimension {dim} of {name}, which is {shape:?}, has too few parts of {block_len} for each \
+                 of {ranks} ranks to get one; use at most {blocks}"
             );
             return Err(invalid_argument(message).into());
         }

@@ -10,7 +10,7 @@ use rankwise::{AnyBackend, CommBackend, ErrorKind};
 use rankwise_ddp::Builder;
 use rankwise_util::hash;
 
-use crate::error::Result;
+use crate::error::{Result, invalid_argument};
 use crate::group::TensorGroup;
 use crate::storage::{Input, Output};
 
@@ -43,7 +43,7 @@ pub struct DataParallel<B: CommBackend = AnyBackend> {
 
 impl<B: CommBackend> DataParallel<B> {
     /// Takes the `Var`s that `var_map` has now, and sets them on every rank to the values that they have on
-    /// rank 0. They are matched by name, and all ranks must have the same names and shapes.
+    /// rank 0. They are matched by name, and all ranks must have the same names and shapes. An empty map is refused.
     ///
     /// So `group` must have only ranks with copies of the same weights, such as those along a mesh's "dp".
     /// Given ranks with different shards or experts, this would overwrite them all with rank 0's.
@@ -63,6 +63,14 @@ impl<B: CommBackend> DataParallel<B> {
         let vars = var_map.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
         let by_name = BTreeMap::from_iter(vars);
         check_same_names(group, &by_name)?;
+        if by_name.is_empty() {
+            let message =
+                "the VarMap is empty, so no gradient would be averaged; build the model first";
+            return Err(group
+                .group()
+                .__add_context("from_var_map", invalid_argument(message))
+                .into());
+        }
         Self::build(group, by_name.into_values().collect(), choose)
     }
 

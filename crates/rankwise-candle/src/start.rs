@@ -27,13 +27,15 @@ pub struct TensorStart<B: CommBackend = AnyBackend> {
 impl<B: CommBackend> TensorStart<B> {
     /// Starts [`TensorGroup::all_reduce`](crate::TensorGroup::all_reduce).
     pub fn all_reduce(self, tensor: &Tensor, op: ReduceOp) -> Result<TensorWork> {
-        self.launch(collectives::all_reduce(&self.group, tensor, op, Loss::Summed)?)
+        self.launch("all_reduce", |group| collectives::all_reduce(group, tensor, op, Loss::Summed))
     }
 
     /// Starts [`TensorGroup::all_gather`](crate::TensorGroup::all_gather).
     pub fn all_gather(self, tensor: &Tensor, dim: impl Dim) -> Result<TensorWork> {
-        let dim = dim.to_index(tensor.shape(), "all_gather")?;
-        self.launch(collectives::all_gather(&self.group, tensor, dim)?)
+        self.launch("all_gather", |group| {
+            let dim = dim.to_index(tensor.shape(), "all_gather")?;
+            collectives::all_gather(group, tensor, dim)
+        })
     }
 
     /// Starts [`TensorGroup::all_gather_uneven`](crate::TensorGroup::all_gather_uneven).
@@ -43,8 +45,10 @@ impl<B: CommBackend> TensorStart<B> {
         dim: impl Dim,
         counts: &[usize],
     ) -> Result<TensorWork> {
-        let dim = dim.to_index(tensor.shape(), "all_gather_uneven")?;
-        self.launch(collectives::all_gather_uneven(&self.group, tensor, dim, counts, Loss::Summed)?)
+        self.launch("all_gather_uneven", |group| {
+            let dim = dim.to_index(tensor.shape(), "all_gather_uneven")?;
+            collectives::all_gather_uneven(group, tensor, dim, counts, Loss::Summed)
+        })
     }
 
     /// Starts [`TensorGroup::reduce_scatter`](crate::TensorGroup::reduce_scatter).
@@ -54,13 +58,15 @@ impl<B: CommBackend> TensorStart<B> {
         dim: impl Dim,
         op: ReduceOp,
     ) -> Result<TensorWork> {
-        let dim = dim.to_index(tensor.shape(), "reduce_scatter")?;
-        self.launch(collectives::reduce_scatter(&self.group, tensor, dim, op)?)
+        self.launch("reduce_scatter", |group| {
+            let dim = dim.to_index(tensor.shape(), "reduce_scatter")?;
+            collectives::reduce_scatter(group, tensor, dim, op)
+        })
     }
 
     /// Starts [`TensorGroup::all_to_all`](crate::TensorGroup::all_to_all).
     pub fn all_to_all(self, tensor: &Tensor) -> Result<TensorWork> {
-        self.launch(collectives::all_to_all(&self.group, tensor)?)
+        self.launch("all_to_all", |group| collectives::all_to_all(group, tensor))
     }
 
     /// Starts [`TensorGroup::all_to_all_uneven`](crate::TensorGroup::all_to_all_uneven).
@@ -70,17 +76,14 @@ impl<B: CommBackend> TensorStart<B> {
         input_counts: &[usize],
         output_counts: &[usize],
     ) -> Result<TensorWork> {
-        self.launch(collectives::all_to_all_uneven(
-            &self.group,
-            tensor,
-            input_counts,
-            output_counts,
-        )?)
+        self.launch("all_to_all_uneven", |group| {
+            collectives::all_to_all_uneven(group, tensor, input_counts, output_counts)
+        })
     }
 
     /// Starts [`TensorGroup::broadcast`](crate::TensorGroup::broadcast).
     pub fn broadcast(self, tensor: &Tensor, root: usize) -> Result<TensorWork> {
-        self.launch(collectives::broadcast(&self.group, tensor, root)?)
+        self.launch("broadcast", |group| collectives::broadcast(group, tensor, root))
     }
 
     /// Starts [`TensorGroup::coalesce`](crate::TensorGroup::coalesce).
@@ -96,7 +99,14 @@ impl<B: CommBackend> TensorStart<B> {
         Ok(TensorWork { wait: Box::new(wait) })
     }
 
-    fn launch(&self, Call { launch, finish }: Call) -> Result<TensorWork> {
+    /// Starts the call that `prepare` makes of the application's arguments to `method`.
+    fn launch(
+        &self,
+        method: &str,
+        prepare: impl FnOnce(&ProcessGroup<B>) -> Result<Call>,
+    ) -> Result<TensorWork> {
+        let Call { launch, finish } =
+            prepare(&self.group).map_err(|error| error.in_call(&self.group, method))?;
         let work = launch.start(&self.group)?;
         let call = ForwardCall::Collective { number: self.group.__issued_collectives() };
         let device = self.group.device().clone();

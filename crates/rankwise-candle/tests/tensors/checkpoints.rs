@@ -50,11 +50,13 @@ fn a_bad_file_is_named() -> Result<()> {
     let open = |paths: &[&Path]| group_result(Checkpoint::open(paths, DType::F32, CPU));
     assert_error(open(&[&path, &path]), InvalidArgument, "so has an earlier file");
     assert_error(open(&[Path::new("absent")]), System, "safetensors file absent");
+    let as_integers = group_result(Checkpoint::open(&[&path], DType::U32, CPU));
+    assert_error(as_integers, InvalidArgument, "cannot be loaded as u32");
     let good = std::fs::read(&path).unwrap();
     let cases: [(&[u8], &str); 4] = [
         (&good[..good.len() - 1], "download it again"),
-        (&good[..20], "weights"),
-        (b"", "weights"),
+        (&good[..20], "weights: it has been cut short"),
+        (b"", "weights: it has been cut short"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
     ];
     for (contents, text) in cases {
@@ -76,7 +78,7 @@ fn what_does_not_fit_is_refused() -> Result<()> {
     let path = save(folder.path(), "weights", &tensors)?;
     let checkpoint = Checkpoint::open(&[path], DType::F32, CPU)?;
     let group = &alone(CPU)?;
-    refused(checkpoint.load("c"), "no tensor c; it has names such as a.bias");
+    refused(checkpoint.load("b.weights"), "no tensor b.weights; the nearest name is b.weight");
     refused(checkpoint.load_shard("a.weight", 1, 2..5), "no 2..5 in dimension 1");
     refused(checkpoint.load_shard("a.weight", 2, 0..1), "in dimension 2");
     refused(ColumnParallelLinear::load(group, &checkpoint, "a", 4), "blocks of 4");
@@ -90,6 +92,29 @@ fn what_does_not_fit_is_refused() -> Result<()> {
     for id in [6_i64, -1] {
         let result = embedding.forward(&Tensor::new(&[0, id], CPU)?);
         refused(result.map_err(Into::into), "not in the vocabulary of 6");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bad_input_names_its_layer_and_line() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path =
+        save(folder.path(), "weights", &[("a.weight", Tensor::ones((6, 4), DType::F32, CPU)?)])?;
+    let checkpoint = Checkpoint::open(&[path], DType::F32, CPU)?;
+    let group = &alone(CPU)?;
+    let embedding = VocabParallelEmbedding::load(group, &checkpoint, "a")?;
+    let input = Tensor::ones((2, 5), DType::F32, CPU)?;
+    let cases = [
+        (ColumnParallelLinear::load(group, &checkpoint, "a", 1)?.forward(&input), "must be 4"),
+        (RowParallelLinear::load(group, &checkpoint, "a", 1)?.forward(&input), "same blocks"),
+        (embedding.logits(&input).map_err(Into::into), "the input is [2, 5]"),
+        (embedding.forward(&input), "must be integers"),
+        (embedding.forward(&Tensor::new(&[6_u32], CPU)?), "not in the vocabulary"),
+    ];
+    for (result, text) in cases {
+        let error = assert_error(group_result(result.map_err(Into::into)), InvalidArgument, text);
+        assert!(error.message().starts_with(&format!("layer a at {}:", file!())), "{error}");
     }
     Ok(())
 }

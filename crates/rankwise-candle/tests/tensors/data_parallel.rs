@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Module, Tensor, Var};
 use candle_nn::{AdamW, Init, Linear, Optimizer, VarMap};
-use rankwise::ErrorKind::Mismatch;
+use rankwise::ErrorKind::{InvalidArgument, Mismatch};
 use rankwise::ReduceOp::Avg;
 use rankwise_candle::{DataParallel, Result, TensorGroup};
 use rankwise_tests::assert_error;
@@ -13,6 +13,7 @@ on_each_device! { [2, 3]:
     training_follows_one_rank
     vars_are_matched_by_name
     other_names_or_shapes_are_a_mismatch
+    an_empty_var_map_is_refused
     a_list_in_another_order_is_refused_if_its_values_show_that
 }
 
@@ -57,6 +58,12 @@ fn vars_are_matched_by_name(group: &TensorGroup) -> Result<()> {
         assert_eq!(gradient.dtype(), weight.dtype());
         assert!((first_value(gradient)? - (index + group.size() - 1) as f32).abs() < 1e-5);
     }
+    Ok(group.group().destroy()?)
+}
+
+fn an_empty_var_map_is_refused(group: &TensorGroup) -> Result<()> {
+    let result = group_result(DataParallel::from_var_map(group, &VarMap::new()));
+    assert_error(result, InvalidArgument, "build the model first");
     Ok(group.group().destroy()?)
 }
 

@@ -3,8 +3,10 @@
 use candle_core::{Context, DType, Tensor, Var};
 use rankwise::ErrorKind::{InvalidArgument, Mismatch};
 use rankwise::ProcessGroup;
-use rankwise::ReduceOp::{Avg, Sum};
-use rankwise_candle::{Checkpoint, ColumnParallelLinear, Result, TensorGroup, find_group_error};
+use rankwise::ReduceOp::{Avg, Max, Sum};
+use rankwise_candle::{
+    Checkpoint, ColumnParallelLinear, Result, RowParallelLinear, TensorGroup, find_group_error,
+};
 use rankwise_tests::assert_error;
 
 use crate::{assert_same, group_result};
@@ -18,6 +20,8 @@ on_each_device! { [2]:
     backward_passes_that_cross_name_both_lines
     identity_operators_that_cross_are_a_mismatch_too
     layers_in_different_orders_are_a_mismatch
+    layers_of_different_checkpoints_are_a_mismatch
+    a_bad_argument_names_its_call_and_line
     every_collective_compares_shapes
     dimensions_of_size_one_and_plain_buffers_match
     the_applications_checked_label_still_counts
@@ -116,8 +120,40 @@ fn layers_in_different_orders_are_a_mismatch(group: &TensorGroup) -> Result<()> 
         losses.push(Var::ones((1, 2), DType::F32, group.device())?.apply(&layer)?.sum_all()?);
     }
     let result = (&losses[0] + &losses[1])?.backward();
-    assert_mismatch(group, result.map_err(Into::into), "q, backward of identity");
+    assert_mismatch(group, result.map_err(Into::into), "q [2, 2], backward of identity");
     Ok(())
+}
+
+fn layers_of_different_checkpoints_are_a_mismatch(group: &TensorGroup) -> Result<()> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let own_inputs = [2, 3][group.rank()];
+    let weight = Tensor::ones((2, 2 * own_inputs), DType::F32, group.device())?;
+    weight.save_safetensors("down.weight", file.path())?;
+    let checkpoint = Checkpoint::open(&[file.path()], DType::F32, group.device())?;
+    let layer = RowParallelLinear::load(group, &checkpoint, "down", 1)?;
+    let result = Tensor::ones((1, own_inputs), DType::F32, group.device())?.apply(&layer);
+    assert_mismatch(group, result.map_err(Into::into), "down [2, 6]");
+    Ok(())
+}
+
+fn a_bad_argument_names_its_call_and_line(group: &TensorGroup) -> Result<()> {
+    let x = Var::ones((3, 2), DType::F32, group.device())?;
+    let coalesced = group.coalesce(|calls| {
+        calls.all_reduce(&x, Sum);
+        calls.all_to_all(&x);
+        calls.reduce_scatter(&x, 0, Sum);
+    });
+    let backward = group.all_reduce(&x, Max)?.sum_all()?.backward();
+    let cases = [
+        (group.reduce_scatter(&x, 0, Sum).map(drop), "reduce_scatter"),
+        (group.start().all_to_all(&x).map(drop), "all_to_all"),
+        (coalesced.map(drop), "call 2 of coalesce"),
+        (backward.map(drop).map_err(Into::into), "backward of the call"),
+    ];
+    for (result, method) in cases {
+        assert_error(group_result(result), InvalidArgument, &format!("{method} at {}:", file!()));
+    }
+    Ok(group.group().destroy()?)
 }
 
 /// Another group of the same ranks, which can fail by itself.
@@ -144,7 +180,9 @@ fn every_collective_compares_shapes(group: &TensorGroup) -> Result<()> {
 
     let other = fresh(group)?;
     let half = [x.dim(0)? / 2; 2];
-    assert_mismatch(&other, other.all_to_all_uneven(&x, &half, &half), "rows of shape [2]");
+    let error =
+        assert_mismatch(&other, other.all_to_all_uneven(&x, &half, &half), "rows of shape [2]");
+    assert!(!error.message().contains("list of counts"), "{error}");
     let other = fresh(group)?;
     let square = Tensor::ones((2, 2), DType::F32, group.device())?;
     assert_mismatch(&other, other.reduce_scatter(&square, group.rank(), Sum), "along dimension 1");

@@ -17,6 +17,10 @@ on_each_device! { [4]:
     experts_with_uneven_routing_give_the_gradients_of_one_process
 }
 
+on_each_device! { [2]:
+    an_expert_without_tokens_takes_part_though_only_the_experts_are_trained
+}
+
 const WIDTH: usize = 8;
 
 fn along(group: &TensorGroup, dimensions: [&str; 2]) -> Result<[TensorGroup; 2]> {
@@ -106,6 +110,24 @@ fn megatrons_layers_give_the_gradients_of_one_process(group: &TensorGroup) -> Re
     Ok(group.group().barrier()?)
 }
 
+/// The recipe of the manual's "Mixtures of experts".
+fn route(
+    ep: &TensorGroup,
+    expert: &impl Module,
+    tokens: &Tensor,
+    sent: &[usize],
+) -> Result<Tensor> {
+    let all_sent = ep.group().all_gather_value(&sent.to_vec())?;
+    let received: Vec<_> = all_sent.iter().map(|counts| counts[ep.rank()]).collect();
+    let routed = ep.all_to_all_uneven(tokens, sent, &received)?;
+    // candle can drop an empty tensor from its graph, and this rank would then skip a backward collective.
+    // So an expert without tokens is run on a row of zeros, whose output is cut off again.
+    let rows = routed.dim(0)?;
+    let padded = routed.pad_with_zeros(0, 0, usize::from(rows == 0))?;
+    let computed = expert.forward(&padded)?.narrow(0, 0, rows)?;
+    ep.all_to_all_uneven(&computed, &received, sent)
+}
+
 /// How many of each rank's tokens go to each of the two experts. Its tokens are in that order.
 /// Rank 1's expert gets none at all.
 const ROUTING: [[usize; 2]; 4] = [[1, 0], [3, 0], [0, 2], [4, 3]];
@@ -168,13 +190,9 @@ fn experts_with_uneven_routing_give_the_gradients_of_one_process(
     let mut over_copies = data_parallel(&dp, own_expert)?;
 
     let sent = ROUTING[group.rank()];
-    let received = ep.all_to_all(&Tensor::new(&sent.map(|count| count as u32), device)?)?;
-    let received: Vec<_> =
-        received.to_vec1::<u32>()?.into_iter().map(|count| count as usize).collect();
     let tokens = layer.tokens_of(group.rank())?;
-    let routed = ep.all_to_all_uneven(&tokens, &sent, &received)?;
-    let computed = if routed.dim(0)? == 0 { routed } else { layer.expert(ep.rank(), &routed)? };
-    let outputs = ep.all_to_all_uneven(&computed, &received, &sent)?;
+    let expert = |tokens: &Tensor| Ok(layer.expert(ep.rank(), tokens)?);
+    let outputs = route(&ep, &expert, &tokens, &sent)?;
     let mut gradients = ExpertLayer::loss(&tokens, &outputs)?.backward()?;
     over_all_ranks.average(&mut gradients)?;
     over_copies.average(&mut gradients)?;
@@ -188,4 +206,18 @@ fn experts_with_uneven_routing_give_the_gradients_of_one_process(
     let of_mean = (gradients.get(own_expert).unwrap() / ep.size() as f64)?;
     assert_close("the expert", &of_mean, expected.get(own_expert).unwrap())?;
     Ok(group.group().barrier()?)
+}
+
+fn an_expert_without_tokens_takes_part_though_only_the_experts_are_trained(
+    group: &TensorGroup,
+) -> Result<()> {
+    let device = group.device();
+    // The expert's outputs are wider than its inputs, so the tokens cannot stand in for them.
+    let weight = Var::ones((3, 2), DType::F32, device)?;
+    let expert = Linear::new(weight.as_tensor().clone(), None);
+    let token = Tensor::new(&[[1.0_f32, 10.0]], device)?;
+    let gradients = route(group, &expert, &token, &[1, 0])?.sum_all()?.backward()?;
+    let expected = [[2.0, 20.0], [0.0, 0.0]][group.rank()];
+    assert_eq!(gradients.get(&weight).unwrap().to_vec2::<f32>()?, [expected; 3]);
+    Ok(group.group().destroy()?)
 }

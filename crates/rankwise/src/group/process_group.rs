@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rankwise_backend::{AnyBackend, BackendInfo, CommBackend, Result};
+use rankwise_backend::{AnyBackend, BackendInfo, CommBackend, Error, Result};
 
 use super::GroupHandle;
 use crate::dump::save_dumps;
@@ -116,6 +116,14 @@ impl<B: CommBackend> ProcessGroup<B> {
         let mut group = self.clone();
         group.handle.options.add_checked_detail(detail);
         group
+    }
+
+    /// For rankwise's other crates; no part of the API. It puts `method` and the call's source line before
+    /// the message of `error`.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn __add_context(&self, method: &str, error: Error) -> Error {
+        self.handle.options.call().add_context(method, error)
     }
 
     /// For rankwise's other crates; no part of the API. It is the number of collectives that have been called

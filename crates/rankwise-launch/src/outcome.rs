@@ -46,6 +46,12 @@ pub(crate) struct RankFailure {
     pub exit_code: u8,
 }
 
+impl RankFailure {
+    fn is_from_signal(&self, signal: i32) -> bool {
+        i32::from(self.exit_code) == 128 + signal
+    }
+}
+
 impl Outcome {
     /// Whether every rank exited with status 0 without being stopped by the launcher, and no output was
     /// lost.
@@ -93,9 +99,12 @@ impl fmt::Display for Outcome {
 impl Outcome {
     /// A terminal signals the ranks itself, so they may end before the launcher has heard of that signal.
     pub(crate) fn excuse_ranks_ended_by(&mut self, signal: i32) {
-        let ended =
-            self.failures.extract_if(.., |failure| i32::from(failure.exit_code) == 128 + signal);
+        let ended = self.failures.extract_if(.., |failure| failure.is_from_signal(signal));
         self.stopped.extend(ended.map(|failure| failure.rank));
+    }
+
+    pub(crate) fn has_rank_ended_by(&self, signal: i32) -> bool {
+        self.failures.iter().any(|failure| failure.is_from_signal(signal))
     }
 
     /// The job has taken `rank` back, so its earlier failures no longer count.

@@ -23,7 +23,7 @@ use crate::signals::{ReceivedSignal, stop_this_process};
 use crate::terminal::Terminal;
 use crate::timeouts::{
     CLOCK_INTERVAL, FAILURE_REPORT_TIMEOUT, LAST_OUTPUT_POLL_INTERVAL, LAST_OUTPUT_TIMEOUT,
-    MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY, WAITING_NOTICE_DELAY,
+    MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY, TERMINAL_SIGNAL_TIMEOUT, WAITING_NOTICE_DELAY,
 };
 
 /// The kernel ignores a stop if no shell could continue the process. SIGCONT may also just be late.
@@ -99,15 +99,26 @@ impl<'a> RunningJob<'a> {
             self.show_notice_if_due();
             self.handle(self.events.next(CLOCK_INTERVAL));
         }
-        // The ranks may have ended at a Ctrl-C that their group's leader is still passing on.
-        if self.terminal.is_lent() && self.ending_since.is_none() {
-            self.handle(self.events.next(CLOCK_INTERVAL));
+        if self.terminal.is_lent() {
+            self.wait_for_terminal_signal();
         }
         self.terminal.restore();
         // The ranks' descendants may hold their output open.
         self.processes.signal(Signal::KILL);
         self.wait_for_output();
         self.outcome
+    }
+
+    /// The ranks may have ended at a Ctrl-C that their group's leader is still passing on.
+    fn wait_for_terminal_signal(&mut self) {
+        let is_likely = [Signal::INT, Signal::QUIT]
+            .iter()
+            .any(|signal| self.outcome.has_rank_ended_by(signal.as_raw()));
+        let timeout = if is_likely { TERMINAL_SIGNAL_TIMEOUT } else { CLOCK_INTERVAL };
+        let start = self.clock.read();
+        while self.ending_since.is_none() && self.clock.read() - start < timeout {
+            self.handle(self.events.next(CLOCK_INTERVAL));
+        }
     }
 
     /// A reader may take any time, unless the user has asked for the job to end.

@@ -19,6 +19,10 @@ pub const REPEATED_SIGNAL_DELAY: Duration = Duration::from_secs(1);
 /// If ranks are still running this long after Ctrl-C, the launcher says that it is waiting for them.
 pub const WAITING_NOTICE_DELAY: Duration = Duration::from_secs(1);
 
+/// When a rank that had the terminal has died of a signal that a key sends, the launcher waits this long to
+/// hear of that signal too. Only then does the rank count as failed.
+pub const TERMINAL_SIGNAL_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// How often the launcher reads the job's clock, and so how late it may act on a deadline.
 pub const CLOCK_INTERVAL: Duration = Duration::from_millis(50);
 

@@ -208,6 +208,7 @@ fn a_hub_is_not_blamed_by_peers_that_have_dropped_the_group() {
         let group = world();
         let peers = if rank() == 0 { vec![1, 2, 3] } else { vec![0] };
         let links: Vec<_> = peers.into_iter().map(|peer| group.link(peer).unwrap()).collect();
+        file_barrier("linked");
         // The other ranks keep only their link, so the group's failure tells them nothing.
         let _group = (rank() == 0).then_some(group);
         if rank() == 1 {
@@ -231,6 +232,7 @@ fn a_direction_that_is_first_used_after_an_abort_has_the_aborts_reason() {
     ranks.run(|| {
         let group = world();
         let link = group.link(1 - rank()).unwrap();
+        file_barrier("linked");
         if rank() == 0 {
             sleep_ms(100);
             group.abort("on purpose");

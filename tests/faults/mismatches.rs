@@ -32,6 +32,12 @@ fn assert_mismatch(ranks: Ranks, usual: Call, odd: Call, blamed: &[usize], texts
     ranks.run(|| {
         let group = world();
         mark_fault();
+        // A rank that is still asleep when the mismatch is found does not count towards the majority.
+        if rank() == 1 {
+            wait_for_flag("calling", (0..group.size()).filter(|&other| other != 1));
+        } else {
+            set_flag("calling");
+        }
         let mut result = if rank() == 1 { odd(&group) } else { usual(&group) };
         // A mismatched transfer involves two ranks, and the third learns of it only later.
         let is_bystander = blamed.len() == 2 && !blamed.contains(&rank());

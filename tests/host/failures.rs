@@ -188,13 +188,16 @@ fn local_does_not_wait_for_a_rank_that_cannot_join() {
 
 #[test]
 fn a_link_that_the_peer_never_makes_matters_only_once_it_is_used() {
-    threads(Shm::default(), 3, |group| {
+    let timed_out = Arc::new(Barrier::new(3));
+    threads(Shm::default(), 3, move |group| {
         if group.rank() == 0 {
             group.link(1).unwrap();
             let link = group.with_timeout(Duration::from_millis(50)).link(2).unwrap();
             let error = assert_error(link.recv(&mut [0]), Timeout, "never joined");
             assert_eq!(error.ranks(), [2]);
         }
+        // If rank 2 were waiting in a collective for a late rank 1, the timeout would blame that one.
+        timed_out.wait();
         group.barrier().unwrap();
         let destroyed = group.destroy().map_err(|error| error.ranks().to_vec());
         assert_eq!(destroyed, if group.rank() == 0 { Err(vec![2]) } else { Ok(()) });

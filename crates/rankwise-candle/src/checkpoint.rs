@@ -43,6 +43,8 @@ struct OpenFile {
 
 impl Checkpoint {
     /// Reads the headers of the files. Floating-point tensors will be loaded as `dtype`, and all onto `device`.
+    ///
+    /// `dtype` must be a floating-point type that candle can compute with.
     pub fn open(paths: &[impl AsRef<Path>], dtype: DType, device: &Device) -> Result<Self> {
         if dtype.is_int() || is_packed(dtype) {
             let message = format!(

@@ -239,7 +239,7 @@ impl Shard {
         if blocks < ranks {
             let message = format!(
                 "dimension {dim} of {name}, which is {shape:?}, has too few parts of {block_len} for each \
-                 of {ranks} ranks to get one; use at most {blocks}"
+                 of {ranks} ranks to get one; the most ranks it can take is {blocks}"
             );
             return Err(invalid_argument(message).into());
         }

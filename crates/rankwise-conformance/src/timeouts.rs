@@ -70,7 +70,8 @@ pub const CHILD_EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 // A case that has been cancelled must end its child process before the runner goes on.
 const _: () = assert!(CHILD_EXIT_TIMEOUT.as_nanos() < UNWIND_TIMEOUT.as_nanos());
-// A group that is still forming cannot be aborted, so its timeout must end it before the runner goes on.
+// A group that is still forming cannot be aborted. If it is a case's first step, as it usually is, its
+// timeout ends it before the runner goes on.
 const _: () = assert!(GROUP_TIMEOUT_MARGIN.as_nanos() < UNWIND_TIMEOUT.as_nanos());
 // A peer may start a case late because it was still waiting for the previous one to unwind.
 const _: () = assert!(UNWIND_TIMEOUT.as_nanos() < CASE_END_MARGIN.as_nanos());

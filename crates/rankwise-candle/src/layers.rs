@@ -105,8 +105,8 @@ impl<B: CommBackend> Module for RowParallelLinear<B> {
 
 /// An embedding of which each rank has some of the tokens.
 ///
-/// It takes token ids that must be the same on all ranks, which is not checked, and so is its output. On a GPU,
-/// it waits for the ids in order to check that they are in the vocabulary.
+/// All ranks must pass the same token ids, which is not checked. They then get the same output. On a GPU, it
+/// waits for the ids in order to check that they are in the vocabulary.
 #[derive(Debug)]
 pub struct VocabParallelEmbedding<B: CommBackend = AnyBackend> {
     layer: Layer<B>,

@@ -138,11 +138,14 @@ fn ctrl_z_stops_a_job_that_has_the_terminal_and_fg_continues_it() {
 #[test]
 fn a_job_that_is_stopped_for_longer_than_its_timeouts_goes_on() {
     // The ranks outlast the benchmark, which a fast machine could finish before Ctrl-Z arrives.
-    let script = r#""$RANKWISE" bench barrier -n 20000 && until [ -e go ]; do sleep 0.05; done"#;
+    // Their loop starts no process, since a shell that is amid a `vfork` does not show as stopped.
+    let script = r#"echo $$ > pid-$RANK
+        "$RANKWISE" bench barrier -n 20000 && until [ -e go ]; do :; done"#;
     let mut session = Session::new(script);
     session
         .types("RANKWISE_HEARTBEAT_TIMEOUT=3 RANKWISE_TIMEOUT=3 \"$RANKWISE\" run -n 2 sh rank\n");
     session.expect("# ").types(CTRL_Z).expect("Stopped").expect(PROMPT);
+    session.expect_state(0, "T").expect_state(1, "T");
     session.types("sleep 4; touch go; fg\n").expect_status(0);
 }
 

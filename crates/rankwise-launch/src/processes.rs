@@ -16,6 +16,7 @@ use rankwise_backend::{Error, ErrorKind, Result};
 use rustix::process::{self, Pid, Signal};
 
 use crate::group_leader::GroupLeader;
+use crate::signals::process_group_of;
 
 /// The processes of a job. Dropping this kills and reaps them.
 pub struct RankProcesses {
@@ -74,6 +75,17 @@ impl RankProcesses {
     pub fn signal(&mut self, signal: Signal) {
         let _ = process::kill_process_group(self.group(), signal);
         self.signal_outside_group(signal);
+    }
+
+    /// Sends SIGCONT to the members of the process group one by one, and not to its leader.
+    pub fn continue_each_member(&self) {
+        let Ok(all_processes) = procfs::process::all_processes() else { return };
+        let group = self.group();
+        for pid in all_processes.filter_map(|found| Pid::from_raw(found.ok()?.pid)) {
+            if pid != group && process_group_of(pid) == Some(group) {
+                let _ = process::kill_process(pid, Signal::CONT);
+            }
+        }
     }
 
     /// Sends `signal` to each running rank that has left the process group.

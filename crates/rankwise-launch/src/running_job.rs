@@ -259,7 +259,7 @@ impl<'a> RunningJob<'a> {
             }
             Signal::CONT => {
                 self.stops_without_effect = 0;
-                self.processes.signal(signal);
+                self.continue_ranks();
             }
             _ => self.forward(signal, is_from_ranks_group),
         }
@@ -294,7 +294,7 @@ impl<'a> RunningJob<'a> {
 
     fn begin_grace_period(&mut self) {
         // A rank that is stopped would not act on its signal.
-        self.processes.signal(Signal::CONT);
+        self.continue_ranks();
         self.ending_since = Some(Instant::now());
         self.set_deadline(self.rules.grace);
     }
@@ -310,13 +310,23 @@ impl<'a> RunningJob<'a> {
         self.forward(Signal::TSTP, is_from_ranks_group);
         stop_this_process(signal);
         self.terminal.forget_loan();
+        self.continue_ranks();
+    }
+
+    fn continue_ranks(&mut self) {
         self.processes.signal(Signal::CONT);
+        // SIGCONT discards pending stop signals, and reaches the group's leader last. A rank may have been
+        // stopped by the terminal again before that, and the leader then has no SIGTTIN to pass on. A
+        // SIGCONT that leaves the leader out makes such a rank try once more.
+        if self.terminal.are_ranks_in_background() {
+            self.processes.continue_each_member();
+        }
     }
 
     /// The terminal has stopped the ranks, because one of them has used it from the background.
     fn on_ranks_need_terminal(&mut self, signal: Signal) {
         if self.terminal.lend() {
-            self.processes.signal(Signal::CONT);
+            self.continue_ranks();
         } else {
             // The whole job is in the background, so it stops until the user brings it forward.
             let _ = kill_current_process_group(signal);

@@ -126,10 +126,15 @@ pub fn stop_this_process(signal: Signal) {
     }
 }
 
-/// Returns `None` if the group's leader is outside this PID namespace, which rustix does not allow for.
 pub fn own_process_group() -> Option<Pid> {
-    // SAFETY: `getpgrp` has no arguments and cannot fail.
-    Pid::from_raw(unsafe { libc::getpgrp() })
+    process_group_of(rustix::process::getpid())
+}
+
+/// Returns `None` if the process has ended, or if its group has no id in this PID namespace, which rustix
+/// does not allow for.
+pub fn process_group_of(process: Pid) -> Option<Pid> {
+    // SAFETY: `getpgid` takes no pointer.
+    Pid::from_raw(unsafe { libc::getpgid(process.as_raw_pid()) }.max(0))
 }
 
 pub fn all_signals() -> sigset_t {

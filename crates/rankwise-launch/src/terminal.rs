@@ -34,6 +34,11 @@ impl Terminal {
         own_process_group().is_some_and(|own| self.foreground_group() == Some(own))
     }
 
+    /// Whether the terminal would stop a rank that used it.
+    pub fn are_ranks_in_background(&self) -> bool {
+        self.foreground_group().is_some_and(|group| group != self.ranks_group)
+    }
+
     pub fn is_lent(&self) -> bool {
         self.is_lent || self.foreground_group() == Some(self.ranks_group)
     }

@@ -209,8 +209,17 @@ fn rank_zero_reads_the_terminal_in_a_command_substitution() {
 
 #[test]
 fn a_job_that_reads_the_terminal_with_no_shell_to_continue_it_is_ended() {
-    let mut session = Session::new("sleep 0.3; read line < /dev/tty");
-    session.types("(\"$RANKWISE\" run -n 1 sh rank &)\n").expect("the job was interrupted");
+    // With many processes in the ranks' group, the newest is often stopped again while SIGCONT is still
+    // on its way to the others. The first line ends a job that hangs, since closing the terminal does not.
+    let script = "(trap '' TTIN TSTP; sleep 100; kill -KILL $PPID) &
+        for _ in $(seq 100); do sleep 1000 & done
+        until [ -e go ]; do sleep 0.01; done; rm go; (read line < /dev/tty); exit";
+    let mut session = Session::new(script);
+    for _ in 0..20 {
+        // The job is in the foreground until the subshell has ended.
+        session.types("(\"$RANKWISE\" run -n 1 sh rank &); touch go\n");
+        session.expect("the job was interrupted");
+    }
 }
 
 #[test]

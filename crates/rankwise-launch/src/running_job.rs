@@ -57,8 +57,8 @@ pub struct RunningJob<'a> {
     deadline: Option<Duration>,
     /// On `clock`, when to tell a user who has pressed Ctrl-C what the launcher is waiting for.
     notice_due: Option<Duration>,
-    /// How often the launcher has tried to stop for the terminal since it last got SIGCONT.
-    stops_without_effect: u32,
+    /// How often the launcher has tried to stop since it last got SIGCONT.
+    stops_since_continued: u32,
     outcome: Outcome,
 }
 
@@ -85,7 +85,7 @@ impl<'a> RunningJob<'a> {
             ending_since: None,
             deadline: rules.time_limit,
             notice_due: None,
-            stops_without_effect: 0,
+            stops_since_continued: 0,
             outcome: Outcome::default(),
         }
     }
@@ -258,8 +258,11 @@ impl<'a> RunningJob<'a> {
                 self.processes.signal(signal);
             }
             Signal::CONT => {
-                self.stops_without_effect = 0;
-                self.continue_ranks();
+                // `suspend` continues the ranks itself, and a second SIGCONT could undo the next Ctrl-Z.
+                if self.stops_since_continued == 0 {
+                    self.continue_ranks();
+                }
+                self.stops_since_continued = 0;
             }
             _ => self.forward(signal, is_from_ranks_group),
         }
@@ -307,9 +310,15 @@ impl<'a> RunningJob<'a> {
 
     /// Stops the ranks and the launcher, and continues the ranks when the launcher is continued.
     fn suspend(&mut self, signal: Signal, is_from_ranks_group: bool) {
+        let was_lent = self.terminal.is_lent();
         self.forward(Signal::TSTP, is_from_ranks_group);
+        self.stops_since_continued += 1;
         stop_this_process(signal);
         self.terminal.forget_loan();
+        // Ranks that had to ask again might do so twice, and the second answer could undo the next Ctrl-Z.
+        if was_lent {
+            self.terminal.lend();
+        }
         self.continue_ranks();
     }
 
@@ -338,8 +347,7 @@ impl<'a> RunningJob<'a> {
         if self.terminal.take_back() {
             let _ = kill_current_process_group(Signal::CONT);
         } else if !self.terminal.is_launcher_in_foreground() {
-            self.stops_without_effect += 1;
-            if self.stops_without_effect < MAX_STOPS_WITHOUT_EFFECT {
+            if self.stops_since_continued < MAX_STOPS_WITHOUT_EFFECT {
                 return self.suspend(signal, false);
             }
             // No shell is left to bring the job forward. The kernel hangs up on such a job too.

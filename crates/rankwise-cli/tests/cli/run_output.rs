@@ -119,7 +119,8 @@ fn a_ranks_stdout_and_stderr_stay_in_order_in_one_file() {
 fn a_stream_that_nobody_reads_holds_up_neither_the_other_nor_an_interruption() {
     let (_unread, stdout) = std::io::pipe().unwrap();
     let (errors, stderr) = std::io::pipe().unwrap();
-    let mut command = launcher("-n 1", "seq 1000000 & sleep 0.5; echo still here >&2; wait");
+    // The first 71 KiB are more than the unread pipe holds, and fit in it and the rank's own together.
+    let mut command = launcher("-n 1", "seq 14000; seq 1000000 & echo still here >&2; wait");
     let mut job = Launcher(command.stdout(stdout).stderr(stderr).spawn().unwrap());
     assert_reads(&errors, "still here\n");
     kill_process(Pid::from_child(&job.0), Signal::TERM).unwrap();
@@ -148,4 +149,16 @@ fn a_line_that_a_full_buffer_has_cut_off_stays_whole() {
     let script = r"if [ $RANK = 0 ]; then printf '%04090d\nfirst' 0; sleep 3; echo ' half'
         else sleep 0.3; echo other; fi";
     assert_eq!(sorted(&shell("--ranks 2", script).stdout)[1..], ["first half", "other"]);
+}
+
+#[test]
+fn a_line_that_a_full_buffer_has_cut_off_stays_whole_for_a_slow_reader() {
+    // The first line is longer than a pipe holds, so the launcher has to wait for the reader.
+    let script = r"if [ $RANK = 0 ]; then printf '%0131066d\nfirst' 0 | dd bs=128K iflag=fullblock status=none
+        sleep 4; echo ' half'; else sleep 1; echo other; fi";
+    let (output, writer) = std::io::pipe().unwrap();
+    let _job = Launcher(launcher("-n 2", script).stdout(writer).spawn().unwrap());
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    let text = within_deadline(move || std::io::read_to_string(output)).unwrap();
+    assert_eq!(sorted(&text.replace('0', "")), ["", "first half", "other"]);
 }

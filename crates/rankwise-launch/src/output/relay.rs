@@ -76,12 +76,16 @@ impl Relay {
                 if has_job_ended {
                     bytes_after_job_end += len;
                 }
-                if self.holds_cut_lines && len >= BLOCK_BYTES {
+                let is_block = self.holds_cut_lines && len >= BLOCK_BYTES;
+                // A large write may come in several reads, of which the last is small. The time in `take`
+                // is left out, since it may wait for a slow reader.
+                let follows_block =
+                    last_block.is_some_and(|time| time.elapsed() < PARTIAL_LINE_DELAY);
+                self.take(&chunk[..len], &mut line)?;
+                if is_block {
                     last_block = Some(Instant::now());
                 }
-                self.take(&chunk[..len], &mut line)?;
-                // A large write may come in several reads, of which the last is small.
-                if last_block.is_some_and(|time| time.elapsed() < PARTIAL_LINE_DELAY) {
+                if is_block || follows_block {
                     line.held_since = None;
                 }
             } else if has_job_ended {

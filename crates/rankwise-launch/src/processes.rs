@@ -77,7 +77,8 @@ impl RankProcesses {
         self.signal_outside_group(signal);
     }
 
-    /// Sends SIGCONT to the members of the process group one by one, and not to its leader.
+    /// Sends SIGCONT to the members of the process group one by one. It leaves out the leader, whose
+    /// pending SIGTTIN it would discard.
     pub fn continue_each_member(&self) {
         let Ok(all_processes) = procfs::process::all_processes() else { return };
         let group = self.group();

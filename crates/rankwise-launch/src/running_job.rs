@@ -23,7 +23,8 @@ use crate::signals::{ReceivedSignal, stop_this_process};
 use crate::terminal::Terminal;
 use crate::timeouts::{
     CLOCK_INTERVAL, FAILURE_REPORT_TIMEOUT, LAST_OUTPUT_POLL_INTERVAL, LAST_OUTPUT_TIMEOUT,
-    MAX_CLOCK_GAP, REPEATED_SIGNAL_DELAY, TERMINAL_SIGNAL_TIMEOUT, WAITING_NOTICE_DELAY,
+    MAX_CLOCK_GAP, NOTICE_FLUSH_TIMEOUT, REPEATED_SIGNAL_DELAY, TERMINAL_SIGNAL_TIMEOUT,
+    WAITING_NOTICE_DELAY,
 };
 
 /// The kernel ignores a stop if no shell could continue the process. SIGCONT may also just be late.
@@ -106,6 +107,7 @@ impl<'a> RunningJob<'a> {
         // The ranks' descendants may hold their output open.
         self.processes.signal(Signal::KILL);
         self.wait_for_output();
+        log_thread::flush(NOTICE_FLUSH_TIMEOUT);
         self.outcome
     }
 
@@ -315,7 +317,8 @@ impl<'a> RunningJob<'a> {
         self.stops_since_continued += 1;
         stop_this_process(signal);
         self.terminal.forget_loan();
-        // Ranks that had to ask again might do so twice, and the second answer could undo the next Ctrl-Z.
+        // `continue_ranks` can make a rank in the background ask for the terminal twice, and the second
+        // answer could undo the next Ctrl-Z.
         if was_lent {
             self.terminal.lend();
         }
@@ -334,6 +337,10 @@ impl<'a> RunningJob<'a> {
 
     /// The terminal has stopped the ranks, because one of them has used it from the background.
     fn on_ranks_need_terminal(&mut self, signal: Signal) {
+        // After the last rank, nothing would take the terminal back.
+        if self.running_ranks == 0 {
+            return;
+        }
         if self.terminal.lend() {
             self.continue_ranks();
         } else {
@@ -344,12 +351,13 @@ impl<'a> RunningJob<'a> {
 
     /// The launcher, or another program in its pipeline, has used the terminal from the background.
     fn on_own_group_needs_terminal(&mut self, signal: Signal) {
-        if self.terminal.take_back() {
+        // The user may have brought the job forward since the signal. A shell then sends no SIGCONT,
+        // because it has not seen the launcher stop.
+        if self.terminal.take_back() || self.terminal.is_launcher_in_foreground() {
             let _ = kill_current_process_group(Signal::CONT);
-        } else if !self.terminal.is_launcher_in_foreground() {
-            if self.stops_since_continued < MAX_STOPS_WITHOUT_EFFECT {
-                return self.suspend(signal, false);
-            }
+        } else if self.stops_since_continued < MAX_STOPS_WITHOUT_EFFECT {
+            self.suspend(signal, false);
+        } else {
             // No shell is left to bring the job forward. The kernel hangs up on such a job too.
             self.on_request_to_end(Signal::HUP, false);
         }

@@ -44,5 +44,8 @@ pub const LAST_OUTPUT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long an interrupted job waits for its last output to be read.
 pub const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// How long a job that has ended waits for the launcher's own notices to be written.
+pub const NOTICE_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
 // The last output may have to wait for a line that a rank's descendant has left open.
 const _: () = assert!(OPEN_LINE_TIMEOUT.as_nanos() < LAST_OUTPUT_TIMEOUT.as_nanos());

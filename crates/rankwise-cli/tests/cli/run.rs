@@ -158,7 +158,7 @@ fn a_hangup_ends_the_job_except_under_nohup() {
 #[test]
 fn the_first_failed_ranks_status_can_be_passed_on() {
     for (script, code) in [
-        ("[ $RANK = 1 ] && exit 7; sleep 1; exit 9", 7),
+        ("[ $RANK = 1 ] && exit 7; trap 'exit 9' TERM; sleep 1000 & wait", 7),
         ("[ $RANK = 1 ] && kill -SEGV $$; exit 0", 128 + 11),
         ("true", 0),
     ] {

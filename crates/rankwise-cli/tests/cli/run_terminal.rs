@@ -37,8 +37,11 @@ impl Session {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("rank"), script).unwrap();
 
-        let mut shell = Command::new("bash");
-        shell.args(["--norc", "--noediting", "-i"]).current_dir(&folder);
+        // The tests may themselves run under `nohup`, and a signal that is ignored stays so in a child.
+        let mut shell = Command::new("env");
+        shell
+            .args(["--default-signal", "bash", "--norc", "--noediting", "-i"])
+            .current_dir(&folder);
         shell
             .env("PS1", PROMPT)
             .env("RANKWISE", PROGRAM)
@@ -162,13 +165,14 @@ fn a_second_ctrl_c_ends_the_job_at_once() {
     // The second script takes the terminal first.
     for start in ["", "[ $RANK = 0 ] && stty sane;"] {
         let script = format!(
-            "trap 'echo saving $RANK' INT; {start} [ $RANK = 0 ] && echo ready; while :; do sleep 0.05; done"
+            "trap 'echo $$ > pid-0' INT; {start} [ $RANK = 0 ] && echo ready; while :; do sleep 0.05; done"
         );
         let mut session = Session::new(&script);
         session
             .types("\"$RANKWISE\" run -n 1 --grace 1h --pass-exit-code sh rank\n")
             .expect("ready");
-        session.types(CTRL_C).expect("saving 0").expect("press Ctrl-C again");
+        // The rank writes its id only when it has got the signal.
+        session.types(CTRL_C).expect_state(0, "S").expect("press Ctrl-C again");
         session.types(CTRL_C).expect("the job was interrupted").expect_status(128 + 9);
     }
 }
@@ -210,7 +214,8 @@ fn rank_zero_reads_the_terminal_in_a_command_substitution() {
 #[test]
 fn a_job_that_reads_the_terminal_with_no_shell_to_continue_it_is_ended() {
     // With many processes in the ranks' group, the newest is often stopped again while SIGCONT is still
-    // on its way to the others. The first line ends a job that hangs, since closing the terminal does not.
+    // on its way to the others. The script's first line ends a job that hangs, since closing the terminal
+    // does not.
     let script = "(trap '' TTIN TSTP; sleep 100; kill -KILL $PPID) &
         for _ in $(seq 100); do sleep 1000 & done
         until [ -e go ]; do sleep 0.01; done; rm go; (read line < /dev/tty); exit";

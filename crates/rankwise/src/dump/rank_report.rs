@@ -49,7 +49,7 @@ impl RankReport {
         // A rank that has just had a failure in another group is about to leave this one. It is not to
         // blame for the missing call, though the group in which it failed may be gone already.
         if dump.left_after.is_none() && dump.root_cause.is_none() {
-            let reason = group.job.failure_since(group.last_used_unix_ns());
+            let reason = group.job.failure_since(group.last_used_ticks());
             dump.left_after = reason.as_ref().map(WireError::from);
         }
         let members = compress(&std::mem::take(&mut dump.members));

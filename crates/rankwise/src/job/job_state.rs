@@ -20,7 +20,7 @@ use crate::util::wait_flag::WaitFlag;
 #[derive(Debug)]
 struct RecentFailure {
     root_cause: Error,
-    unix_ns: u64,
+    ticks: u64,
 }
 
 #[derive(Debug)]
@@ -130,13 +130,13 @@ impl JobState {
     }
 
     pub fn note_failure(&self, root_cause: Error) {
-        *self.recent_failure.lock() = Some(RecentFailure { root_cause, unix_ns: clock::unix_ns() });
+        *self.recent_failure.lock() = Some(RecentFailure { root_cause, ticks: clock::ticks() });
     }
 
-    /// The latest failure of any of this rank's groups, unless it came before `unix_ns`.
-    pub fn failure_since(&self, unix_ns: u64) -> Option<Error> {
+    /// The latest failure of any of this rank's groups, unless it came before `ticks`.
+    pub fn failure_since(&self, ticks: u64) -> Option<Error> {
         let recent = self.recent_failure.lock();
-        let recent = recent.as_ref().filter(|recent| recent.unix_ns >= unix_ns)?;
+        let recent = recent.as_ref().filter(|recent| recent.ticks >= ticks)?;
         Some(recent.root_cause.clone())
     }
 

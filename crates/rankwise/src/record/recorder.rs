@@ -207,11 +207,6 @@ impl FlightRecorder {
         self.clock.calibrate()
     }
 
-    /// The present, in ticks. Those of all recorders of a process can be compared.
-    pub fn ticks(&self) -> u64 {
-        self.clock.ticks()
-    }
-
     /// The latest operation other than a destroy.
     pub fn last_call(&self) -> Option<Record> {
         let last_two = self.records_from(self.last_begun().saturating_sub(1));
@@ -219,14 +214,12 @@ impl FlightRecorder {
     }
 
     /// When that operation began, or else when the recorder was made.
-    pub fn last_used_unix_ns(&self) -> u64 {
-        let ticks =
-            self.last_call().map_or(self.clock.start_ticks(), |record| record.started_ticks);
-        self.calibrate().unix_ns(ticks)
+    pub fn last_used_ticks(&self) -> u64 {
+        self.last_call().map_or(self.created_ticks(), |record| record.started_ticks)
     }
 
-    pub fn created_unix_ns(&self) -> u64 {
-        self.calibrate().unix_ns(self.clock.start_ticks())
+    pub fn created_ticks(&self) -> u64 {
+        self.clock.start_ticks()
     }
 
     /// Returns `None` if that operation has not begun, or its slot has been used again.

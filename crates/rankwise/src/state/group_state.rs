@@ -129,16 +129,16 @@ impl GroupState {
         if lifecycle.failure().is_some() && !lifecycle.is_on_standby() {
             return None;
         }
-        self.job.failure_since(self.last_used_unix_ns())
+        self.job.failure_since(self.last_used_ticks())
     }
 
     /// When the application last used this group, or else made it.
-    pub fn last_used_unix_ns(&self) -> u64 {
+    pub fn last_used_ticks(&self) -> u64 {
         // The transfer that connects a link on standby is the peer's doing, and may come at any time.
         if self.lifecycle().is_on_standby() {
-            return self.recorder.created_unix_ns();
+            return self.recorder.created_ticks();
         }
-        self.recorder.last_used_unix_ns()
+        self.recorder.last_used_ticks()
     }
 
     /// What a peer that is waiting for this end of a link is told, when this rank closes it unconnected.
@@ -183,7 +183,7 @@ impl GroupState {
 
     /// Notes that the application knows of a failure, and so distrusts what it has launched until now.
     pub fn note_failure_reported(&self) {
-        self.job.last_reported_failure.fetch_max(self.recorder.ticks(), Ordering::Relaxed);
+        self.job.last_reported_failure.fetch_max(clock::ticks(), Ordering::Relaxed);
     }
 
     fn transition<R>(&self, change: impl FnOnce(&mut Lifecycle) -> R) -> R {
@@ -245,7 +245,16 @@ impl GroupState {
     /// Fails the group and skips the diagnosis round, unless the group has a root cause already.
     pub fn set_root_cause(self: &Arc<Self>, root_cause: &Error) {
         self.set_error(root_cause, ErrorOrigin::Relayed);
-        self.carry_out(self.transition(|lifecycle| lifecycle.set_root_cause(root_cause)));
+        let effects = self.transition(|lifecycle| {
+            let effects = lifecycle.set_root_cause(root_cause);
+            // This is under the lock, or the application could get the error and make its next call first.
+            // The failure would then seem to be the reason for a later call that is missing.
+            if effects.log_and_dump.is_some() {
+                self.job.note_failure(root_cause.clone());
+            }
+            effects
+        });
+        self.carry_out(effects);
     }
 
     /// Takes this rank's own first error for the root cause, for when no diagnosis will come.
@@ -290,7 +299,6 @@ impl GroupState {
         }
         if let Some(root_cause) = effects.log_and_dump {
             log::warn_subscriber(self.info.job_rank(), &root_cause);
-            self.job.note_failure(root_cause);
             (self.start_dumps)(self);
         }
     }

@@ -11,6 +11,12 @@ pub(crate) fn unix_ns() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
+/// The present, in the ticks that every [`Clock`] of this process counts. They never go back, as the time
+/// of day may.
+pub(crate) fn ticks() -> u64 {
+    SOURCE.ticks()
+}
+
 #[derive(Debug)]
 pub(crate) struct Clock {
     source: Source,

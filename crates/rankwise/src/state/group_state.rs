@@ -257,10 +257,12 @@ impl GroupState {
         self.carry_out(effects);
     }
 
-    /// Takes this rank's own first error for the root cause, for when no diagnosis will come.
+    /// Gives a failed group a root cause, for when no diagnosis will come.
     pub fn skip_diagnosis(self: &Arc<Self>) {
-        if let Some(error) = self.unweighed_failure() {
-            self.set_root_cause(&error);
+        if let Some(own_error) = self.unweighed_failure() {
+            // Each rank aborts its backend when it finds that the store has failed. This rank's own error
+            // may be no more than that abort by a peer.
+            self.set_root_cause(self.job.store_failure().unwrap_or(&own_error));
         }
     }
 

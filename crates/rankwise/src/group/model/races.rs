@@ -1,6 +1,6 @@
 //! The races. `Rank::finish` and the backend hold the assertions that all of them share.
 
-use rankwise_backend::ErrorKind;
+use rankwise_backend::{Error, ErrorKind};
 
 use super::backend::Peers;
 use super::harness::{Rank, check, spawn_with, start_watchdog};
@@ -112,6 +112,23 @@ fn launch_abort_destroy_drop_and_the_watchdog_all_at_once() {
         }
         abort.join().unwrap();
         watchdog.join().unwrap();
+        rank.finish();
+    });
+}
+
+#[test]
+fn a_failure_of_the_store_outranks_a_peers_abort_that_comes_before_the_group_is_told() {
+    check(|| {
+        let (rank, group) = Rank::connected(Peers::Respond);
+        let store_failure = Error::new(ErrorKind::Store, "no answer");
+        rank.state.job.mark_monitor_stopped(Some(store_failure.clone()));
+        let seen_abort = spawn_with(&group, |group| {
+            group.handle.comm.fail(&Error::new(ErrorKind::Aborted, "by a peer")).explain()
+        });
+        rank.state.set_root_cause(&store_failure);
+        drop(group);
+
+        assert_eq!(seen_abort.join().unwrap(), store_failure);
         rank.finish();
     });
 }

@@ -137,6 +137,8 @@ impl Traffic {
         // On one machine the monitor would fail the group so soon that it could hide a wrong result. On
         // several it may take a minute, and the backend has to be right by itself until then.
         self.store.pause(FAULT_NEWS_DELAY);
+        // The fault must not come before the slowest rank has paused its store.
+        context.store_barrier()?;
         let failure = std::thread::scope(|scope| {
             if group.rank() == victim {
                 scope.spawn(|| {

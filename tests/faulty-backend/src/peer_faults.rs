@@ -47,12 +47,7 @@ fn watched_state(bug: &str) -> Option<&'static str> {
 /// What a backend with `bug` returns in place of `error`.
 pub fn mishandle(bug: &str, error: Error) -> Result<()> {
     match (bug, error.kind()) {
-        // The call that loses the peer may have all of its data by then. In later calls, `shm` reports that
-        // loss as an abort.
-        (
-            "ignores-a-dead-peer" | "ignores-a-frozen-peer",
-            ErrorKind::PeerLost | ErrorKind::Aborted,
-        )
+        ("ignores-a-dead-peer" | "ignores-a-frozen-peer", ErrorKind::PeerLost)
         | ("succeeds-when-aborted", ErrorKind::Aborted)
         | ("succeeds-at-the-deadline", ErrorKind::Timeout) => Ok(()),
         ("crashes-at-a-dead-peer", ErrorKind::PeerLost) => std::process::exit(3),

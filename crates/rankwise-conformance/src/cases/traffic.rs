@@ -137,8 +137,10 @@ impl Traffic {
         // On one machine the monitor would fail the group so soon that it could hide a wrong result. On
         // several it may take a minute, and the backend has to be right by itself until then.
         self.store.pause(FAULT_NEWS_DELAY);
-        // The fault must not come before the slowest rank has paused its store.
+        // The fault must not come before the slowest rank has paused its store. The wait for that rank
+        // uses up some of the pause, so it is renewed.
         context.store_barrier()?;
+        self.store.pause(FAULT_NEWS_DELAY);
         let failure = std::thread::scope(|scope| {
             if group.rank() == victim {
                 scope.spawn(|| {

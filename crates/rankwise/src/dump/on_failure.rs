@@ -11,7 +11,7 @@ use rankwise_util::ProcessLocal;
 
 use super::files::{WRITE_LOCK, all_groups_starting_with, is_file_current, write_groups};
 use crate::config::timeouts::{DUMP_DELAY_LIMIT, DUMP_WRITE_TIMEOUT, TEARDOWN_POLL_PERIOD};
-use crate::state::GroupState;
+use crate::state::{GroupRegistry, GroupState};
 use crate::util::{log, thread};
 
 /// Each of those threads holds a clone, so the reference count says how many there are.
@@ -39,7 +39,13 @@ pub(crate) fn start_failure_dumps(failed: &Arc<GroupState>) {
 
 /// Waits a bounded time for the dumps that this process is writing.
 pub(crate) fn wait_for_failure_dumps() {
-    poll_for(DUMP_WRITE_TIMEOUT, || Arc::strong_count(WRITERS.get()) == 1);
+    // The application can get its error and exit before the thread for its dumps has been started.
+    poll_for(DUMP_WRITE_TIMEOUT, || !are_dumps_due() && Arc::strong_count(WRITERS.get()) == 1);
+}
+
+fn are_dumps_due() -> bool {
+    let mut groups = GroupRegistry::all().into_iter().flat_map(|registry| registry.groups());
+    groups.any(|group| group.lifecycle().needs_dumps())
 }
 
 /// The first of `groups` is the one that has failed.

@@ -245,6 +245,11 @@ impl GroupState {
     /// Fails the group and skips the diagnosis round, unless the group has a root cause already.
     pub fn set_root_cause(self: &Arc<Self>, root_cause: &Error) {
         self.set_error(root_cause, ErrorOrigin::Relayed);
+        // Another thread may have failed the group. The application must not get the error before that
+        // thread has marked the results as void.
+        if self.failure().is_some() {
+            self.spread_failure();
+        }
         let effects = self.transition(|lifecycle| {
             let effects = lifecycle.set_root_cause(root_cause);
             // This is under the lock, or the application could get the error and make its next call first.
@@ -280,11 +285,15 @@ impl GroupState {
         }
     }
 
-    fn carry_out(self: &Arc<Self>, effects: Effects) {
-        if effects.void_results
-            && let Some(control) = self.control.upgrade()
-        {
+    fn spread_failure(&self) {
+        if let Some(control) = self.control.upgrade() {
             control.spread_failure();
+        }
+    }
+
+    fn carry_out(self: &Arc<Self>, effects: Effects) {
+        if effects.void_results {
+            self.spread_failure();
         }
         if effects.wake_monitor {
             self.job.monitor_wakeup.set();

@@ -100,10 +100,10 @@ impl RankProcesses {
             if !is_running {
                 continue;
             }
-            let _ = match process::getpgid(Some(pid)) {
-                Ok(own) if own == group => Ok(()),
+            let _ = match process_group_of(pid) {
+                Some(own) if own == group => Ok(()),
                 // A wrapper such as `timeout` makes a group of its own, which has the real program too.
-                Ok(own) if own == pid => process::kill_process_group(pid, signal),
+                Some(own) if own == pid => process::kill_process_group(pid, signal),
                 _ => process::kill_process(pid, signal),
             };
         }

@@ -285,10 +285,8 @@ fn pass_failures_on(groups: &[Arc<GroupState>]) -> bool {
         let lifecycle = group.lifecycle();
         is_settled &= !lifecycle.needs_diagnosis();
         // The thread that has failed the group does this too, but may not have got that far.
-        if lifecycle.is_abort_held()
-            && let Some(control) = group.control.upgrade()
-        {
-            control.spread_failure();
+        if lifecycle.is_abort_held() {
+            group.spread_failure();
         }
     }
     for group in groups {

@@ -285,7 +285,7 @@ impl GroupState {
         }
     }
 
-    fn spread_failure(&self) {
+    pub fn spread_failure(&self) {
         if let Some(control) = self.control.upgrade() {
             control.spread_failure();
         }

@@ -1,13 +1,12 @@
 //! What happens to healthy jobs: forks, stops, blocked output and broken connections.
 
 use std::io::Write;
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::BorrowedFd;
+use std::net::Shutdown;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rankwise::{ErrorKind, ProcessGroup, ReduceOp, Result};
-use rankwise_tests::{assert_error, fork, stop_job_for};
+use rankwise_tests::{assert_error, fork, stop_job_for, store_connections};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::plan::Disturbance;
@@ -60,21 +59,8 @@ fn log_to_a_full_pipe() {
 
 /// Shuts down all of this process's connections to the store.
 fn break_connections() {
-    let store_port: u16 = std::env::var("MASTER_PORT").unwrap().parse().unwrap();
-    let mut connections = Vec::new();
-    for entry in Vec::from_iter(std::fs::read_dir("/proc/self/fd").unwrap().flatten()) {
-        let number = entry.file_name().to_str().unwrap().parse().unwrap();
-        // SAFETY: another thread may close the descriptor meanwhile. It is only duplicated, which then
-        // fails or gives another of this process's files, and that is checked below.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
-        if let Ok(stream) = descriptor.try_clone_to_owned().map(TcpStream::from)
-            && stream.peer_addr().is_ok_and(|peer| peer.port() == store_port)
-        {
-            connections.push(stream);
-        }
-    }
     // They are all listed first, so that the connections which replace them are not broken too.
-    for connection in connections {
+    for connection in store_connections() {
         let _ = connection.shutdown(Shutdown::Both);
     }
 }

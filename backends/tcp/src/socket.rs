@@ -73,12 +73,6 @@ pub fn is_cut(error: &io::Error) -> bool {
     error.raw_os_error().is_some_and(|code| codes.contains(&code))
 }
 
-/// Whether `error` means that this process or machine has run out of something.
-pub fn is_shortage(error: &io::Error) -> bool {
-    let codes = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM, libc::ENOSPC];
-    error.raw_os_error().is_some_and(|code| codes.contains(&code))
-}
-
 /// The error for a socket that this rank cannot get.
 pub fn shortage_error(action: &str, cause: &io::Error) -> Error {
     let advice = "tcp needs up to 3 descriptors for each peer, so check `ulimit -n`";

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use rankwise_backend::{Deadline, Direction, Error, ErrorKind, Result, Transfer};
 use rankwise_util::Stopwatch;
+use rankwise_util::socket::is_shortage;
 use rustix::event::{PollFd, PollFlags};
 use smallvec::SmallVec;
 
@@ -198,7 +199,7 @@ impl Active<'_> {
                 };
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) if socket::is_shortage(&error) => {
+            Err(error) if is_shortage(&error) => {
                 return Err(Error::system("use a connection", error));
             }
             Err(error) => self.set_broken(&error),

@@ -1,5 +1,6 @@
-//! Access control for Unix sockets.
+//! What the store and the backends ask about their sockets.
 
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
@@ -17,6 +18,12 @@ pub fn is_same_user(socket: &UnixStream) -> bool {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut size)
     };
     status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+}
+
+/// Whether `error` means that this process or machine has run out of something.
+pub fn is_shortage(error: &io::Error) -> bool {
+    let codes = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM, libc::ENOSPC];
+    error.raw_os_error().is_some_and(|code| codes.contains(&code))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry};
+use rankwise_util::socket::is_shortage;
 
 use super::source::Source;
 use crate::handshake::{Answering, Credentials};
@@ -74,7 +75,7 @@ impl Acceptor {
                     self.next_accept = None;
                     break;
                 }
-                Err(error) if socket::is_shortage(&error) => {
+                Err(error) if is_shortage(&error) => {
                     self.next_accept = Some(Instant::now() + RETRY_PAUSE);
                     // Strangers must not hold the last descriptors. But the kernel reports a shortage even
                     // with an empty queue, so a connection that has only just come is kept.

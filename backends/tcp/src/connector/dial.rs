@@ -9,6 +9,7 @@ use mio::{Interest, Registry};
 use rankwise_backend::{Error, ErrorKind};
 use rankwise_util::Stopwatch;
 use rankwise_util::secret::{SECRET_VARIABLE, Secret};
+use rankwise_util::socket::is_shortage;
 
 use super::source::Source;
 use crate::directory::Contact;
@@ -122,7 +123,7 @@ impl Dial {
             Failure::Stranger => return Err(End::Gone("another program has its port".into())),
             Failure::WrongSecret => return Err(End::Failed(self.wrong_secret())),
         };
-        if socket::is_shortage(&error) {
+        if is_shortage(&error) {
             return Err(End::Failed(socket::shortage_error("connect to a peer", &error)));
         }
         if error.kind() == io::ErrorKind::ConnectionRefused {

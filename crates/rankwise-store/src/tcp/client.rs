@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, Result};
+use rankwise_util::socket::is_shortage;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::admission::Credentials;
@@ -182,6 +183,13 @@ impl TcpStore {
     }
 
     fn lost_error(&self, cause: &io::Error) -> Error {
+        if is_shortage(cause) {
+            let action = format!("connect to the store at {}", self.address);
+            return Error::system(
+                action,
+                format_args!("{cause}; check this process's `ulimit -n`"),
+            );
+        }
         let cause = match cause.kind() {
             ErrorKind::UnexpectedEof => "it closed the connection".into(),
             ErrorKind::WouldBlock => format!("no reply within {:?}", self.reply_timeout),

@@ -49,7 +49,10 @@ pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
 }
 
 fn blame_store_host(job: &JobState, error: Error) -> Error {
-    if job.info.store_host.is_some() {
+    if error.kind() == ErrorKind::System {
+        // This rank has run out of something, which says nothing about the store.
+        error
+    } else if job.info.store_host.is_some() {
         error.context("the store's host, rank 0, has died, frozen or been cut off").with_ranks([0])
     } else {
         error.context("the store's host has died, frozen or been cut off")

@@ -15,6 +15,7 @@ mod links;
 mod losses;
 mod mismatches;
 mod setup_waits;
+mod shortages;
 mod shrinks;
 mod stalls;
 mod stores;

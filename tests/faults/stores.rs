@@ -1,13 +1,12 @@
-//! Stores that freeze, are locked by a frozen rank, lose a reply, or cannot be reached again.
+//! Stores that freeze, are locked by a frozen rank, or lose a reply.
 
 use std::collections::HashSet;
-use std::net::Shutdown;
 use std::sync::{Arc, Mutex};
 
-use rankwise::ErrorKind::{PeerLost, Store as StoreError, System};
+use rankwise::ErrorKind::{PeerLost, Store as StoreError};
 use rankwise::{Device, Env, Error, FileStore, ProcessGroup, Result, Store};
-use rankwise_tests::{DEADLINE, InterceptedStore, Ranks, store_connections};
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rankwise_tests::{DEADLINE, InterceptedStore, Ranks};
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -130,25 +129,5 @@ fn a_connection_may_break_before_or_after_any_increment() {
         }
         group.destroy().unwrap();
         wait_until(|| store.get("rankwise/world/result") == Ok(None));
-    });
-}
-
-#[test]
-fn a_rank_that_is_out_of_descriptors_does_not_blame_the_stores_host() {
-    shm(2).with_the_store_in_rank_zero().run(|| {
-        let group = world();
-        if rank() == 1 {
-            let connections = store_connections();
-            let limit = getrlimit(Resource::Nofile);
-            // The standard streams take these three.
-            setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..limit }).unwrap();
-            for connection in connections {
-                let _ = connection.shutdown(Shutdown::Both);
-            }
-            let result = group.barrier();
-            setrlimit(Resource::Nofile, limit).unwrap();
-            assert_blames(result, System, &[], &["Too many open files", "`ulimit -n`"]);
-        }
-        file_barrier("checked");
     });
 }

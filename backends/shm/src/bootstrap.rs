@@ -13,10 +13,10 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use rankwise_backend::{Deadline, Error, ErrorKind, Init, Result};
 use rankwise_util::memfd;
-use rankwise_util::socket::is_same_user;
+use rankwise_util::socket::{is_same_user, is_shortage};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 
@@ -140,7 +140,11 @@ fn receive_segment(init: &Init<'_>) -> Result<File> {
 /// The other ranks' side.
 pub fn receive(socket_name: &str, deadline: &Deadline<'_>) -> Result<File> {
     let address = SocketAddr::from_abstract_name(socket_name).map_err(socket_error)?;
-    let socket = UnixStream::connect_addr(&address).map_err(|cause| unreachable_error(&cause))?;
+    let socket = match UnixStream::connect_addr(&address) {
+        Ok(socket) => socket,
+        Err(cause) if is_shortage(&cause) => return Err(socket_error(cause)),
+        Err(cause) => return Err(unreachable_error(&cause)),
+    };
     if !is_same_user(&socket) {
         return Err(unreachable_error(&"it belongs to another user"));
     }
@@ -152,8 +156,13 @@ fn receive_descriptor(socket: &UnixStream) -> Result<File> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)
-        .map_err(|cause| unreachable_error(&cause))?;
+    let received =
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)
+            .map_err(|cause| unreachable_error(&cause))?;
+    // The kernel drops a descriptor for which this process has no room, and says so only with this flag.
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(socket_error(rustix::io::Errno::MFILE));
+    }
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,

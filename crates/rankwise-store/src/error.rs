@@ -1,4 +1,6 @@
-//! Constructors for the two kinds of error that this crate returns most.
+//! Constructors for the errors that this crate returns most.
+
+use std::io;
 
 use rankwise_backend::{Error, ErrorKind};
 
@@ -10,4 +12,10 @@ pub(crate) fn store_error(message: impl Into<String>) -> Error {
 /// An environment variable is missing or malformed.
 pub(crate) fn config_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidConfig, message)
+}
+
+/// This process or its machine has run out of something, so the store is not at fault.
+pub(crate) fn shortage_error(cause: &io::Error) -> Error {
+    let advice = "check this rank's limits, such as `ulimit -n`";
+    Error::system("reach the store", format_args!("{cause}; {advice}"))
 }

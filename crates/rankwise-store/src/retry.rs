@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use rankwise_util::Stopwatch;
+use rankwise_util::socket::is_shortage;
 
 use crate::secret::is_refusal;
 use crate::timeouts::{
@@ -11,7 +12,7 @@ use crate::timeouts::{
 };
 
 /// Calls `attempt` until it succeeds. Once `timeout` has passed, the last error is returned. A
-/// disagreement about the secret is returned at once.
+/// disagreement about the secret, or a lack of descriptors or memory, is returned at once.
 pub(crate) fn retry<T>(
     timeout: Duration,
     mut attempt: impl FnMut() -> io::Result<T>,
@@ -27,7 +28,7 @@ pub(crate) fn retry<T>(
             Err(cause) => cause,
         };
         let elapsed = stopwatch.read();
-        if elapsed >= timeout || is_refusal(&cause) {
+        if elapsed >= timeout || is_refusal(&cause) || is_shortage(&cause) {
             return Err(cause);
         }
         if elapsed >= warn_after {

@@ -12,12 +12,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_backend::{Error, ErrorKind, Result};
-use rankwise_util::socket::is_same_user;
+use rankwise_util::socket::{is_same_user, is_shortage};
 use rustix::process::geteuid;
 
 use super::hash::stable_hash;
 use super::hosting;
 use super::launch_info::LaunchInfo;
+use crate::error::shortage_error;
 use crate::error::store_error;
 use crate::retry::retry;
 use crate::tcp::TcpServer;
@@ -44,6 +45,9 @@ pub(super) fn store_port(job: &str, info: &LaunchInfo, timeout: Duration) -> Res
         port
     } else {
         retry(timeout, || query_port(&address, timeout)).map_err(|cause| {
+            if is_shortage(&cause) {
+                return shortage_error(&cause);
+            }
             let message = format!(
                 "rank 0 did not start the job's store within {timeout:?} ({cause}); it must be \
                  alive, and in this network namespace"

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::admission::Credentials;
 use super::server;
 use super::wire::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Request, WAIT_CANCELLED, Writer};
-use crate::error::{config_error, store_error};
+use crate::error::{config_error, shortage_error, store_error};
 use crate::retry::retry;
 use crate::secret::is_refusal;
 use crate::store::Store;
@@ -79,6 +79,9 @@ impl TcpStore {
             if is_refusal(&cause) {
                 return config_error(format!("cannot use the store: {cause}"));
             }
+            if is_shortage(&cause) {
+                return shortage_error(&cause);
+            }
             store_error(format!(
                 "no store answered within {timeout:?} ({cause}); is its host running?"
             ))
@@ -100,7 +103,7 @@ impl TcpStore {
                     let credentials = credentials.clone();
                     return Ok(Self { address, local_address, reply_timeout, credentials, idle });
                 }
-                Err(cause) if is_refusal(&cause) => return Err(cause),
+                Err(cause) if is_refusal(&cause) || is_shortage(&cause) => return Err(cause),
                 Err(cause) => last_error = io::Error::other(format!("{address}: {cause}")),
             }
         }
@@ -184,11 +187,7 @@ impl TcpStore {
 
     fn lost_error(&self, cause: &io::Error) -> Error {
         if is_shortage(cause) {
-            let action = format!("connect to the store at {}", self.address);
-            return Error::system(
-                action,
-                format_args!("{cause}; check this process's `ulimit -n`"),
-            );
+            return shortage_error(cause);
         }
         let cause = match cause.kind() {
             ErrorKind::UnexpectedEof => "it closed the connection".into(),

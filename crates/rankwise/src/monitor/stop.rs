@@ -23,7 +23,7 @@ use crate::util::{log, thread};
 /// without a diagnosis. Only the first call's `store_failure` counts.
 pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
     let job = &registry.job;
-    job.mark_monitor_stopped(store_failure.map(|error| blame_store_host(job, error)));
+    job.mark_monitor_stopped(store_failure.map(|error| assign_blame(job, error)));
     let groups = registry.groups();
     for group in &groups {
         match job.store_failure() {
@@ -48,10 +48,10 @@ pub(super) fn stop(registry: &GroupRegistry, store_failure: Option<Error>) {
     job.mark_left();
 }
 
-fn blame_store_host(job: &JobState, error: Error) -> Error {
+fn assign_blame(job: &JobState, error: Error) -> Error {
     if error.kind() == ErrorKind::System {
         // This rank has run out of something, which says nothing about the store.
-        error
+        error.with_ranks([job.info.rank])
     } else if job.info.store_host.is_some() {
         error.context("the store's host, rank 0, has died, frozen or been cut off").with_ranks([0])
     } else {

@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = parse_positive)]
     ranks: Option<usize>,
     /// The backend: a name such as shm or nccl, nccl:/path/libnccl.so.2, or a plugin's path
-    /// [default: RANKWISE_BACKEND, or shm]
+    /// [default: RANKWISE_BACKEND, or shm; bench takes tcp across machines]
     #[arg(long, value_name = "B")]
     pub backend: Option<OsString>,
     #[command(flatten)]
